@@ -8,8 +8,8 @@ import torch
 from kit.ranks import on_ranks, run_steps
 from kit.synthetic import grpo_config, save_model, save_prompts
 
+from shardline.compat.private_api import onednn_has_bfloat16
 from shardline.config.schema import Config
-from shardline.internals import onednn_has_bfloat16
 
 STEPS = 4  # the first warms up
 PHASES = ("step", "gen", "ref", "update_actor")

@@ -18,8 +18,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardline.config.load import load_config
-from shardline.job.supervisor import supervised
-from shardline.monitor.clock import Clock
+from shardline.monitor.clock import PhaseTimer
+from shardline.parallel.mesh import Mesh
+from shardline.runtime.supervisor import supervised
 from shardline.trainer import Trainer
 
 REPLAYS = 20
@@ -46,9 +47,9 @@ def seconds_in_collectives(trace):
 
 def cost_of_measuring(config, mesh, batch, phases, collectives):
     """Seconds for a step's phases, collectives and report with no work inside them."""
-    clock = Clock(config, mesh)
+    clock = PhaseTimer(config, mesh)
     clock.adviser.review = lambda *_: None
-    mesh.gather(None)
+    mesh.all_gather_object(None)
     start = time.perf_counter()
     for _ in range(REPLAYS):
         with clock.step(0):
@@ -62,18 +63,20 @@ def cost_of_measuring(config, mesh, batch, phases, collectives):
 
 
 def flops_over_torchs(actor, batch):
-    actor.work.flops = 0.0
+    actor.flop_counter.flops = 0.0
     # torch's counter knows neither oneDNN's matrix product nor the fused attention of CPUs.
-    with patch("shardline.cpu.USE_ONEDNN", False), sdpa_kernel(SDPBackend.MATH):  # noqa: SIM117
+    with patch("shardline.runtime.cpu.USE_ONEDNN", False), sdpa_kernel(SDPBackend.MATH):  # noqa: SIM117
         with FlopCounterMode(display=False) as counter:
-            actor.infer(batch)
+            actor.forward(batch)
             actor.backward(batch, lambda samples, output: output.log_probs.sum())
-    ours, torchs = zip(*actor.mesh.gather((actor.work.flops, counter.get_total_flops())), strict=True)
+    ours, torchs = zip(
+        *actor.mesh.all_gather_object((actor.flop_counter.flops, counter.get_total_flops())), strict=True
+    )
     return sum(ours) / sum(torchs)
 
 
 def measure(config, supervisor):
-    mesh = supervisor.mesh
+    mesh = Mesh(config.parallel, supervisor.heartbeat)
     trainer = Trainer(config, mesh, supervisor.cleanup)
     with (
         patch.object(trainer.clock, "phase", wraps=trainer.clock.phase) as phases,
@@ -85,7 +88,7 @@ def measure(config, supervisor):
 
     step = plain.pop("timing_s/step")
     [trace] = Path(config.output.dir).glob(f"profiles/*-rank-{mesh.rank}.json.gz")
-    traced = fmean(mesh.gather(seconds_in_collectives(trace))) / profiled["timing_s/step"]
+    traced = fmean(mesh.all_gather_object(seconds_in_collectives(trace))) / profiled["timing_s/step"]
     cost = cost_of_measuring(config, mesh, batch, phases.call_count, collectives.call_count)
     return {
         "step, seconds": step,
@@ -104,11 +107,11 @@ def main():
     options = parser.parse_args()
     config = load_config(options.config, [*options.overrides, "output.profile_steps=[3]"])
     with supervised(config) as supervisor, tempfile.TemporaryDirectory() as folder:
-        mesh = supervisor.mesh
+        mesh = Mesh(config.parallel, supervisor.heartbeat)
         ranks = tuple(range(mesh.size))
-        output = replace(config.output, dir=mesh.gather(folder)[0], profile_ranks=ranks)
+        output = replace(config.output, dir=mesh.all_gather_object(folder)[0], profile_ranks=ranks)
         for name, value in measure(replace(config, output=output), supervisor).items():
-            if mesh.leads:
+            if mesh.is_rank0:
                 print(f"{name:36}{value:.4f}")
 
 

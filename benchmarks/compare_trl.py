@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from shardline.cpu import linear
+from shardline.runtime.cpu import linear
 
 HERE = Path(__file__).resolve().parent
 TRL = {"grpo": "1.20.0", "ppo": "1.12.0"}  # 1.12 is the last release with PPO

@@ -9,11 +9,11 @@ import torch
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig
-from shardline.data.tokenizer import load_tokenizer, stop_ids
 from shardline.engine.builtin.engine import TorchEngine
-from shardline.engine.interface import Request, Sampling
+from shardline.engine.interface import Request, SamplingParams
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import held_shards
+from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from shardline.rollout.feeds import OneTurn
 from shardline.weights.building import materialize, stored_tensors
 from shardline.weights.loading import StoredModel
@@ -36,13 +36,13 @@ def main() -> None:
     materialize(model := stored.empty(torch.float32, None).model, torch.device("cpu"))
     stored.fill(weights := stored_tensors(model))
     engine = TorchEngine(config, Mesh(config.parallel), tokenizer, Resources())
-    engine.refresh(held_shards(weights.items()))
+    engine.update_weights(held_shards(weights.items()))
     chat = tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], add_generation_prompt=True)
     prompt, sampling = (
         np.array(chat["input_ids"], np.int32),
-        Sampling(256, stop_ids=stop_ids(options.model, tokenizer)),
+        SamplingParams(256, stop_ids=stop_ids(options.model, tokenizer)),
     )
-    engine.run(OneTurn([Request(0, prompt, 0, Sampling(2))]))  # prepares the weights
+    engine.run(OneTurn([Request(0, prompt, 0, SamplingParams(2))]))  # prepares the weights
     seconds, ids = {False: 0.0, True: 0.0}, {}
     for trial in range(3):
         for drafting in seconds:

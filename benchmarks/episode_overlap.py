@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kit.synthetic import grpo_config, save_model
 
-from shardline.config.script import Given
+from shardline.config.user_objects import UserObjects
 from shardline.parallel.mesh import Mesh
 from shardline.trainer import Trainer
 
@@ -54,7 +54,7 @@ def seconds(model: str, folder: Path, numbers: list[int], waits: bool) -> float:
             model, settings | {"output.dir": tempfile.mkdtemp(dir=folder), "agent.max_tokens": 256}
         )
         trainer = Trainer(
-            config, Mesh(config.parallel), stack, Given(rows={"<rows>": rows}, environment=Slow)
+            config, Mesh(config.parallel), stack, UserObjects(rows={"<rows>": rows}, environment=Slow)
         )
         trainer.refresh_engine()
         for _ in range(2):

@@ -20,7 +20,6 @@ from kit.baseline import baseline_steps
 from kit.ranks import Failed, on_ranks, run_steps
 from kit.synthetic import grpo_config, parameters, save_model, save_prompts
 
-from shardline import device
 from shardline.config.engines import NAMES, why_missing
 from shardline.config.schema import Config
 from shardline.plan import gpus
@@ -29,6 +28,7 @@ from shardline.plan.estimate import Estimate
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB
 from shardline.plan.speed import Speed, synthetic_samples
+from shardline.runtime import device
 
 STEPS = 3  # the first warms up
 TRAINER_BYTES, BASELINE_BYTES = 20, 32  # per parameter, with some room for activations

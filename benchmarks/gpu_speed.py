@@ -13,14 +13,14 @@ from kit.counting import bytes_per_token
 from kit.ranks import on_ranks
 from kit.synthetic import grpo_config, model_config
 
-from shardline import device
-from shardline.data.balance import BY_TOKENS, Load
+from shardline.data.balance import BY_TOKENS, Workload
 from shardline.plan import gpus
 from shardline.plan.anatomy import anatomies
 from shardline.plan.estimate import Estimate
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB
 from shardline.plan.speed import Speed, synthetic_samples
+from shardline.runtime import device
 
 SHAPE, GPU, RANKS = "Qwen2.5-7B", gpus.named("H100"), 8
 PROMPTS, GROUP, PROMPT_TOKENS, MEAN_RESPONSE, LONGEST_RESPONSE = 1024, 8, 256, 4000, 16384
@@ -58,7 +58,7 @@ def compare_bytes(folder: Path) -> bool:
         layers = model_config(SHAPE).num_hidden_layers
         blocks = layers * (counts["block forward"] + counts["block backward"])
         rest = counts["rest forward"] + counts["rest backward"]
-        actor, pack = speed_with(folder, {"model.fused": fused}).stages["actor"][0], Load(12000, 0, 12000)
+        actor, pack = speed_with(folder, {"model.fused": fused}).stages["actor"][0], Workload(12000, 0, 12000)
         planned = actor.block_bytes(True) + actor.logit_bytes(pack, True) / pack.tokens
         totals.append(blocks + rest)
         kept = layers * counts["block kept"], sum(actor.footprint.saved)
@@ -81,7 +81,7 @@ def predict(folder: Path) -> bool:
     for name, (settings, cost) in ROWS.items():
         speed = speed_with(folder, settings)
         update = speed.updating("actor", samples, cost)
-        twice = speed.stages["actor"][0].work.per_prediction * lengths.sum() / RANKS
+        twice = speed.stages["actor"][0].flop_counter.per_prediction * lengths.sum() / RANKS
         strict = update.mfu(GPU) * (1 - twice / update.flops)
         figures = f"{speed.resources.max_tokens} | {update.seconds:.0f} | {update.mfu(GPU):.1%}"
         print(f"| {name} | {figures} | {strict:.1%} |")

@@ -18,12 +18,12 @@ from kit.ranks import on_ranks
 from kit.synthetic import grpo_config, random_reward, save_model, save_prompts
 
 from shardline.config.schema import ParallelConfig
-from shardline.config.script import Given
+from shardline.config.user_objects import UserObjects
 from shardline.engine.interface import Response
-from shardline.job.supervisor import supervised
 from shardline.model.network import Network
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.supervisor import supervised
 from shardline.trainer import Trainer
 
 GROUP, MEAN_RESPONSE, STEPS = 8, 4000, 3
@@ -35,7 +35,7 @@ MOST_TIME, MOST_MEMORY, MOST_EXCHANGED = 12, 48, 12
 def random_responses(count: int) -> list[Response]:
     dice = np.random.default_rng(0)
     return [
-        Response(key, dice.integers(1, 27, length, np.int32), -dice.random(length, np.float32), True)
+        Response(key, dice.integers(1, 27, length, np.int32), -dice.random(length, np.float32), "stop")
         for key, length in enumerate(dice.integers(1, 2 * MEAN_RESPONSE, count))
     ]
 
@@ -71,7 +71,12 @@ def host_costs(model: str, prompts: int) -> dict[str, float]:
 
     Network.forward, ShardedModel._attempt = random_outputs, timed
     with supervised(config) as supervisor:
-        trainer = Trainer(config, supervisor.mesh, supervisor.cleanup, Given([random_reward]))
+        trainer = Trainer(
+            config,
+            Mesh(config.parallel, supervisor.heartbeat),
+            supervisor.cleanup,
+            UserObjects([random_reward]),
+        )
         trainer.engine.run = lambda feed: feed.responses.update(enumerate(random_responses(prompts * GROUP)))
         before = psutil.Process().memory_info().rss
         for step in range(1, STEPS + 1):

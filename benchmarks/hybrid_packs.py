@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from shardline.config.models import model_specs
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig
-from shardline.model import body
+from shardline.model import base
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
 
@@ -31,7 +31,9 @@ def main() -> None:
         config = Config(model=ModelConfig(folder))
         arguments = model_specs(config)["actor"], config, Mesh(config.parallel), Resources(max_tokens=1024)
         packed = ShardedModel(*arguments)
-        body.find_route = lambda *_: replace(packed.body.route, packs=False, attention=None)
+        base.probe_model = lambda *_: replace(
+            packed.base.capabilities, supports_packing=False, attention=None
+        )
         models = {"packs": packed, "one sequence at a time": ShardedModel(*arguments)}
     batch, seconds, norms = (
         random_batch([(256, [64] * 8)], SIZES["vocab_size"]),
@@ -47,7 +49,7 @@ def main() -> None:
             seconds[name].append(time.perf_counter() - start)
     torch.testing.assert_close(norms[0], norms[1], rtol=1e-3, atol=0)
     fast, slow = (median(each) for each in seconds.values())
-    print(f"In {packed.body.route}: {fast:.2f} s. One sequence at a time: {slow:.2f} s. {slow / fast:.1f}x.")
+    print(f"Packed: {fast:.2f} s. One sequence at a time: {slow:.2f} s. {slow / fast:.1f}x.")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ import torch
 from kit.synthetic import grpo_config, random_reward
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from shardline.config.script import Given
+from shardline.config.user_objects import UserObjects
 from shardline.engine.builtin import phases
-from shardline.learn.gap import LIMITS, band_gaps, positions_of
 from shardline.parallel.mesh import Mesh
 from shardline.trainer import Trainer
+from shardline.training.gap import LIMITS, band_gaps, positions_of
 
 TOKENS = 96
 
@@ -25,7 +25,7 @@ def worst_band(trainer: Trainer) -> float:
     trainer.refresh_engine()
     batch, scoring = trainer.sampler.sample(trainer.stream)
     scoring()
-    gaps = (trainer.actor.infer(batch).log_probs - batch.sampler_log_probs).abs()
+    gaps = (trainer.actor.forward(batch).log_probs - batch.sampler_log_probs).abs()
     return max(band_gaps(gaps, torch.cat([positions_of(sample) for sample in batch.samples])))[0]
 
 
@@ -36,7 +36,7 @@ def measure(model: str, dtype: str, folder: Path, faults: bool) -> None:
         config = grpo_config(
             model, settings | {"output.dir": tempfile.mkdtemp(dir=folder), "kl.placement": "reward"}
         )
-        trainer = Trainer(config, Mesh(config.parallel), stack, Given([random_reward]))
+        trainer = Trainer(config, Mesh(config.parallel), stack, UserObjects([random_reward]))
         gaps = {"rounding": worst_band(trainer)}
         if faults:
             window, phases.sliding_window = phases.sliding_window, lambda *_: TOKENS + 24

@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 from shardline.config.schema import DataConfig, ModelConfig, ParallelConfig
 from shardline.data.prompts import load_prompts
 from shardline.data.stream import PromptStream
-from shardline.data.tokenizer import load_tokenizer
 from shardline.parallel.mesh import Mesh
+from shardline.rendering.tokenizer import load_tokenizer
 
 WORDS = "how many apples does she have left after selling half of them in May and 12 more each day".split()  # noqa: SIM905
 EAGER_ROWS = 20_000  # the plain way is measured on this many rows, and scaled
@@ -84,20 +84,22 @@ def main():
         return rows
 
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(mesh.gather(temporary)[0])
-        if mesh.leads:
+        folder = Path(mesh.all_gather_object(temporary)[0])
+        if mesh.is_rank0:
             write_files(folder, options.rows)
-        mesh.gather(None)
+        mesh.all_gather_object(None)
         kept, seconds, megabytes = measured(lambda: eager(folder / "prompts.jsonl"))
         scale = options.rows / len(kept)
         results = {
-            "every rank tokenises the JSONL (scaled)": mesh.gather((seconds * scale, megabytes * scale))
+            "every rank tokenises the JSONL (scaled)": mesh.all_gather_object(
+                (seconds * scale, megabytes * scale)
+            )
         }
         for name in ("prompts.jsonl", "verl.parquet"):
             stream, seconds, megabytes = measured(lambda name=name: start(folder / name))
             kept.append(stream)
-            results[f"shardline, {name}"] = mesh.gather((seconds, megabytes))
-    if mesh.leads:
+            results[f"shardline, {name}"] = mesh.all_gather_object((seconds, megabytes))
+    if mesh.is_rank0:
         print(f"{options.rows:,} prompts. Per rank: CPU seconds until the first step's prompts, private MB.")
         for name, ranks in results.items():
             print(f"{name:42}", "   ".join(f"{seconds:6.1f} s {size:6.0f} MB" for seconds, size in ranks))

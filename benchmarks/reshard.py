@@ -19,10 +19,10 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig, RolloutConfig
-from shardline.data.tokenizer import load_tokenizer
-from shardline.device import synchronize
 from shardline.engine.start import start_engine
 from shardline.parallel.mesh import Mesh
+from shardline.rendering.tokenizer import load_tokenizer
+from shardline.runtime.device import synchronize
 from support.models import sharded
 
 
@@ -45,11 +45,11 @@ def extra_memory(action, device):
 
 def seconds(action, mesh):
     synchronize(mesh.device)
-    mesh.gather(None)
+    mesh.all_gather_object(None)
     start = time.perf_counter()
     action()
     synchronize(mesh.device)
-    return max(mesh.gather(time.perf_counter() - start))
+    return max(mesh.all_gather_object(time.perf_counter() - start))
 
 
 def main():
@@ -68,7 +68,7 @@ def main():
         parser.error("start it with torchrun on two ranks or more")
     actor = sharded("actor", args.model, config, mesh, Resources())
     engine = start_engine(config, mesh, load_tokenizer(args.model), Resources())
-    received = engine.refresh(actor.shards())  # the first one also plans
+    received = engine.update_weights(actor.shards())  # the first one also plans
     kept = list(engine.backend.model.parameters())
     shard_bytes = sum(shard.tensor.nbytes for shard in actor.shards())
     before = shard_bytes + sum(weight.nbytes for weight in kept)
@@ -77,12 +77,14 @@ def main():
         state = get_model_state_dict(actor.module, options=StateDictOptions(full_state_dict=True))
         engine.backend.model.load_weights((name.removeprefix("model."), x) for name, x in state.items())
 
-    part = torch.ones(max(mesh.gather(received)) // (mesh.size - 1), dtype=torch.uint8, device=mesh.device)
+    part = torch.ones(
+        max(mesh.all_gather_object(received)) // (mesh.size - 1), dtype=torch.uint8, device=mesh.device
+    )
     whole = part.repeat(mesh.size)
     all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch renamed it
     ways = {
-        "reshard": (lambda: engine.refresh(actor.shards()), received),
-        "full state dict": (full_state_dict, sum(mesh.gather(shard_bytes)) - shard_bytes),
+        "reshard": (lambda: engine.update_weights(actor.shards()), received),
+        "full state dict": (full_state_dict, sum(mesh.all_gather_object(shard_bytes)) - shard_bytes),
         "one all-gather": (lambda: all_gather(whole, part), whole.nbytes - part.nbytes),
     }
     rounds = [{name: seconds(way, mesh) for name, (way, _) in ways.items()} for _ in range(args.repeats)]
@@ -92,11 +94,11 @@ def main():
         f"{'':16}{'seconds':>9}{'x all-gather':>14}{'peak / before':>15}{'MB received':>13}",
     ]
     for name, (way, size) in ways.items():
-        peak = max(mesh.gather(1 + extra_memory(way, mesh.device) / before))
+        peak = max(mesh.all_gather_object(1 + extra_memory(way, mesh.device) / before))
         ratio = median(times[name] / times["one all-gather"] for times in rounds)
-        taken, size = median(times[name] for times in rounds), max(mesh.gather(size))
+        taken, size = median(times[name] for times in rounds), max(mesh.all_gather_object(size))
         lines.append(f"{name:16}{taken:9.3f}{ratio:14.2f}{peak:15.2f}{size / 1e6:13.0f}")
-    if mesh.leads:
+    if mesh.is_rank0:
         print("\n".join(lines))
     dist.destroy_process_group()
 

@@ -4,8 +4,8 @@ import json
 from itertools import groupby
 from pathlib import Path
 
+from shardline.compat.verl_config.table import MAPPED, TABLE
 from shardline.config.fields import FIELDS
-from shardline.config.verl_table import MAPPED, TABLE
 
 MARK = "<!-- The rest is written by docs/write_config.py. -->\n"
 

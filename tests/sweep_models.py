@@ -44,9 +44,9 @@ def verdict(kind, ranks):
     if "refused" in result:
         return f"Refused, since {result['refused'].partition(': ')[2].rstrip('.')}", ""
     worst = max(result["errors"], key=result["errors"].get)
-    route, _, reason = result["route"].partition(",")
+    capabilities, _, reason = result["route"].partition(",")
     details = f"{worst} {result['errors'][worst]:.1e} {tuple(result['batching'] or ())} {reason}"
-    return route.capitalize() if result["errors"][worst] < BOUND else "WRONG", details
+    return capabilities.capitalize() if result["errors"][worst] < BOUND else "WRONG", details
 
 
 def main():

@@ -11,15 +11,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shardline.config.script import Given
+from shardline.config.user_objects import UserObjects
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
-from shardline.trainer import Trainer, train
+from shardline.trainer import Trainer
 from shardline.trials import preview
 from support.agents import APPENDING, CALL, FORGETTING, Counting, plain_log_probs, save_agent_model
 from support.plain import plain_model
 from support.ranks import on_ranks
-from support.runs import read_metrics, read_samples, tiny_config, train_on
+from support.runs import read_metrics, read_samples, tiny_config, train, train_on
 
 GAME = {"agent.environment": "support.agents:Counting", "agent.max_turns": 3, "data.max_prompt_tokens": 64}
 TOOLS = GAME | {"agent.tools": ["support.agents:dawdle"]}
@@ -40,10 +40,10 @@ def step_against_plain(config, packs=True):
     """Returns the batch, and the tokens that the engine computed."""
     with ExitStack() as stack:
         if not packs:
-            from shardline.model import routes
+            from shardline.model.probe import capabilities
 
-            routes._find.cache_clear()
-            routes._Trial._packed = lambda *_: None
+            capabilities._find.cache_clear()
+            capabilities._Trial._packed = lambda *_: None
         trainer, computed = Trainer(config, Mesh(config.parallel), stack), []
         if config.rollout.engine == "torch":
             trainer.engine.parts.embedding.register_forward_hook(
@@ -79,7 +79,7 @@ def test_a_template_that_drops_thinking_forks_and_gives_the_plain_gradient(think
 
 
 def stop_after(config, last):
-    train(config, Given(callbacks=[lambda step, _: step == last]))
+    train(config, UserObjects(callbacks=[lambda step, _: step == last]))
 
 
 def assert_same_run(one, other):
@@ -126,7 +126,7 @@ def test_a_steps_reward_lands_on_its_turns_last_token(thinker, tmp_path):
         1, rewards_of, tiny_config(thinker, tmp_path, GAME | {"kl.coef": 0, "reward.function": None})
     )
     for sample, rewards in zip(batch.samples, batch.rewards.split(batch.lengths.tolist()), strict=True):
-        ends = torch.from_numpy(sample.trained & ~np.append(sample.trained[1:], False))[sample.trained]
+        ends = torch.from_numpy(sample.loss_mask & ~np.append(sample.loss_mask[1:], False))[sample.loss_mask]
         counts = [int(message["content"][4:]) for message in sample.episode.messages[2::2]]
         expected = torch.zeros_like(rewards).masked_scatter(ends, torch.tensor(counts) % 3 / 4)
         expected[-1] += len(counts) / 10
@@ -144,7 +144,7 @@ class Failing(Counting):
 def fail_in_step_two(config, folder):
     os.environ["CLOSED"] = str(folder / "closed")
     with pytest.raises(UserError) as caught:
-        train(config, Given(environment=Failing, callbacks=[lambda *_: (folder / "broken").touch()]))
+        train(config, UserObjects(environment=Failing, callbacks=[lambda *_: (folder / "broken").touch()]))
     return str(caught.value)
 
 
@@ -173,7 +173,7 @@ def test_a_users_own_agent_is_trained_under_the_contexts_that_it_asked_with(call
     pytest.importorskip("openai")
     keys = {"agent.function": "test_agents:own_agent", "agent.max_turns": 3, "train.prompts_per_step": 8}
     batch, _ = on_ranks(2, step_against_plain, tiny_config(caller, tmp_path, keys | ONE_UPDATE))[0]
-    for sample, parts in zip(batch.samples, batch.parts, strict=True):
+    for sample, parts in zip(batch.samples, batch.reward_parts, strict=True):
         short = len(sample.episode.messages[0]["content"]) < 4
         assert sample.episode.turns == (1 if short else 3) and bool(sample.forks) != short
         assert parts["environment"] == (len(sample.episode.messages[1]["content"]) if short else None)

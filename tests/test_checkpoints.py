@@ -21,7 +21,8 @@ from shardline.checkpoint import archive
 from shardline.checkpoint.folder import RunFolder
 from shardline.config.load import load_config
 from shardline.errors import UserError
-from shardline.job.supervisor import supervised
+from shardline.parallel.mesh import Mesh
+from shardline.runtime.supervisor import supervised
 from support.jobs import Job, alive, until
 from support.ranks import CONTEXT, free_port, on_ranks
 from support.runs import read_metrics, train_each, train_on
@@ -151,7 +152,7 @@ def lose_the_store_in_step_three(config, port, holder):
 
     def disturb(run):
         run.mesh.any(True)
-        if run.mesh.leads:
+        if run.mesh.is_rank0:
             os.kill(holder, signal.SIGKILL)
         until(lambda: not alive(holder), "the store's end")
 
@@ -379,7 +380,10 @@ def refusal_in_own_folder(folders, config):
 def claim_with_own_data(config):
     with pytest.raises(UserError) as caught, supervised(config) as supervisor:
         RunFolder(
-            config, supervisor.mesh, SimpleNamespace(fingerprint=f"rows of rank {supervisor.mesh.rank}"), {}
+            config,
+            Mesh(config.parallel, supervisor.heartbeat),
+            SimpleNamespace(fingerprint=f"rows of rank {dist.get_rank()}"),
+            {},
         )
     return str(caught.value)
 

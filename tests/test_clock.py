@@ -12,14 +12,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from shardline import cpu, device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig
-from shardline.heartbeat import Interrupted
 from shardline.monitor import clock as clock_module
 from shardline.monitor.advice import Adviser
-from shardline.monitor.clock import Clock
+from shardline.monitor.clock import PhaseTimer
 from shardline.parallel.mesh import Mesh
+from shardline.runtime import cpu, device
+from shardline.runtime.heartbeat import Interrupted
 from support.batches import batch_of
 from support.models import sharded
 from support.ranks import on_ranks
@@ -38,7 +38,7 @@ class Stopwatch:
 def scripted_steps():
     watch = clock_module.time = device.time = Stopwatch()
     mesh = Mesh(ParallelConfig())
-    clock, slow = Clock(Config(), mesh), mesh.rank == 1
+    clock, slow = PhaseTimer(Config(), mesh), mesh.rank == 1
     clock.peak_flops = 100
     actor = SimpleNamespace(role="actor", resources=Resources(), work=SimpleNamespace(flops=50 + 100 * slow))
 
@@ -96,7 +96,7 @@ def test_the_metrics_of_a_scripted_step():
 
 
 def peaks_of_two_phases():
-    clock = Clock(Config(), Mesh(ParallelConfig()))
+    clock = PhaseTimer(Config(), Mesh(ParallelConfig()))
     with clock.step(1):
         with clock.phase("gen"):
             torch.ones(2**26)
@@ -188,14 +188,16 @@ def flop_ratios(folders):
     for folder in folders:
         model = sharded("actor", folder, Config(), mesh, Resources())
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            model.infer(batch)
+            model.forward(batch)
             model.backward(batch, lambda samples, output: output.log_probs.sum())
         counts = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
         # torch counts each segment's whole rectangle of scores, and we the pairs that the mask shows.
         segments = [(8, 8), (6, 14), (15, 15), (12, 27)]  # queries and keys
         whole = sum(queries * keys for queries, keys in segments)
         shown = whole - sum(queries * (queries - 1) // 2 for queries, _ in segments)
-        ratios.append(model.work.flops / (sum(counts.values()) - counts["aten.bmm"] * (1 - shown / whole)))
+        ratios.append(
+            model.flop_counter.flops / (sum(counts.values()) - counts["aten.bmm"] * (1 - shown / whole))
+        )
     return ratios
 
 

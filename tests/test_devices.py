@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardline import device
 from shardline.config.schema import Config, RolloutConfig
 from shardline.errors import UserError
+from shardline.runtime import device
 from support.ranks import on_ranks
 from support.runs import train_each
 

@@ -9,10 +9,10 @@ import torch
 
 from shardline.checkpoint.changes import run_so_far
 from shardline.config.load import load_config, to_yaml
-from shardline.device import GPU
 from shardline.engine.start import with_chosen_engine
 from shardline.engine.vllm.engine import engine_arguments
 from shardline.errors import UserError
+from shardline.runtime.device import GPU
 from support.engines import engine_config, installed
 from support.runs import tiny_config, train_on
 
@@ -21,7 +21,7 @@ GB = 2**30
 
 
 def chosen(tiny, device, have, so_far=None, knowing=("sglang", "vllm")):
-    mesh = SimpleNamespace(device=torch.device(device), leads=True)
+    mesh = SimpleNamespace(device=torch.device(device), is_rank0=True)
     with installed(*have), mock.patch("shardline.engine.start.knows", lambda name, _: name in knowing):
         return with_chosen_engine(engine_config(tiny(), engine="auto"), mesh, so_far).rollout.engine
 

@@ -15,7 +15,7 @@ import torch
 from test_agents import GAME, ONE_UPDATE, step_against_plain
 from test_replay import MASK
 
-from shardline.engine.interface import Sampling
+from shardline.engine.interface import SamplingParams
 from shardline.engine.start import start_engine
 from shardline.parallel.mesh import Mesh
 from shardline.trainer import Trainer
@@ -52,8 +52,8 @@ def serves_requests(config):
     torch.set_num_threads(2)
     before = process_state()
     engine, model = start(config)
-    engine.refresh(shards_of(model))
-    generate(engine, some_requests(), Sampling(4))
+    engine.update_weights(shards_of(model))
+    generate(engine, some_requests(), SamplingParams(4))
     assert process_state() == before
     assert not psutil.Process().children()
     torch.set_num_threads(1)
@@ -95,7 +95,7 @@ def gaps_over_three_updates(config):
         for step in range(1, 5):
             batch, _ = trainer.step(step)
             gaps.append((batch.sampler_log_probs - batch.old_log_probs).abs().max().item())
-        drift = (trainer.actor.infer(batch).log_probs - batch.old_log_probs).abs().max().item()
+        drift = (trainer.actor.forward(batch).log_probs - batch.old_log_probs).abs().max().item()
     assert all(gap < 1e-4 for gap in gaps), (config.parallel, gaps)
     assert drift > 1e-2, "an update is too small to show a stale engine"
     return max(gaps)

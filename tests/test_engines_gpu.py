@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from shardline.config.resources import Resources
-from shardline.device import GPU
-from shardline.engine.interface import Sampling
+from shardline.engine.interface import SamplingParams
 from shardline.engine.serving.engine import check_release
 from shardline.engine.sglang.engine import SglangEngine, server_arguments
 from shardline.engine.sglang.in_process import _hook_memory_saver
 from shardline.errors import UserError
+from shardline.runtime.device import GPU
 from support.engines import Group, engine_config, follows_updates, generate, shards_of, some_requests, start
 from support.ranks import on_ranks
 
@@ -31,13 +31,13 @@ def on_gpus(visible, config):
     ids = follows_updates(engine, model, bound=0.1, stale=0.2)  # the engine computes in bfloat16
 
     asleep, total = torch.cuda.mem_get_info()
-    engine.refresh(shards_of(model))
+    engine.update_weights(shards_of(model))
     assert asleep - torch.cuda.mem_get_info()[0] < 0.1 * total, "the KV cache must wake last"
     request = Group(some_requests()[0].prompt, (1,))
-    first, again = (generate(engine, [request], Sampling(16))[0].ids.tolist() for _ in range(2))
+    first, again = (generate(engine, [request], SamplingParams(16))[0].ids.tolist() for _ in range(2))
     assert first == again
     awake = torch.cuda.mem_get_info()[0]
-    engine.release()
+    engine.sleep()
     assert torch.cuda.mem_get_info()[0] - awake > 0.2 * total
     engine.close()
     return ids

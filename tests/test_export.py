@@ -15,10 +15,11 @@ from shardline.checkpoint.folder import RunFolder
 from shardline.checkpoint.saving import Checkpoints
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, CriticConfig, ModelConfig, OutputConfig
-from shardline.data.encoder import Encoder
 from shardline.data.prompts import PromptSet
 from shardline.errors import UserError
-from shardline.job.supervisor import supervised
+from shardline.parallel.mesh import Mesh
+from shardline.rendering.encoder import PromptEncoder
+from shardline.runtime.supervisor import supervised
 from support.models import sharded
 from support.ranks import on_ranks
 from support.tiny import tiny_tokenizer
@@ -35,7 +36,7 @@ def change_and_save(folder, families):
         source, run = str(folder / family / "source"), folder / family / "run"
         config = Config(model=ModelConfig(path=source), output=OutputConfig(dir=str(run)))
         with supervised(config) as supervisor:
-            mesh = supervisor.mesh
+            mesh = Mesh(config.parallel, supervisor.heartbeat)
             models = {role: sharded(role, source, config, mesh, Resources()) for role in ("actor", "critic")}
             for shard in models["actor"].shards():
                 shard.tensor.mul_(2)
@@ -43,7 +44,7 @@ def change_and_save(folder, families):
                 if shard.name.startswith("score."):
                     shard.tensor.fill_(0.5)
             checkpoints = Checkpoints(
-                RunFolder(config, mesh, PromptSet(Encoder(config.data, tiny_tokenizer())), {}),
+                RunFolder(config, mesh, PromptSet(PromptEncoder(config.data, tiny_tokenizer())), {}),
                 mesh,
                 models.values(),
                 {},
@@ -92,7 +93,7 @@ def test_the_final_model_and_an_exported_checkpoint_are_the_actor(folder, tiny, 
 def head_of(path):
     config = Config(critic=CriticConfig(path=path))
     with supervised(config) as supervisor:
-        critic = sharded("critic", path, config, supervisor.mesh, Resources())
+        critic = sharded("critic", path, config, Mesh(config.parallel, supervisor.heartbeat), Resources())
         return {
             value
             for s in critic.shards()

@@ -23,12 +23,11 @@ from shardline.config.load import from_dict
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig
 from shardline.data.batch import Batch, Fork, Prompt, Sample
-from shardline.data.tokenizer import load_tokenizer, require_faithful
 from shardline.errors import UserError
-from shardline.learn.gap import band_gaps
-from shardline.model.checks import check_models
+from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
-from shardline.trainer import train
+from shardline.rendering.tokenizer import load_tokenizer, require_faithful
+from shardline.training.gap import band_gaps
 from shardline.weights.building import materialize, stored_tensors
 from shardline.weights.loading import StoredModel
 from support.agents import plain_log_probs
@@ -36,7 +35,7 @@ from support.families import load_plain, save_small_model, try_type
 from support.models import sharded
 from support.plain import plain_model
 from support.ranks import on_ranks
-from support.runs import read_metrics, read_samples, tiny_config, train_each, train_on
+from support.runs import read_metrics, read_samples, tiny_config, train, train_each, train_on
 from support.tiny import TOKENS, tiny_tokenizer
 
 PACKED = {
@@ -106,15 +105,17 @@ def check_random_forks(path):
     @given(st.lists(st.tuples(st.integers(0, 30), st.integers(2, 9)), min_size=1, max_size=3))
     def check(turns):
         ids, forks, length = np.random.default_rng(0).integers(3, 60, 40, np.int32), [], 14
-        trained = [True] * 4
+        loss_mask = [True] * 4
         for kept, tokens in turns:
-            forks.append(Fork(len(trained), min(kept, length)))
-            trained, length = [*trained, False, *[True] * (tokens - 1)], min(kept, length) + tokens
+            forks.append(Fork(len(loss_mask), min(kept, length)))
+            loss_mask, length = [*loss_mask, False, *[True] * (tokens - 1)], min(kept, length) + tokens
         sample = Sample(
-            Prompt(0, 0, ids[-10:]), 0, ids[: len(trained)], True, np.array(trained), tuple(forks)
+            Prompt(0, 0, ids[-10:]), 0, ids[: len(loss_mask)], True, np.array(loss_mask), tuple(forks)
         )
         batch = Batch([sample, Sample(sample.prompt, 1, ids[5:9])])
-        assert_close(actor.infer(batch).log_probs, plain_log_probs(plain, batch).detach(), atol=1e-4, rtol=0)
+        assert_close(
+            actor.forward(batch).log_probs, plain_log_probs(plain, batch).detach(), atol=1e-4, rtol=0
+        )
 
     check()
 
@@ -248,7 +249,7 @@ def with_a_wrong_engine(configs):
         train(configs[0])
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("shardline.learn.gap").addHandler(handler)
+    logging.getLogger("shardline.training.gap").addHandler(handler)
     train_each(*configs[1:])
     return str(caught.value), messages
 

@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from shardline.config.schema import Config, KlConfig, RolloutConfig
-from shardline.job.health import Health
+from shardline.monitor.health import Health
 
 CONFIG = Config(kl=KlConfig(warn=0.5, halt=2))
 FINE = {

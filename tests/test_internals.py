@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from torch import nn
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.errors import UserError
 
 ROOT = Path(__file__).parents[1]
@@ -37,14 +37,14 @@ def foreign_private_names(tree):
 
 
 def test_only_one_file_uses_private_names():
-    assert {path.name for path, tree in SOURCES.items() if foreign_private_names(tree)} == {"internals.py"}
+    assert {path.name for path, tree in SOURCES.items() if foreign_private_names(tree)} == {"private_api.py"}
 
 
 def test_a_name_that_has_gone_is_named_with_the_versions_that_have_it(monkeypatch):
     monkeypatch.delattr(nn.Module, "_apply")
     with pytest.raises(UserError, match=r"needs Linear\._apply, which torch .* lack\. It runs with torch 2"):
-        internals.replace_tensors(nn.Linear(1, 1), lambda tensor: tensor)
-    assert internals.collectives_started(object()) is None
+        private_api.replace_tensors(nn.Linear(1, 1), lambda tensor: tensor)
+    assert private_api.collectives_started(object()) is None
 
 
 def test_the_message_names_the_versions_that_the_package_allows():
@@ -52,4 +52,4 @@ def test_the_message_names_the_versions_that_the_package_allows():
     requirements = {each.name: each for each in map(Requirement, project["dependencies"])}
     for name in ("torch", "transformers"):
         low, high = sorted(Version(bound.version) for bound in requirements[name].specifier)
-        assert f"{name} {low} to {high.major}.{high.minor - 1}" in internals.TESTED
+        assert f"{name} {low} to {high.major}.{high.minor - 1}" in private_api.TESTED

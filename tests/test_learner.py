@@ -16,11 +16,11 @@ from shardline.config.schema import Config, ModelConfig, ParallelConfig
 from shardline.data import batch as batch_module
 from shardline.data.batch import Batch, Prompt, Sample
 from shardline.errors import UserError
-from shardline.learn import critic as critic_module
-from shardline.learn.formulas import load_formulas
-from shardline.learn.learner import Learner
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
+from shardline.training import critic as critic_module
+from shardline.training.formulas import load_formulas
+from shardline.training.learner import Learner
 from support.plain_learner import PlainLearner
 from support.ranks import on_ranks
 
@@ -83,7 +83,12 @@ def fixed_batch(lengths=LENGTHS, scores=SCORES):
         group: Prompt(group, 0, random.integers(3, 50, group, dtype=np.int32)) for group in set(GROUPS)
     }
     samples = [
-        Sample(prompts[group], index, random.integers(3, 50, length, dtype=np.int32), finished=length < 20)
+        Sample(
+            prompts[group],
+            index,
+            random.integers(3, 50, length, dtype=np.int32),
+            finish_reason="stop" if length < 20 else "length",
+        )
         for index, (group, length) in enumerate(zip(GROUPS, lengths, strict=True))
     ]
     sampler, reference = torch.from_numpy(random.normal(-4.3, 0.3, (2, sum(lengths)))).float()
@@ -97,9 +102,9 @@ class Watched(ShardedModel):
         super().__init__(*arguments)
         self.passes, self.gradients = [], []
 
-    def infer(self, batch, entropy=False):
-        self.passes.append(("infer", len(batch)))
-        return super().infer(batch, entropy)
+    def forward(self, batch, entropy=False):
+        self.passes.append(("forward", len(batch)))
+        return super().forward(batch, entropy)
 
     def backward(self, batch, *arguments):
         self.passes.append(("backward", len(batch)))
@@ -123,9 +128,9 @@ def learn(config, mesh, batches, budget=4096):
     learner = Learner(config, actor, critic)
     for step, batch in enumerate(batches, 1):
         if learner.needs_old_log_probs:
-            batch.old_log_probs, batch.entropy = actor.infer(batch, entropy=True)
+            batch.old_log_probs, batch.entropy = actor.forward(batch, entropy=True)
         if critic and learner.needs_values:
-            batch.values = critic.infer(batch)
+            batch.values = critic.forward(batch)
         learner.assign_rewards(batch)
         metrics = learner.critic.run(batch, step) if critic else {}
         learner.assign_advantages(batch)
@@ -214,10 +219,10 @@ def interleaved_batch():
     """The same trained tokens, with others before, between and after them, as a tool's answers would be."""
     batch, random, samples = fixed_batch(), np.random.default_rng(1), []
     for sample in batch.samples:
-        trained = random.permutation(len(sample.ids) + 4) < len(sample.ids)
-        ids = random.integers(3, 50, len(trained), dtype=np.int32)
-        ids[trained] = sample.ids
-        samples.append(replace(sample, ids=ids, trained=trained))
+        loss_mask = random.permutation(len(sample.ids) + 4) < len(sample.ids)
+        ids = random.integers(3, 50, len(loss_mask), dtype=np.int32)
+        ids[loss_mask] = sample.ids
+        samples.append(replace(sample, ids=ids, loss_mask=loss_mask))
     return replace(batch, samples=samples)
 
 
@@ -262,7 +267,7 @@ def test_one_update_takes_one_pass_per_model(one_rank):
 
 
 def test_samples_without_a_gradient_skip_the_backward_pass(one_rank):
-    assert one_rank["dr. grpo"]["passes"]["actor"][:2] == [("infer", 3), ("backward", 8)]
+    assert one_rank["dr. grpo"]["passes"]["actor"][:2] == [("forward", 3), ("backward", 8)]
     assert one_rank["dr. grpo"]["metrics"][0]["actor/zero_gradient_ratio"] == pytest.approx(4 / 12)
     assert one_rank["grpo, kl in the loss"]["passes"]["actor"] == [("backward", 12)] * 2
 

@@ -13,8 +13,8 @@ from shardline.config.load import from_dict
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig, RewardConfig
 from shardline.errors import UserError
-from shardline.model.checks import check_models
 from shardline.model.network import Network
+from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
 from shardline.weights.building import materialize, stored_tensors
 from shardline.weights.loading import StoredModel

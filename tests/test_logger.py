@@ -24,9 +24,9 @@ from support.tiny import tiny_tokenizer
 SCORE = "critic/score/mean"
 
 
-def logger_in(folder, done=0, leads=True, **output):
+def logger_in(folder, done=0, is_rank0=True, **output):
     config = Config(train=TrainConfig(steps=5), output=OutputConfig(dir=str(folder), **output))
-    return closing(RunLogger(config, SimpleNamespace(leads=leads), tiny_tokenizer(), done))
+    return closing(RunLogger(config, SimpleNamespace(is_rank0=is_rank0), tiny_tokenizer(), done))
 
 
 def write_steps(folder, done, steps, score, **output):
@@ -114,7 +114,7 @@ def test_any_text_stays_on_its_line(tmp_path):
 
 
 def test_other_ranks_write_and_show_nothing(tmp_path, capsys):
-    write_steps(tmp_path, 0, [1], 1.0, leads=False)
+    write_steps(tmp_path, 0, [1], 1.0, is_rank0=False)
     assert not list(tmp_path.iterdir()) and capsys.readouterr() == ("", "")
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shardline.model.logprobs import Head, log_probs_and_entropy
+from shardline.model.kernels.logprobs import Head, log_probs_and_entropy
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])

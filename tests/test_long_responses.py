@@ -13,7 +13,7 @@ from shardline.algorithm.advantages import grpo
 from shardline.algorithm.ragged import whiten
 from shardline.checkpoint.export import export_model
 from shardline.config.schema import ParallelConfig
-from shardline.engine.interface import Request, Response, Sampling
+from shardline.engine.interface import Request, Response, SamplingParams
 from shardline.parallel.mesh import Mesh
 from shardline.rollout.board import Board
 from shardline.rollout.feeds import SharedQueues
@@ -87,8 +87,10 @@ def test_stale_tokens_are_corrected_for_and_cut_off_responses_are_masked(tiny, t
     }
     keys |= {"algorithm.mask_truncated": True, "algorithm.old_logprobs": old, "algorithm.loss": "cispo"}
     [(batch, metrics, moved)] = on_ranks(1, second_step, tiny_config(tiny(), tmp_path, keys))
-    counted = torch.tensor([sample.finished for sample in batch.samples]).repeat_interleave(batch.lengths)
-    assert (batch.stale & counted).any() and not counted.all()
+    counted = torch.tensor([(sample.finish_reason == "stop") for sample in batch.samples]).repeat_interleave(
+        batch.lengths
+    )
+    assert (batch.off_policy_mask & counted).any() and not counted.all()
 
     def loss(log_probs):
         ratios = (log_probs.detach() - batch.sampler_log_probs).exp()
@@ -111,7 +113,7 @@ def test_gdpo_normalises_each_reward_by_itself(tiny, tmp_path):
     [[(batch, _)]] = on_ranks(1, steps_of, tiny_config(tiny(), tmp_path, keys), 1)
     first, second = (
         grpo(row, batch.groups, batch.lengths, True)
-        for row in torch.tensor([list(p.values()) for p in batch.parts]).T
+        for row in torch.tensor([list(p.values()) for p in batch.reward_parts]).T
     )
     assert_close(batch.advantages, whiten(first + 0.3 * second), atol=1e-4, rtol=0)
 
@@ -119,12 +121,13 @@ def test_gdpo_normalises_each_reward_by_itself(tiny, tmp_path):
 def take_from_the_queues():
     mesh = Mesh(ParallelConfig())
     queues = [
-        [Request(100 * engine + at, np.ones(1), 0, Sampling(1)) for at in range(30)] for engine in range(2)
+        [Request(100 * engine + at, np.ones(1), 0, SamplingParams(1)) for at in range(30)]
+        for engine in range(2)
     ]
     feed = SharedQueues(queues, Board(mesh, 1), id)
     requests = feed.poll([], {}, 4)[0]
     while mesh.rank == 0 and requests:  # the other engine is stuck on its first batch
-        requests = feed.poll([Response(each.key, each.ids, each.ids, True) for each in requests], {}, 4)[0]
+        requests = feed.poll([Response(each.key, each.ids, each.ids, "stop") for each in requests], {}, 4)[0]
     mesh.any(True)
     return sorted([*feed.responses, *(each.key for each in requests + feed.poll([], {}, 4)[0])])
 
@@ -138,7 +141,9 @@ def with_and_without_drafting(path):
     for drafting in (False, True):
         engine, steps = start(path, drafting=drafting)[0], []
         engine.parts.embedding.register_forward_hook(lambda *_, steps=steps: steps.append(1))
-        responses = generate(engine, requests_for([[4, 5, 6], [9]], (1, 1)), Sampling(150, temperature=0.15))
+        responses = generate(
+            engine, requests_for([[4, 5, 6], [9]], (1, 1)), SamplingParams(150, temperature=0.15)
+        )
         results.append(
             (
                 [each.ids.tolist() for each in responses],

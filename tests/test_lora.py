@@ -11,22 +11,23 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from shardline import cli, cpu
+from shardline import cli
 from shardline.config.load import from_dict
 from shardline.config.models import model_specs
 from shardline.config.resources import Resources
-from shardline.config.script import Given
+from shardline.config.user_objects import UserObjects
 from shardline.errors import UserError
-from shardline.model.checks import check_models
+from shardline.model.probe.checks import check_models
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import held_shards
-from shardline.trainer import Trainer, train
+from shardline.runtime import cpu
+from shardline.trainer import Trainer
 from shardline.weights.reshard import whole_tensors
 from support.families import save_small_model
 from support.plain import plain_model, plain_policy, random_batch
 from support.ranks import on_ranks
-from support.runs import read_metrics, read_samples, tiny_config, train_on
+from support.runs import read_metrics, read_samples, tiny_config, train, train_on
 from support.tiny import TOKENS, tiny_tokenizer
 
 LORA = {"actor.lora.rank": 4, "critic.lora.rank": 2, "actor.lr": 1e-2, "critic.lr": 1e-2}
@@ -63,7 +64,7 @@ def check_against_peft(cases):
         )
         mesh, specs = Mesh(config.parallel), model_specs(check_models(config))
         actor = ShardedModel(specs["actor"], config, mesh, Resources(max_tokens=30, recompute=True))
-        reference = ShardedModel(specs["reference"], config, mesh, Resources(), body=actor.body)
+        reference = ShardedModel(specs["reference"], config, mesh, Resources(), base=actor.base)
         plain = PeftModel.from_pretrained(plain_model(path), adapter, is_trainable=True)
         expected = plain_policy(plain, batch)[0]
         (expected * weights).sum().backward()
@@ -90,8 +91,8 @@ def check_against_peft(cases):
         for name, tensor in whole_tensors(actor.shards(), mesh, 1 << 20):
             assert_close(tensor, merged[name], **close)
         actor.step(0.1, actor.grad_norm())
-        assert (actor.infer(batch).log_probs - expected).abs().max() > 1e-2
-        assert_close(reference.infer(batch).log_probs, expected.detach(), **close)
+        assert (actor.forward(batch).log_probs - expected).abs().max() > 1e-2
+        assert_close(reference.forward(batch).log_probs, expected.detach(), **close)
 
 
 def test_log_probs_and_gradients_are_pefts_on_every_layout(tiny, tmp_path):
@@ -117,7 +118,7 @@ def alone(tiny, tmp_path_factory):
 
 
 def train_until(config, last):
-    train(config, Given(callbacks=[lambda step, _: step == last]))
+    train(config, UserObjects(callbacks=[lambda step, _: step == last]))
 
 
 def a_step_on_each(config, layouts):
@@ -164,13 +165,13 @@ def twenty_steps(config):
     cpu.REPACK_WEIGHTS = False  # or decoding would copy the weights
     with ExitStack() as stack:
         trainer = Trainer(config, Mesh(config.parallel), stack)
-        assert len({id(model.body) for model in trainer.models.values()}) == 1
+        assert len({id(model.base) for model in trainer.models.values()}) == 1
         gaps = [trainer.step(step)[1]["training/rollout_logprob_gap/mean"] for step in range(1, 21)]
         trainer.refresh_engine()
         assert trainer.engine.weight_bytes == 0
         assert max(gaps) < 0.05, gaps
         assert trainer.step(21)[1]["actor/ref_kl"] > 0.02
-        return trainer.actor.body.tensors()
+        return trainer.actor.base.tensors()
 
 
 def test_the_one_base_is_unchanged_after_twenty_steps_in_bfloat16(tiny, tmp_path):

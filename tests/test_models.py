@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from shardline import cpu
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig, ParallelConfig, RolloutConfig
-from shardline.model.checks import check_models
+from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import shard_of
+from shardline.runtime import cpu
 from support.models import sharded
 from support.plain import plain_model, plain_policy, plain_values, random_batch
 from support.ranks import on_ranks
@@ -47,9 +47,9 @@ def check_actor(path, config, mesh, resources, batch, weights):
     ((log_probs + 0.3 * entropy) * weights).sum().backward()
 
     reference = sharded("reference", path, config, mesh, resources)
-    assert_close(reference.infer(batch).log_probs, log_probs, **CLOSE)
+    assert_close(reference.forward(batch).log_probs, log_probs, **CLOSE)
     actor = sharded("actor", path, config, mesh, resources)
-    assert_close(tuple(actor.infer(batch, entropy=True)), (log_probs, entropy), **CLOSE)
+    assert_close(tuple(actor.forward(batch, entropy=True)), (log_probs, entropy), **CLOSE)
 
     def loss(samples, output):
         return ((output.log_probs + 0.3 * output.entropy) * weights[batch.token_index(samples)]).sum()
@@ -63,7 +63,7 @@ def check_actor(path, config, mesh, resources, batch, weights):
     torch.optim.AdamW(plain.parameters(), 1e-4).step()
     moved = plain_policy(plain, batch, TEMPERATURE)[0]
     assert (moved - log_probs).abs().max() > 1e-3
-    assert_close(actor.infer(batch).log_probs, moved, atol=10 * CLOSE["atol"], rtol=0)
+    assert_close(actor.forward(batch).log_probs, moved, atol=10 * CLOSE["atol"], rtol=0)
 
 
 def check_critic(path, config, mesh, resources, batch, weights):
@@ -74,7 +74,7 @@ def check_critic(path, config, mesh, resources, batch, weights):
     (values * weights).sum().backward()
 
     critic = sharded("critic", path, config, mesh, resources)
-    assert not critic.infer(batch).any(), "a new head is zero, on every rank"
+    assert not critic.forward(batch).any(), "a new head is zero, on every rank"
     for shard in critic.shards():
         if shard.name.startswith("score."):
             shard.tensor.copy_(head.get_parameter(shard.name.removeprefix("score.")).detach()[shard.slices])

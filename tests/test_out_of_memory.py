@@ -36,7 +36,7 @@ def recorded(run):
 
 def train_short_of_memory(config, ranks, patience):
     """From step 2 on, these ranks cannot take the backward pass of a pack made for more than 32 tokens."""
-    from shardline.trainer import train
+    from support.runs import train
 
     budget.VOTE_SECONDS = patience
     attempt, forward, updates = ShardedModel._attempt, Network.forward, []
@@ -128,7 +128,7 @@ def check_failures_anywhere(path, folder, cases):
         gradients(None)  # whatever happens only once
         expected, places = gradients(None)
         within = {place for place in places if place[1] and place[0] < places[-1][0] - 1}
-        for at in chance.sample(sorted(set.intersection(*model.mesh.gather(within))), 4):
+        for at in chance.sample(sorted(set.intersection(*model.mesh.all_gather_object(within))), 4):
             torch.testing.assert_close(gradients(at)[0], expected, atol=1e-5, rtol=1e-4)
             assert model.budget.tokens["max_tokens_per_rank"] < resources.max_tokens
 

@@ -33,31 +33,31 @@ def samples(draw):
         for index, reply in enumerate(replies):
             mask = draw(st.none() | st.lists(st.booleans(), min_size=len(reply), max_size=len(reply)))
             mask = None if mask is None else np.array(mask, bool)
-            drawn.append(Sample(prompt, index, np.array(reply, np.int32), trained=mask))
+            drawn.append(Sample(prompt, index, np.array(reply, np.int32), loss_mask=mask))
     return drawn
 
 
-def trained(sample):
-    return [i for i in range(len(sample.ids)) if sample.trained is None or sample.trained[i]]
+def loss_mask(sample):
+    return [i for i in range(len(sample.ids)) if sample.loss_mask is None or sample.loss_mask[i]]
 
 
 @seeded
 @given(samples(), st.integers(1, 5), st.integers(1, 80), st.integers(1, 4))
 def test_micro_batches_hold_each_sample_once_within_the_budget(samples, ranks, budget, least):
-    rounds = micro_batches(Batch(samples).branches, ranks, budget, least, with_attention)
+    rounds = micro_batches(Batch(samples).sequences, ranks, budget, least, with_attention)
     assert {len(packs) for packs in rounds} == {ranks}
     batches = [batch for packs in rounds for batch in packs if batch.members]
-    assert sorted(i for b in batches for i in b.members) == [i for i, s in enumerate(samples) if trained(s)]
+    assert sorted(i for b in batches for i in b.members) == [i for i, s in enumerate(samples) if loss_mask(s)]
     for batch in batches:
-        pack = Pack([samples[i].branch for i in batch.members], CPU)
+        pack = Pack([samples[i].sequence for i in batch.members], CPU)
         assert len(batch.members) == 1 or batch.load.tokens <= budget
-        pairs = sum(k - i for q, k in zip(pack.queries, pack.keys, strict=True) for i in range(q))
+        pairs = sum(k - i for q, k in zip(pack.seqlens_q, pack.seqlens_k, strict=True) for i in range(q))
         assert pack.length <= batch.load.tokens and pairs <= batch.load.pairs
         assert (pack.predictions, batch.cost) == (batch.load.predictions, with_attention(batch.load))
 
 
 def test_ranks_get_equal_costs_rather_than_equal_tokens():
-    samples = random_batch([(2, [100]), *[(2, [20])] * 13]).branches
+    samples = random_batch([(2, [100]), *[(2, [20])] * 13]).sequences
 
     def imbalance(cost):
         [packs] = micro_batches(samples, 2, 1000, cost=cost)
@@ -70,32 +70,34 @@ def test_ranks_get_equal_costs_rather_than_equal_tokens():
 @seeded
 @given(samples(), st.integers(1, 4))
 def test_each_prediction_sees_exactly_its_own_sequence(samples, parts):
-    samples = [sample for sample in samples if trained(sample)]
-    packs = [Pack(Batch(samples).branches, CPU, part, parts) for part in range(parts)]
+    samples = [sample for sample in samples if loss_mask(sample)]
+    packs = [Pack(Batch(samples).sequences, CPU, part, parts) for part in range(parts)]
     row, positions = (torch.cat([getattr(pack, name) for pack in packs]) for name in ("ids", "positions"))
-    places = packs[0].key_places if packs[0].key_places is not None else torch.arange(len(row))
+    places = packs[0].key_indices if packs[0].key_indices is not None else torch.arange(len(row))
     sees = [
         keys[: len(keys) - count + 1 + i]
-        for keys, count in zip(places.split(packs[0].keys), packs[0].queries, strict=True)
+        for keys, count in zip(places.split(packs[0].seqlens_k), packs[0].seqlens_q, strict=True)
         for i in range(count)
     ]
     found = {}
     for part, pack in enumerate(packs):
-        for slot, source, target in zip(pack.slots, pack.sources, pack.targets, strict=True):
+        for slot, source, target in zip(
+            pack.prediction_slots, pack.prediction_indices, pack.targets, strict=True
+        ):
             seen = sees[part * pack.length + source]
             assert positions[seen].tolist() == list(range(len(seen)))
             found[int(slot)] = [*row[seen].tolist(), int(target)]
-    expected = [[*s.prompt.ids, *s.ids[: i + 1]] for s in samples for i in trained(s)]
+    expected = [[*s.prompt.ids, *s.ids[: i + 1]] for s in samples for i in loss_mask(s)]
     assert found == dict(enumerate(expected))
 
 
 def test_a_prefix_and_a_prompt_are_computed_once():
     batch = random_batch([(10, [5, 5, 5]), (12, [3])], prefix=20)
-    assert Pack(batch.branches, CPU).length == 20 + (10 + 3 * 4) + (12 + 2)
+    assert Pack(batch.sequences, CPU).length == 20 + (10 + 3 * 4) + (12 + 2)
 
 
 def test_a_group_is_split_only_to_balance_the_ranks():
-    samples = random_batch([(10, [41] * 4)] * 3).branches
+    samples = random_batch([(10, [41] * 4)] * 3).sequences
     assert len(micro_batches(samples, 1, 1000)) == 1
     assert [len(pack.members) for pack in micro_batches(samples, 2, 1000)[0]] == [6, 6]
     assert sorted(min(pack.members) for pack in micro_batches(samples, 3, 1000)[0]) == [0, 4, 8]

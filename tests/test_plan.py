@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
-from shardline import device
 from shardline.config.checks import check_layout
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
 from shardline.errors import UserError
-from shardline.model.routes import find_route
+from shardline.model.probe.capabilities import probe_model
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local
 from shardline.plan.anatomy import anatomies
 from shardline.plan.estimate import Estimate, peak
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB, describe_plan, plan_resources
+from shardline.runtime import device
 from shardline.weights.building import model_config
 from support.big import SHAPES, save_big_config
 from support.models import sharded
@@ -248,5 +248,5 @@ def test_lora_is_suggested_where_nothing_else_fits_these_ranks(big):
         *((name, "tree packs") for name in ("gpt_oss_20b", "deepseek_v3_671b")),
     ],
 )
-def test_a_real_config_shrinks_to_one_that_shows_its_way(big, recipe, route):
-    assert str(find_route(model_config(big[recipe]))) == route
+def test_a_real_config_shrinks_to_one_that_shows_its_way(big, recipe, capabilities):
+    assert str(probe_model(model_config(big[recipe]))) == capabilities

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
 from shardline.data.batch import Batch, Prompt, Sample
-from shardline.model.logprobs import Head, log_probs_and_entropy
+from shardline.model.kernels.logprobs import Head, log_probs_and_entropy
 from shardline.parallel.mesh import Mesh
 from support.live_memory import LiveMemory
 from support.models import sharded

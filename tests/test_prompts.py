@@ -16,11 +16,11 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from shardline import UserError
 from shardline.config.schema import DataConfig, ParallelConfig
-from shardline.data.encoder import Encoder
 from shardline.data.prompts import load_prompts
 from shardline.data.stream import PromptStream
-from shardline.data.tokenizer import load_tokenizer, stop_ids
 from shardline.parallel.mesh import Mesh
+from shardline.rendering.encoder import PromptEncoder
+from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from support.ranks import on_ranks
 from support.tiny import tiny_tokenizer
 
@@ -37,7 +37,7 @@ class Alone:
 
     rank, size = 0, 1
 
-    def gather(self, item):
+    def all_gather_object(self, item):
         return [item]
 
 
@@ -130,8 +130,10 @@ def test_an_overlong_prompt_can_be_cut(tmp_path, side, text):
 
 
 def test_short_prompts_are_not_tokenised_until_they_are_used(tmp_path, monkeypatch):
-    seen, encode = [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda self, texts: seen.extend(texts) or encode(self, texts))
+    seen, encode = [], PromptEncoder.encode
+    monkeypatch.setattr(
+        PromptEncoder, "encode", lambda self, texts: seen.extend(texts) or encode(self, texts)
+    )
     assert len(load(tmp_path, ["short"] * 500 + ["long" * 10], max_prompt_tokens=30)) == 500
     assert "long" * 10 in seen and "short" not in seen
 
@@ -162,7 +164,7 @@ def merging_tokenizer():
 def test_the_length_bound_is_never_too_low(text, template, wrapper, as_messages):
     using = merging_tokenizer()
     using.chat_template = template
-    encoder = Encoder(DataConfig(format=wrapper, system="x"), using)
+    encoder = PromptEncoder(DataConfig(format=wrapper, system="x"), using)
     content = [{"role": "user", "content": text}] * 2 if as_messages else text
     [ids] = encoder.encode([encoder.render(encoder.complete(content))])
     assert len(ids) <= encoder.most_tokens(content)

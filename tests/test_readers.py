@@ -13,7 +13,7 @@ from shardline import UserError
 from shardline.config.schema import DataConfig
 from shardline.data.readers import MAX_ROW
 from shardline.data.records import read_records
-from shardline.data.sources import Reading, expand, tables
+from shardline.data.sources import ReadOptions, expand, tables
 
 ROWS = [{"prompt": "Two, plus two?", "answer": "4"}, {"prompt": 'The "café";\nwhere?', "answer": "007"}]
 RECORDS = [(row["prompt"], row["answer"], "", {}) for row in ROWS]
@@ -46,7 +46,7 @@ def read(folder, kind, content, **config):
     path = folder / f"data.{kind}"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     settings = DataConfig(**config)
-    return [record for _, record in read_records(next(tables(str(path), settings, Reading())), settings)]
+    return [record for _, record in read_records(next(tables(str(path), settings, ReadOptions())), settings)]
 
 
 @pytest.mark.parametrize("text", ["∑x²≤√π ∀ε>0 ∃δ", "¿Qué?", "½¼¾", "日本語のテキスト", "😀", "a"])

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
 from shardline.data.batch import Batch, Prompt, Sample
-from shardline.engine.interface import Sampling
-from shardline.model import flash
+from shardline.engine.interface import SamplingParams
+from shardline.model.kernels import flash
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import shard_of
 from support import rehearsal
@@ -71,7 +71,7 @@ def check_training(cases):
         mesh = Mesh(config.parallel)
         actor = sharded("actor", path, config, mesh, Resources(40, 60, fitting_tokens=(15, 200)))
         assert actor.dtype == torch.bfloat16
-        for ours in (actor.infer(batch, entropy=True), actor.backward(batch, loss, entropy_grad=True)):
+        for ours in (actor.forward(batch, entropy=True), actor.backward(batch, loss, entropy_grad=True)):
             for got, their, right in zip(ours, theirs, expected, strict=True):
                 assert distance(got, right) < ROUNDING * distance(their, right), (path, overrides)
 
@@ -80,7 +80,7 @@ def check_training(cases):
             shard = shard_of(name, parameter.grad)
             right, their = (model.get_parameter(name).grad[shard.slices] for model in (exact, rounded))
             squares += torch.tensor([distance(shard.tensor, right), distance(their, right)]) ** 2
-        our_error, their_error = mesh.sum(squares).sqrt()
+        our_error, their_error = mesh.all_reduce(squares).sqrt()
         assert our_error < ROUNDING * their_error, (path, overrides)
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in exact.parameters()])
         assert abs(actor.grad_norm() - norm) < ROUNDING * their_error
@@ -116,7 +116,7 @@ def graphs_after_each_pack(path):
     actor = sharded("actor", path, config, Mesh(config.parallel), Resources(fitting_tokens=(50, 400)))
     # The first is as long as the model is wide. Then one token, and some that recompute blocks.
     for groups in ([(2, [31])], [(1, [1])], [(1, [2])], [(5, [9, 3]), (4, [30])], [(40, [90, 70])]):
-        actor.infer(random_batch(groups))
+        actor.forward(random_batch(groups))
         actor.backward(random_batch(groups), lambda _, output: output.log_probs.sum())
         counts.append(counters["stats"]["unique_graphs"])
     return counts
@@ -131,11 +131,11 @@ def graphs_after_each_block(path, overrides):
     rehearse()
     config, counts = config_of(path, f"model.fused=true {overrides}"), []
     actor = sharded("actor", path, config, Mesh(config.parallel), Resources())
-    actor.infer(random_batch([(2, [31])]))
+    actor.forward(random_batch([(2, [31])]))
     first = counters["stats"]["unique_graphs"]
-    for block in actor.body.parts.blocks:
+    for block in actor.base.parts.blocks:
         block.register_forward_hook(lambda *_: counts.append(counters["stats"]["unique_graphs"]))
-    actor.infer(random_batch([(3, [20])]))
+    actor.forward(random_batch([(3, [20])]))
     return first, counts
 
 
@@ -164,7 +164,7 @@ def test_without_a_compiler_a_run_is_unfused_unless_fusion_was_asked_for(tiny, t
 
 def sampled_batch(config, sampling):
     engine, plain = start(config)
-    engine.refresh(shards_of(plain))
+    engine.update_weights(shards_of(plain))
     requests = some_requests(prompts=5)
     responses = generate(engine, requests, sampling)
     prompts = [Prompt(0, 0, request.prompt) for request in requests for _ in request.seeds]
@@ -178,7 +178,9 @@ def check_sampling(paths):
     for path in paths:
         RehearsedGraph.replays = 0
         # Few slots and frequent stops, so that rows leave and join between replays.
-        batch, ours = sampled_batch(config_of(path, "rollout.max_sequences=4"), Sampling(24, stop_ids=(5, 6)))
+        batch, ours = sampled_batch(
+            config_of(path, "rollout.max_sequences=4"), SamplingParams(24, stop_ids=(5, 6))
+        )
         exact, theirs = (plain_policy(model, batch)[0] for model in (plain_model(path), in_bfloat16(path)))
         assert len(set(batch.lengths.tolist())) > 3
         assert distance(ours, exact) < ROUNDING * distance(theirs, exact), path
@@ -207,8 +209,8 @@ def errors_with_large_logits(path, rehearsed):
     if rehearsed:
         rehearse()
     config = config_of(path, "model.dtype=bfloat16 model.fused=false")
-    batch, engine = sampled_batch(config, Sampling(12))
-    trainer = sharded("reference", path, config, Mesh(config.parallel), Resources()).infer(batch)
+    batch, engine = sampled_batch(config, SamplingParams(12))
+    trainer = sharded("reference", path, config, Mesh(config.parallel), Resources()).forward(batch)
     exact = plain_policy(plain_model(path), batch)[0].detach()
     return [float((log_probs - exact).abs().mean()) for log_probs in (engine, trainer.log_probs)]
 

@@ -11,11 +11,11 @@ from test_long_responses import LONG
 from torch.testing import assert_close
 
 from shardline.errors import UserError
-from shardline.model.checks import check_models
-from shardline.model.replay import Recorder
+from shardline.model.probe.checks import check_models
+from shardline.model.routing_replay import RoutingRecorder
 from shardline.parallel.mesh import Mesh
 from shardline.trainer import Trainer
-from shardline.weights.building import Parts
+from shardline.weights.building import ModelParts
 from support.agents import FORGETTING, save_agent_model
 from support.engines import needs_sglang, on_sglang_ranks
 from support.families import save_small_model
@@ -39,19 +39,23 @@ def step_against_plain(config):
     with ExitStack() as stack:
         batch, metrics = Trainer(config, Mesh(config.parallel), stack).step(1)
     plain, rollout, expected = plain_model(config.model.path), config.rollout, []
-    recorder = Recorder(Parts(plain))
-    for branch in (each for sample in batch.samples for each in sample.branch.unforked()):
-        ids = torch.from_numpy(np.concatenate([branch.prompt, branch.tail])).long()
+    recorder = RoutingRecorder(ModelParts(plain))
+    for branch in (each for sample in batch.samples for each in sample.sequence.unforked()):
+        ids = torch.from_numpy(np.concatenate([branch.prompt, branch.continuation])).long()
         logits = plain(ids[None]).logits[0, len(branch.prompt) - 1 :] / rollout.temperature
-        logits = logits if branch.read is None else logits[branch.read]
+        logits = logits if branch.loss_mask is None else logits[branch.loss_mask]
         best, order = logits.softmax(-1).sort(descending=True)
         inside = (best.cumsum(-1) - best <= rollout.top_p) & (
             torch.arange(best.shape[1]) < (rollout.top_k or 1e9)
         )
         table = logits.masked_fill(~inside.scatter(1, order, inside), -torch.inf).log_softmax(-1)
         expected.append(table[range(len(table)), branch.targets.tolist()])
-        end = len(ids) if branch.read is None else len(branch.prompt) + np.flatnonzero(branch.read)[-1]
-        ours = torch.from_numpy(np.concatenate(branch.routes))
+        end = (
+            len(ids)
+            if branch.loss_mask is None
+            else len(branch.prompt) + np.flatnonzero(branch.loss_mask)[-1]
+        )
+        ours = torch.from_numpy(np.concatenate(branch.routed_experts))
         assert by_layer(ours[:end], recorder) == by_layer(recorder.last()[:end], recorder)
     expected = torch.cat(expected)
     for ours in (batch.sampler_log_probs, batch.old_log_probs):
@@ -62,8 +66,12 @@ def step_against_plain(config):
     return batch
 
 
-def by_layer(routes, recorder):
-    return routes.view(len(routes), recorder.layers, -1)[:, list(recorder.chosen)].sort().values.tolist()
+def by_layer(routed_experts, recorder):
+    return (
+        routed_experts.view(len(routed_experts), recorder.layers, -1)[:, list(recorder.chosen)]
+        .sort()
+        .values.tolist()
+    )
 
 
 def each_against_plain(configs):
@@ -91,14 +99,14 @@ def replayed_in_bfloat16(config):
     with ExitStack() as stack:
         trainer = Trainer(config, Mesh(config.parallel), stack)
         trainer.refresh_engine()
-        batch, recorder = trainer.sampler.sample(trainer.stream)[0], Recorder(trainer.actor.body.parts)
+        batch, recorder = trainer.sampler.sample(trainer.stream)[0], RoutingRecorder(trainer.actor.base.parts)
         gaps, agreeing = {True: 0.0, False: 0.0}, {True: 0, False: 0}
         for at, sample in enumerate(batch.samples):
             one = batch.select([at])
-            engines = torch.from_numpy(np.concatenate(sample.routes))
+            engines = torch.from_numpy(np.concatenate(sample.routed_experts))
             for replays in gaps:
-                one.samples = [replace(sample, routes=sample.routes if replays else None)]
-                gaps[replays] += (trainer.actor.infer(one).log_probs - one.sampler_log_probs).abs().sum()
+                one.samples = [replace(sample, routed_experts=sample.routed_experts if replays else None)]
+                gaps[replays] += (trainer.actor.forward(one).log_probs - one.sampler_log_probs).abs().sum()
                 agreeing[replays] += by_layer(recorder.last(), recorder) == by_layer(engines, recorder)
     assert agreeing[False] < agreeing[True] == len(batch)
     assert gaps[True] < gaps[False]

@@ -13,11 +13,11 @@ from shardline.config.schema import ParallelConfig
 from shardline.data.batch import Prompt
 from shardline.engine.interface import Response
 from shardline.errors import UserError
-from shardline.heartbeat import Interrupted
 from shardline.parallel.mesh import Mesh
 from shardline.rollout.exchange import share_responses
 from shardline.rollout.rounds import sample_seed, spread
 from shardline.rollout.validation import pass_at
+from shardline.runtime.heartbeat import Interrupted
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train_each, train_on
 
@@ -64,7 +64,12 @@ def test_pass_at_k_equals_counting_the_subsets():
 def exchange_at_every_engine_size():
     mesh, dice, received = Mesh(ParallelConfig()), np.random.default_rng(0), []
     responses = [
-        Response(key, dice.integers(0, 2**31, size, np.int32), -dice.random(size, np.float32), size % 3 == 1)
+        Response(
+            key,
+            dice.integers(0, 2**31, size, np.int32),
+            -dice.random(size, np.float32),
+            "stop" if size % 3 == 1 else "length",
+        )
         for key, size in enumerate((0, 400, 1, 900, 250, 0, 49))
     ]
     for counts in ([3, 0, 2, 2], [1, 6], [7]):

@@ -19,12 +19,12 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig, RewardConfig
 from shardline.errors import UserError
-from shardline.heartbeat import Heartbeat
 from shardline.parallel.mesh import Mesh
-from shardline.reward import workers
 from shardline.reward.model import ModelReward
 from shardline.reward.responses import ResponseText
 from shardline.reward.scorer import Scorer, find_functions, mean_extras, reward_metrics
+from shardline.runtime import worker_pool
+from shardline.runtime.heartbeat import Heartbeat
 from support.batches import batch_of
 from support.models import sharded
 from support.ranks import CONTEXT, on_ranks
@@ -73,7 +73,7 @@ def test_a_verl_reward_file_is_called_by_keyword(tmp_path):
     with scorer_for(**vars(reward)) as scorer:
         scorer.start(batch)()
     assert batch.scores.tolist() == [11, 10]
-    assert batch.extras[0] == {"seen": "['quiz', {'index': 3}]"}
+    assert batch.reward_extras[0] == {"seen": "['quiz', {'index': 3}]"}
 
 
 def test_a_closure_gets_only_the_arguments_that_it_names():
@@ -97,7 +97,7 @@ def test_extras_are_averaged_over_the_samples_that_have_them():
     }
     batch = score(lambda solution_str: results[solution_str], list(results))
     assert batch.scores.tolist() == [1, 0, 0.5]
-    assert mean_extras(batch.extras) == {"acc": 0.5, "size": 4, "timeouts": 0}
+    assert mean_extras(batch.reward_extras) == {"acc": 0.5, "size": 4, "timeouts": 0}
 
 
 @pytest.mark.parametrize("result", [float("nan"), float("inf"), 1e300, "1", {"acc": 1}, [1, 2]])
@@ -178,7 +178,7 @@ def spin_on_one_rank(folder):
         "max_timeouts": 0.25,
     }
     batch = score(stubborn, ["spin", "nap", "a", "ab"], Mesh(ParallelConfig()), **settings)
-    return batch.scores.tolist(), mean_extras(batch.extras)
+    return batch.scores.tolist(), mean_extras(batch.reward_extras)
 
 
 def test_a_spinning_call_is_killed_and_counted(tmp_path):
@@ -228,11 +228,11 @@ def test_a_child_that_is_stuck_on_an_inherited_lock_is_replaced(monkeypatch):
         return stuck[-1]
 
     monkeypatch.setattr(os, "fork", sticking_fork)
-    monkeypatch.setattr(workers, "START_SECONDS", (0.1, 60))
+    monkeypatch.setattr(worker_pool, "START_SECONDS", (0.1, 60))
     assert score(lambda solution_str: len(solution_str), ["a", "bb"]).scores.tolist() == [1, 2]
 
     to_stick = 3
-    monkeypatch.setattr(workers, "START_SECONDS", (0.1, 0.1))
+    monkeypatch.setattr(worker_pool, "START_SECONDS", (0.1, 0.1))
     with pytest.raises(RuntimeError, match="did not start in 2 attempts"):
         score(lambda: 1, ["a"])
     assert len(stuck) == 3 and all(map(gone, stuck))
@@ -272,8 +272,8 @@ def test_a_reward_model_reads_text_through_its_own_tokenizer_and_template(tmp_pa
             tokenizer = AutoTokenizer.from_pretrained(folder)
             model = AutoModelForSequenceClassification.from_pretrained(folder)
             own = [model(torch.tensor([tokenizer.encode(text)[-24:]])).logits.item() for text in read]
-            assert [extra["model_score"] for extra in batch.extras] == pytest.approx(own, abs=1e-5)
-            assert [extra["model_input_cut"] for extra in batch.extras] == [0, 0, 1]
+            assert [extra["model_score"] for extra in batch.reward_extras] == pytest.approx(own, abs=1e-5)
+            assert [extra["model_input_cut"] for extra in batch.reward_extras] == [0, 0, 1]
             assert batch.scores.tolist() == pytest.approx(
                 (torch.tensor(own) + batch.lengths).tolist(), abs=1e-5
             )
@@ -313,7 +313,7 @@ def test_functions_add_by_weight_and_none_means_does_not_apply():
     assert {name: metrics[name] for name in metrics if name.startswith("rewards/")} == pytest.approx(
         {"rewards/length": 0.875, "rewards/longest": 2 / 3, "rewards/length_2": 0.875}
     )
-    assert batch.extras[0] == {"acc": 1, "longest/acc": 0.5, "length_2/acc": 1}
+    assert batch.reward_extras[0] == {"acc": 1, "longest/acc": 0.5, "length_2/acc": 1}
 
 
 def test_chat_prompts_give_trls_functions_messages():

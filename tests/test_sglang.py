@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from shardline.engine.interface import Sampling
+from shardline.engine.interface import SamplingParams
 from shardline.engine.serving.text_model import knows
 from shardline.errors import UserError
-from shardline.heartbeat import Interrupted
 from shardline.parallel.shards import Shard
+from shardline.runtime.heartbeat import Interrupted
 from support.engines import (
     Group,
     engine_config,
@@ -53,8 +53,12 @@ def family_follows_updates(config):
         assert not layout.whole, "a known layout gets slices"
         mine = {shard.name for shard in engine.text.stored(shards_of(model))}
         kept = sum(target.tensor.nbytes for target in layout.targets if target.name not in mine)
-        assert engine.refresh(shards_of(model)) == kept < sum(weight.nbytes for weight in model.parameters())
-    engine.refresh(shards_of(model))
+        assert (
+            engine.update_weights(shards_of(model))
+            == kept
+            < sum(weight.nbytes for weight in model.parameters())
+        )
+    engine.update_weights(shards_of(model))
     leaves_together_when_one_rank_hurries(engine)
     return ids
 
@@ -64,11 +68,11 @@ def leaves_together_when_one_rank_hurries(engine):
 
     def beat():
         turns.append(None)
-        heartbeat.hurry = len(turns) >= 5 and engine.mesh.rank == 1
+        heartbeat.shutdown_requested = len(turns) >= 5 and engine.mesh.rank == 1
 
     with mock.patch.object(heartbeat, "beat", beat), pytest.raises(Interrupted):
-        generate(engine, some_requests(samples=1), Sampling(64))
-    first, second = engine.mesh.gather(len(turns))
+        generate(engine, some_requests(samples=1), SamplingParams(64))
+    first, second = engine.mesh.all_gather_object(len(turns))
     assert 5 <= first == second < 40
 
 
@@ -96,8 +100,8 @@ def one_engine(config):
     os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"
     engine, model = start(config)
     with pytest.raises(RuntimeError, match="refresh"):
-        generate(engine, some_requests(), Sampling(4))
-    engine.refresh(shards_of(model))
+        generate(engine, some_requests(), SamplingParams(4))
+    engine.update_weights(shards_of(model))
 
     prefilled, forward = [], engine.backend.model.forward
 
@@ -106,14 +110,14 @@ def one_engine(config):
         return forward(input_ids, positions, batch, **options)
 
     with mock.patch.object(engine.backend.model, "forward", counting):
-        generate(engine, [Group(np.arange(3, 43, dtype=np.int32), tuple(range(8)))], Sampling(2))
+        generate(engine, [Group(np.arange(3, 43, dtype=np.int32), tuple(range(8)))], SamplingParams(2))
     assert 40 <= sum(prefilled) <= 40 + 8, "the prompt once, and its last token for each response"
 
     follows_updates(engine, model)  # without a release, so only the refresh can empty the prefix cache
-    (last,) = generate(engine, [Group(np.full(240, 5, np.int32), (1,))], Sampling(64))
-    assert (len(last.ids), last.finished) == (16, False), "the model's 256 positions cut it off"
+    (last,) = generate(engine, [Group(np.full(240, 5, np.int32), (1,))], SamplingParams(64))
+    assert (len(last.ids), last.finish_reason) == (16, "length"), "the model's 256 positions cut it off"
     with pytest.raises(UserError, match="SGLang refused a request"):
-        generate(engine, [Group(np.full(254, 5, np.int32), (1,))], Sampling(4))
+        generate(engine, [Group(np.full(254, 5, np.int32), (1,))], SamplingParams(4))
 
     shards, loader = shards_of(model), engine.backend.weights
     with pytest.raises(
@@ -167,7 +171,7 @@ def test_what_cannot_work_is_refused_by_name(tiny):
 
 
 def gap_of_a_run(config):
-    from shardline.trainer import train
+    from support.runs import train
 
     return train(config).metrics["training/rollout_logprob_gap/max"]
 

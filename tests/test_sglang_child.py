@@ -28,7 +28,7 @@ def public_engine(config):
     for child in family:
         child.terminate()  # a warning to the whole job, after which the step must still finish
     follows_updates(engine, model)
-    engine.refresh(shards_of(model))
+    engine.update_weights(shards_of(model))
     check_requests(engine, model)
     assert "sglang" not in sys.modules
     assert handlers == [signal.getsignal(number) for number in signal.valid_signals()]
@@ -36,7 +36,7 @@ def public_engine(config):
     engine.backend.proven = False
     expert = "model.layers.1.mlp.experts.gate_up_proj"
     try:
-        engine.refresh([shard for shard in shards_of(model) if shard.name != expert])
+        engine.update_weights([shard for shard in shards_of(model) if shard.name != expert])
         refusal = None
     except UserError as error:
         refusal = str(error)

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from shardline.config.checks import check_run
 from shardline.config.load import load_config
 from shardline.config.schema import DataConfig
-from shardline.config.script import named_rows
+from shardline.config.user_objects import named_rows
 from shardline.data.prompts import load_prompts
-from shardline.data.sources import Reading
+from shardline.data.sources import ReadOptions
 from shardline.data.stream import PromptStream, whose_turn
 from shardline.errors import UserError
 from support.tiny import tiny_tokenizer
@@ -42,7 +42,7 @@ ROWS = [
 
 def load(source, format_1=False, **config):
     given = {} if isinstance(source, str) else named_rows("data", source)
-    tokenizer, reading = tiny_tokenizer(chat_template=TEMPLATE), Reading(given, None, format_1)
+    tokenizer, reading = tiny_tokenizer(chat_template=TEMPLATE), ReadOptions(given, None, format_1)
     return load_prompts(list(given) or [source], DataConfig(**config), tokenizer, ALONE, reading)
 
 

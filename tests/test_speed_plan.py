@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from shardline import device
 from shardline.config.load import load_config
 from shardline.plan import gpus
 from shardline.plan.anatomy import anatomies
@@ -12,6 +11,7 @@ from shardline.plan.estimate import Estimate
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB, describe_plan
 from shardline.plan.speed import Speed, full_length_samples
+from shardline.runtime import device
 from support.big import save_big_config
 
 TASK = (

@@ -17,9 +17,11 @@ import torch.distributed as dist
 
 from shardline.config.schema import Config, ParallelConfig
 from shardline.errors import UserError
-from shardline.job import supervisor as module
-from shardline.job import watchdog
-from shardline.job.supervisor import supervised
+from shardline.parallel.mesh import Mesh
+from shardline.runtime import supervisor as module
+from shardline.runtime import watchdog
+from shardline.runtime.agreement import run_on_all_ranks
+from shardline.runtime.supervisor import supervised
 from support.jobs import Job, alive, until
 from support.ranks import on_ranks
 
@@ -30,7 +32,7 @@ def loop(folder, culprit=None, trouble=None, timeout=600.0, can_save=True):
     """Steps until it is stopped. The culprit runs into its trouble in the third."""
     watchdog.GRACE, watchdog.PATIENCE = 3.0, 8.0
     with supervised(Config(parallel=ParallelConfig(timeout=timeout))) as supervisor:
-        mesh = supervisor.mesh
+        mesh = Mesh(ParallelConfig(), supervisor.heartbeat)
         child = subprocess.Popen(["sleep", "300"]) if trouble else None
         (folder / f"child-{mesh.rank}").write_text(str(child and child.pid))
         supervisor.interruptible = not can_save
@@ -137,10 +139,10 @@ def wait_for_a_busy_rank():
     join = module._join_ranks
     module._join_ranks = lambda limit: join(timedelta(seconds=10))
     with supervised(Config(parallel=ParallelConfig(timeout=5.0))) as supervisor:
-        for _ in range(120 * supervisor.mesh.rank):
+        for _ in range(120 * dist.get_rank()):
             time.sleep(0.1)
             supervisor.heartbeat.beat()
-        return supervisor.mesh.gather(supervisor.mesh.rank)
+        return run_on_all_ranks(dist.get_rank)
 
 
 def threads_left_after_a_stop():
@@ -242,8 +244,8 @@ def test_a_script_catches_what_all_ranks_raise_and_goes_on(tmp_path):
 def own_group():
     dist.init_process_group("gloo")
     group = dist.group.WORLD
-    with supervised(Config()) as supervisor:
-        size = supervisor.mesh.size
+    with supervised(Config()):
+        size = dist.get_world_size()
     return size, dist.group.WORLD is group
 
 

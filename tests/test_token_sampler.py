@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline.engine.builtin.token_sampler import draw_tokens, exponentials
-from shardline.engine.interface import Sampling
+from shardline.engine.interface import SamplingParams
 
 PROBS = torch.tensor([0.05, 0.3, 0.0, 0.12, 0.25, 0.08, 0.2])  # not a square, so a block is padded
 DRAWS = 40_000
@@ -28,7 +28,7 @@ DRAWS = 40_000
 def test_tokens_follow_the_distribution(options, expected, varies):
     counting, zeros = torch.arange(DRAWS), torch.zeros(DRAWS, dtype=torch.long)
     keys = (counting, zeros) if varies == "seed" else (zeros, counting)
-    tokens, _ = draw_tokens(PROBS.log().expand(DRAWS, -1), *keys, Sampling(1, **options))
+    tokens, _ = draw_tokens(PROBS.log().expand(DRAWS, -1), *keys, SamplingParams(1, **options))
     expected = expected / expected.sum()
     spread = (expected * (1 - expected) / DRAWS).sqrt()
     assert ((tokens.bincount(minlength=7) / DRAWS - expected).abs() <= 4 * spread).all()
@@ -40,7 +40,7 @@ def test_rounding_does_not_change_the_draws():
     rounded = logits + 1e-4 * torch.randn(200, 50_000, generator=generator)
     keys = torch.arange(200), torch.zeros(200, dtype=torch.long)
     assert torch.equal(
-        draw_tokens(logits, *keys, Sampling(1))[0], draw_tokens(rounded, *keys, Sampling(1))[0]
+        draw_tokens(logits, *keys, SamplingParams(1))[0], draw_tokens(rounded, *keys, SamplingParams(1))[0]
     )
 
 

@@ -12,16 +12,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardline import cpu
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig, ParallelConfig, RolloutConfig
-from shardline.device import capacity
 from shardline.engine.builtin.engine import TorchEngine
 from shardline.engine.builtin.phases import Decode, Extension
-from shardline.engine.interface import Sampling
+from shardline.engine.interface import SamplingParams
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import held_shards
+from shardline.runtime import cpu
+from shardline.runtime.device import capacity
 from support.engine_contract import check_pause_across_ranks, check_requests
 from support.engines import Group, generate
 from support.models import sharded
@@ -53,7 +53,7 @@ def start(path, dtype="float32", resources=None, burst=1, **rollout):
     tokenizer = AutoTokenizer.from_pretrained(path)
     engine = TorchEngine(config, Mesh(ParallelConfig()), tokenizer, resources or Resources())
     engine.burst = burst
-    engine.refresh(shards_of(plain))
+    engine.update_weights(shards_of(plain))
     return engine, plain
 
 
@@ -78,7 +78,7 @@ def ids_of(responses):
 
 
 def matches_plain(path):
-    requests, sampling, drawn = requests_for(), Sampling(21, stop_ids=STOPS), []
+    requests, sampling, drawn = requests_for(), SamplingParams(21, stop_ids=STOPS), []
     for sequences, burst, tokens in ((256, 1, 4096), (3, 1, 1), (5, 4, 64), (256, 16, 4096)):
         resources = Resources(max_tokens_no_grad=tokens)
         engine, plain = start(path, resources=resources, burst=burst, max_sequences=sequences)
@@ -104,7 +104,7 @@ def long_sequences(path):
     engine, plain = start(path, burst=16, max_sequences=40)
     random = np.random.default_rng(0)
     requests = requests_for([random.integers(3, 50, size) for size in (300, 530, 17)], (1, 1, 50))
-    responses = generate(engine, requests, Sampling(140, stop_ids=(2,)))
+    responses = generate(engine, requests, SamplingParams(140, stop_ids=(2,)))
     assert max(map(len, ids_of(responses))) == 140
     assert largest_gap(plain, requests, responses) < 2e-5
 
@@ -117,9 +117,14 @@ def sampling_settings(path):
     engine, plain = start(path)
     requests = requests_for()
     for temperature in (0.6, 1.5):
-        responses = generate(engine, requests, Sampling(12, temperature))
+        responses = generate(engine, requests, SamplingParams(12, temperature))
         assert largest_gap(plain, requests, responses, temperature) < 1e-5
-    for sampling in (Sampling(12, 0), Sampling(12, top_k=1), Sampling(12, top_k=3), Sampling(12, top_p=0.5)):
+    for sampling in (
+        SamplingParams(12, 0),
+        SamplingParams(12, top_k=1),
+        SamplingParams(12, top_k=3),
+        SamplingParams(12, top_p=0.5),
+    ):
         responses = generate(engine, requests, sampling)
         assert largest_gap(plain, requests, responses) < 1e-5, "log-probs are those of the whole vocabulary"
         for table, response in distributions(plain, requests, responses):
@@ -135,26 +140,28 @@ def test_temperature_greedy_top_k_and_top_p(tiny):
 def stopping(path, burst):
     engine, _ = start(path, burst=burst)
     requests, decode = requests_for(), engine.tokenizer.decode
-    free = generate(engine, requests, Sampling(40))
-    assert all(len(response.ids) == 40 and not response.finished for response in free)
+    free = generate(engine, requests, SamplingParams(40))
+    assert all(len(response.ids) == 40 and response.finish_reason != "stop" for response in free)
     assert len({tuple(ids) for ids in ids_of(free)}) == len(free), "each seed has its own response"
     assert max(map(max, ids_of(free))) >= len(engine.tokenizer), "spare ids are sampled like any other"
 
     strings = (decode(free[0].ids[14:19]), decode(free[1].ids[3:7]))
     last = int(free[2].ids[-1])
     for sampling, ends in (
-        (Sampling(40, stop_ids=(2, last)), lambda ids: ids[-1] in (2, last)),
-        (Sampling(40, stop=strings), lambda ids: any(string in decode(ids) for string in strings)),
+        (SamplingParams(40, stop_ids=(2, last)), lambda ids: ids[-1] in (2, last)),
+        (SamplingParams(40, stop=strings), lambda ids: any(string in decode(ids) for string in strings)),
     ):
         responses = generate(engine, requests, sampling)
-        assert any(response.finished for response in responses)
+        assert any(response.finish_reason == "stop" for response in responses)
         for whole, response in zip(ids_of(free), responses, strict=True):
             length = next((n for n in range(1, 41) if ends(whole[:n])), None)
             assert response.ids.tolist() == whole[:length]
-            assert response.finished == bool(length) and len(response.log_probs) == len(response.ids)
+            assert (response.finish_reason == "stop") == bool(length) and len(response.log_probs) == len(
+                response.ids
+            )
 
-    [response] = generate(engine, requests[1:2], Sampling(1, stop_ids=(int(free[3].ids[0]),)))
-    assert response.finished, "a stop token in the last place still finishes"
+    [response] = generate(engine, requests[1:2], SamplingParams(1, stop_ids=(int(free[3].ids[0]),)))
+    assert response.finish_reason == "stop", "a stop token in the last place still finishes"
 
 
 @pytest.mark.parametrize("burst", [1, 16])
@@ -174,7 +181,7 @@ def test_it_keeps_the_engines_contract_and_continues_another_ranks_responses(tin
 
 
 def sample(path):
-    return ids_of(generate(start(path)[0], requests_for(), Sampling(16)))
+    return ids_of(generate(start(path)[0], requests_for(), SamplingParams(16)))
 
 
 def test_generation_config_and_dropout_have_no_effect(tiny, tmp_path):
@@ -196,21 +203,21 @@ def live_bytes():
 def refreshing(path, release):
     engine, plain = start(path, release=release)
     requests, weights = requests_for(), sum(parameter.nbytes for parameter in plain.parameters())
-    assert generate(engine, [], Sampling(4)) == []
-    generate(engine, requests, Sampling(1))  # attention keeps its latest mask
+    assert generate(engine, [], SamplingParams(4)) == []
+    generate(engine, requests, SamplingParams(1))  # attention keeps its latest mask
     for _ in range(2):
         awake = live_bytes()
-        stale = generate(engine, requests, Sampling(8))
-        engine.release()
+        stale = generate(engine, requests, SamplingParams(8))
+        engine.sleep()
         assert awake - live_bytes() >= weights if release else awake == live_bytes()
         if release:
             with pytest.raises(RuntimeError, match="no weights"):
-                generate(engine, requests, Sampling(8))
+                generate(engine, requests, SamplingParams(8))
         for name, tensor in plain.state_dict().items():
             tensor += (1 if "correction_bias" in name else 0.05) * torch.randn_like(tensor)
-        engine.refresh(shards_of(plain))
+        engine.update_weights(shards_of(plain))
         assert largest_gap(plain, requests, stale) > 1e-2
-        assert largest_gap(plain, requests, generate(engine, requests, Sampling(8))) < 1e-5
+        assert largest_gap(plain, requests, generate(engine, requests, SamplingParams(8))) < 1e-5
 
 
 @pytest.mark.parametrize(("family", "release"), [("qwen2", True), ("gpt2", False), ("deepseek_v3", True)])
@@ -221,7 +228,7 @@ def test_release_frees_and_refresh_replaces_every_weight(tiny, family, release):
 def little_memory(path):
     """So little that responses have to give up their pages, and compute them again."""
     engine, _ = start(path, drafting=False)
-    requests, sampling = requests_for(), Sampling(200)
+    requests, sampling = requests_for(), SamplingParams(200)
     ample = ids_of(generate(engine, requests, sampling))
 
     def allow(spare):
@@ -252,12 +259,12 @@ def test_the_cache_stays_within_the_engines_share(tiny):
 
 def prefilled_tokens(path):
     engine, _ = start(path)
-    generate(engine, requests_for(), Sampling(1))
+    generate(engine, requests_for(), SamplingParams(1))
     counts = []
     engine.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, out: counts.append(ids[0].numel())
     )
-    generate(engine, requests_for([[*PREFIX, 10, 11, 12], [*PREFIX, 20, 21]], (8, 8)), Sampling(1))
+    generate(engine, requests_for([[*PREFIX, 10, 11, 12], [*PREFIX, 20, 21]], (8, 8)), SamplingParams(1))
     return counts
 
 
@@ -267,7 +274,7 @@ def test_a_prompt_and_a_common_prefix_are_prefilled_once(tiny):
 
 def train_after_sampling(path):
     engine, _ = start(path)
-    generate(engine, requests_for([[5] * 11], (1,)), Sampling(1))
+    generate(engine, requests_for([[5] * 11], (1,)), SamplingParams(1))
     actor = sharded("actor", path, Config(), engine.mesh, Resources())
     actor.backward(random_batch([(6, [5])]), lambda _, output: output.log_probs.sum())
     return actor.grad_norm()
@@ -280,11 +287,11 @@ def test_training_can_follow_a_prefill_of_the_same_length(tiny):
 def few_positions(path):
     engine, plain = start(path, burst=16)
     requests = requests_for([[5] * 6, [6] * 15], (1, 1))
-    responses = generate(engine, requests, Sampling(30))
-    assert [(len(each.ids), each.finished) for each in responses] == [(10, False), (1, False)]
+    responses = generate(engine, requests, SamplingParams(30))
+    assert [(len(each.ids), each.finish_reason) for each in responses] == [(10, "length"), (1, "length")]
     assert largest_gap(plain, requests, responses) < 1e-5
-    [full] = generate(engine, requests_for([[5] * 16], (1,)), Sampling(30))
-    assert len(full.ids) == 0 and not full.finished
+    [full] = generate(engine, requests_for([[5] * 16], (1,)), SamplingParams(30))
+    assert len(full.ids) == 0 and full.finish_reason != "stop"
 
 
 def test_learned_positions_end_a_response(tiny):
@@ -295,7 +302,7 @@ def other_kernels(path, dtype, onednn):
     cpu.REPACK_WEIGHTS, cpu.SWAP_OPERANDS, cpu.SMALLEST_WEIGHT = onednn, False, 0
     cpu.USE_ONEDNN = onednn
     engine, plain = start(path, dtype)
-    return largest_gap(plain, requests_for(), generate(engine, requests_for(), Sampling(20)))
+    return largest_gap(plain, requests_for(), generate(engine, requests_for(), SamplingParams(20)))
 
 
 @pytest.mark.parametrize(
@@ -312,7 +319,7 @@ def swapped_operands(path, samples):
     cpu.USE_ONEDNN = False
     engine, plain = start(path)
     with mock.patch.object(cpu, "onednn_linear", wraps=cpu.onednn_linear) as multiply:
-        responses = generate(engine, requests, Sampling(20))
+        responses = generate(engine, requests, SamplingParams(20))
     return largest_gap(plain, requests, responses), multiply.call_count
 
 

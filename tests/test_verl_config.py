@@ -3,9 +3,9 @@ from operator import attrgetter
 import pytest
 
 from shardline import UserError, load_config
+from shardline.compat.verl_config.table import MAPPED, full_name
 from shardline.config.fields import FIELDS
 from shardline.config.load import to_yaml
-from shardline.config.verl_table import MAPPED, full_name
 from support.engines import installed
 
 BASE = "model.path=org/model"

@@ -8,7 +8,7 @@ import pytest
 from test_agents import assert_same_run
 from test_sglang import leaves_together_when_one_rank_hurries
 
-from shardline.engine.interface import Request, Sampling
+from shardline.engine.interface import Request, SamplingParams
 from shardline.errors import UserError
 from shardline.rollout.feeds import OneTurn
 from support.engines import (
@@ -33,9 +33,9 @@ def family_follows_updates(config):
     engine, model = start(config)
     lose_weights_on_release(engine)
     ids = follows_updates(engine, model)
-    engine.refresh(shards_of(model))
-    engine.release()  # with the cache still asleep
-    engine.refresh(shards_of(model))
+    engine.update_weights(shards_of(model))
+    engine.sleep()  # with the cache still asleep
+    engine.update_weights(shards_of(model))
     whole = engine.backend.weights.layout.whole
     leaves_together_when_one_rank_hurries(engine)
     return ids, whole
@@ -62,8 +62,8 @@ def test_each_family_gets_its_slices_and_follows_updates_on_two_ranks(tiny, fami
 def one_engine(config):
     engine, model = start(config)
     with pytest.raises(RuntimeError, match="refresh"):
-        generate(engine, some_requests(), Sampling(4))
-    engine.refresh(shards_of(model))
+        generate(engine, some_requests(), SamplingParams(4))
+    engine.update_weights(shards_of(model))
 
     computed, forward = [], engine.backend.model.forward
 
@@ -72,26 +72,30 @@ def one_engine(config):
         return forward(input_ids=input_ids, **options)
 
     with mock.patch.object(engine.backend.model, "forward", counting):
-        generate(engine, [Group(np.arange(3, 36, dtype=np.int32), tuple(range(8)))], Sampling(1))
+        generate(engine, [Group(np.arange(3, 36, dtype=np.int32), tuple(range(8)))], SamplingParams(1))
     assert sum(computed) == 32 + 8, "the prompt's two full blocks once, and the rest for each response"
 
-    (last,) = generate(engine, [Group(np.full(240, 5, np.int32), (1,))], Sampling(64))
-    assert (len(last.ids), last.finished) == (16, False), "the model's 256 positions cut it off"
+    (last,) = generate(engine, [Group(np.full(240, 5, np.int32), (1,))], SamplingParams(64))
+    assert (len(last.ids), last.finish_reason) == (16, "length"), "the model's 256 positions cut it off"
     crowd = some_requests(prompts=6)
-    assert gap(model, crowd, generate(engine, crowd, Sampling(60))) < 1e-4, "too many for the cache at once"
-    cold = generate(engine, crowd, Sampling(4, temperature=0.005))
+    assert gap(model, crowd, generate(engine, crowd, SamplingParams(60))) < 1e-4, (
+        "too many for the cache at once"
+    )
+    cold = generate(engine, crowd, SamplingParams(4, temperature=0.005))
     assert gap(model, crowd, cold, 0.005) < 1e-2, "vLLM's front end would raise it to 0.01"
 
-    plain, group = Sampling(8, top_k=5, top_p=0.9), crowd[0]
-    mixed = [Request(key, group.prompt, 7, replace(plain, masks=bool(key))) for key in range(2)]
-    engine.run(feed := OneTurn([*mixed, Request(2, group.prompt, 7, Sampling(8))]))
+    plain, group = SamplingParams(8, top_k=5, top_p=0.9), crowd[0]
+    mixed = [
+        Request(key, group.prompt, 7, replace(plain, return_sampling_mask=bool(key))) for key in range(2)
+    ]
+    engine.run(feed := OneTurn([*mixed, Request(2, group.prompt, 7, SamplingParams(8))]))
     whole, masked = feed.responses[0], feed.responses[1]
     assert whole.ids.tolist() == masked.ids.tolist() and (masked.log_probs > whole.log_probs).all()
     assert gap(model, [Group(group.prompt, (7,))], [whole]) < 1e-4
 
     shards = [shard for shard in shards_of(model) if shard.name != "model.layers.1.mlp.down_proj.weight"]
     with pytest.raises(UserError, match=r"did not fill vLLM's model\.layers\.1\.mlp\.down_proj\.weight\."):
-        engine.refresh(shards)
+        engine.update_weights(shards)
 
 
 def test_shared_prompts_limits_and_mixed_requests(tiny):
@@ -124,7 +128,7 @@ def test_what_cannot_work_is_refused_by_name(tiny):
 
 
 def train_until(config, steps):
-    from shardline.trainer import train
+    from support.runs import train
 
     train(replace(config, train=replace(config.train, steps=steps)))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardline.config.schema import Config
-from shardline.device import claim_device, kind_of, peak_memory, reset_peak_memory, synchronize
+from shardline.runtime.device import claim_device, kind_of, peak_memory, reset_peak_memory, synchronize
 
 MICRO_BATCH = 16
 

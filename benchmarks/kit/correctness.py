@@ -12,14 +12,14 @@ from kit.synthetic import grpo_config, random_batch
 from shardline.config.resources import Resources
 from shardline.data.batch import Sample
 from shardline.data.packing import Pack
-from shardline.device import claim_device, is_gpu
 from shardline.engine.builtin.engine import TorchEngine
-from shardline.engine.interface import Sampling
-from shardline.model import flash
-from shardline.model.attention import attend_pack
+from shardline.engine.interface import SamplingParams
+from shardline.model.kernels import flash
+from shardline.model.kernels.attention import attend_pack
 from shardline.model.offload import Offloader
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local, shard_of
+from shardline.runtime.device import claim_device, is_gpu
 from support.engines import Group, generate
 from support.models import sharded
 
@@ -64,10 +64,10 @@ def _plain_log_probs(model: Any, samples: list[Sample]) -> Tensor:
 def attention(path: str) -> Iterator[Finding]:
     """On a GPU this is the variable-length flash kernel."""
     device = claim_device()
-    pack = Pack(random_batch(GROUPS, 1000, PREFIX).branches, device)
+    pack = Pack(random_batch(GROUPS, 1000, PREFIX).sequences, device)
     visible = torch.zeros(pack.length, pack.length, dtype=torch.bool, device=device)
-    rows = torch.arange(pack.length, device=device).split(pack.queries)
-    for queries, keys in zip(rows, pack.key_places.split(pack.keys), strict=True):
+    rows = torch.arange(pack.length, device=device).split(pack.seqlens_q)
+    for queries, keys in zip(rows, pack.key_indices.split(pack.seqlens_k), strict=True):
         visible[queries[:, None], keys] = True
     back = pack.positions[:, None] - pack.positions
     for window in (None, 20):
@@ -117,12 +117,12 @@ def training(path: str, sequence: int = 1) -> Iterator[Finding]:
         )
         actor = sharded("actor", path, config, mesh, resources)
         if fused:
-            flash.activate_newest(mesh.device, [actor.work.head_width])
+            flash.activate_newest(mesh.device, [actor.flop_counter.head_width])
         kernels = f", fused, {flash.kernel_name()}" if fused else ""
         output = actor.backward(batch, loss)
         name = f"{dtype}{kernels}, {mesh.size} rank(s), Ulysses {sequence}"
         yield Finding(f"{name}: log-probs", _gap(output.log_probs, log_probs["float32"]), bounds[0])
-        shards = [shard_of(name, weight.grad) for name, weight in actor.trained().items()]
+        shards = [shard_of(name, weight.grad) for name, weight in actor.trainable_tensors().items()]
         error = _relative(
             [shard.tensor for shard in shards], [exact[shard.name][shard.slices] for shard in shards]
         )
@@ -134,7 +134,7 @@ def offload(path: str) -> Iterator[Finding]:
     mesh = Mesh(config.parallel)
     for enabled in (False, True):
         actor = sharded("actor", path, config, mesh, Resources())
-        batch, offloader = random_batch(GROUPS, actor.body.parts.vocabulary), Offloader([actor], enabled)
+        batch, offloader = random_batch(GROUPS, actor.base.parts.vocabulary), Offloader([actor], enabled)
         for _ in range(2):
             with offloader.onloaded(actor, optimizer=True):
                 first = actor.backward(batch, lambda _, output: output.log_probs.sum()).log_probs
@@ -145,7 +145,7 @@ def offload(path: str) -> Iterator[Finding]:
             left = 1 - (held - torch.cuda.memory_allocated()) / state
             yield Finding("offload: share of weights and moments left on the GPU", left, 0.02)
         with offloader.onloaded(actor):
-            results.append(actor.infer(batch).log_probs)
+            results.append(actor.forward(batch).log_probs)
     moved = _relative([results[1] - first], [results[0] - first])
     yield Finding("offload: effect of the second update, against no offload", moved, 0.3)
 
@@ -158,13 +158,13 @@ def sampling(path: str) -> Iterator[Finding]:
     samples = random_batch(GROUPS * 2, vocabulary, PREFIX).samples
     prompts = [sample.prompt for sample in samples if sample.index == 0]
     requests = [Group(prompt.ids, tuple(range(4 * prompt.row, 4 * prompt.row + 4))) for prompt in prompts]
-    settings = Sampling(48, stop_ids=tuple(range(vocabulary // 40)))
+    settings = SamplingParams(48, stop_ids=tuple(range(vocabulary // 40)))
     weights = [shard_of(name, weight) for name, weight in plain.named_parameters()]
     for dtype in ("float32", "bfloat16"):
         config = grpo_config(path, {"model.dtype": dtype, "rollout.max_sequences": 10})
         engine = TorchEngine(config, mesh, tokenizer, Resources())
         engine.burst = 16  # as on a GPU
-        engine.refresh(weights)
+        engine.update_weights(weights)
         replay = torch.cuda.CUDAGraph.replay
         with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
             responses = generate(engine, requests, settings)

@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kit.synthetic import grpo_config, model_config, random_batch
-from shardline import device
 from shardline.config.resources import Resources
 from shardline.parallel.mesh import Mesh
+from shardline.runtime import device
 from shardline.weights.building import materialize
 from support.models import sharded
 from support.rehearsal import rehearse
@@ -112,7 +112,7 @@ def bytes_per_token(folder: Path, shape: str, fused: bool, **changes: Any) -> di
     model.module.requires_grad_()
     blocks = model.module.backbone.layers
     for length in lengths:
-        batch = random_batch([(int(PROMPT * length), [length + 1] * 2)], model.body.parts.vocabulary)
+        batch = random_batch([(int(PROMPT * length), [length + 1] * 2)], model.base.parts.vocabulary)
         counter, tokens = ByteCounter(), int((2 + PROMPT) * length)
 
         def run(batch: Any = batch, counter: ByteCounter = counter, tokens: int = tokens) -> None:
@@ -131,7 +131,7 @@ def bytes_per_token(folder: Path, shape: str, fused: bool, **changes: Any) -> di
                 counter.total = 0
                 kept.clear()
                 with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-                    model._pass(batch.branches, loss, entropy=False)
+                    model._pass(batch.sequences, loss, entropy=False)
                 totals[tokens, count, "kept"] = sum(kept.values())
                 totals[tokens, count, "backward"] = counter.total
 

@@ -5,10 +5,10 @@ from typing import Any
 from turns import Turns, varied_reward
 
 import shardline
-from shardline.agent import conversation
-from shardline.agent.calls import Call
-from shardline.monitor.clock import Clock
+from shardline.monitor.clock import PhaseTimer
 from shardline.monitor.logger import RunLogger
+from shardline.rendering import conversation
+from shardline.rendering.tool_calls import ToolCall
 
 PHASES = {
     "sampling": ("update_weights", "gen"),
@@ -37,9 +37,9 @@ def settings(job: Any) -> dict[str, Any]:
     if job.turns > 1:
         common["data"]["template"] = job.template
         common["agent"] = {"tools": "turns:look_up", "max_turns": job.turns, "max_tokens": 1024}
-        read = conversation.read_reply
-        conversation.read_reply = lambda *args: read(*args)._replace(
-            calls=[Call("look_up", {"word": "word"})]
+        read = conversation.parse_response
+        conversation.parse_response = lambda *args: read(*args)._replace(
+            calls=[ToolCall("look_up", {"word": "word"})]
         )
     if job.algorithm == "ppo":
         return common | {"critic": {"path": job.classifier, "lr": 1e-6}, "reward": {"model": job.classifier}}
@@ -48,15 +48,17 @@ def settings(job: Any) -> dict[str, Any]:
 
 def main() -> None:
     turns, flops = Turns(), []
-    start, report, write = RunLogger.__init__, Clock.metrics, RunLogger.write
+    start, report, write = RunLogger.__init__, PhaseTimer.metrics, RunLogger.write
 
     def start_and_wait(*args: Any) -> None:
         start(*args)
         turns.wait()
 
-    def count_and_report(clock: Clock, batch: Any, models: Any) -> dict[str, float]:
+    def count_and_report(clock: PhaseTimer, batch: Any, models: Any) -> dict[str, float]:
         # Sampling needs what the reference's pass does: each token once, and a prompt once.
-        flops.append(sum(model.work.flops * (2 if model.role == "reference" else 1) for model in models))
+        flops.append(
+            sum(model.flop_counter.flops * (2 if model.role == "reference" else 1) for model in models)
+        )
         return report(clock, batch, models)
 
     def write_and_wait(
@@ -69,7 +71,7 @@ def main() -> None:
         peak = metrics["perf/max_memory_allocated_gb"]
         turns.end_step(int(batch.lengths.sum()), peak, flops=flops.pop(), **timings)
 
-    RunLogger.__init__, Clock.metrics, RunLogger.write = start_and_wait, count_and_report, write_and_wait
+    RunLogger.__init__, PhaseTimer.metrics, RunLogger.write = start_and_wait, count_and_report, write_and_wait
     shardline.train(settings(turns.job), reward if turns.job.algorithm == "grpo" else None)
 
 

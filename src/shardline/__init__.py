@@ -10,7 +10,7 @@ from typing import Any
 from shardline.config.checks import check_run
 from shardline.config.load import Source, from_source, load_config, to_dict
 from shardline.config.schema import Config
-from shardline.config.script import Callback, Given, Result, callables, named_rows
+from shardline.config.user_objects import Callback, Result, UserObjects, callables, named_rows
 from shardline.errors import UserError
 
 __all__ = ["Config", "Result", "UserError", "__version__", "load_config", "train"]
@@ -42,7 +42,7 @@ def train(
     if isinstance(config, Config):
         config = to_dict(config)  # one made by hand has not been checked
     tables = {name: table for named in rows.values() for name, table in named.items()}
-    given = Given(
+    given = UserObjects(
         callables("reward", reward),
         tables,
         callables("callbacks", callbacks),

@@ -16,7 +16,7 @@ from shardline.config.load import load_config, recipes, to_yaml
 from shardline.config.schema import ParallelConfig
 from shardline.errors import UserError
 from shardline.plan import gpus
-from shardline.text import printable
+from shardline.text import escape_control_codes
 
 EPILOG = """\
 other commands:
@@ -137,7 +137,7 @@ def _fail(error: UserError) -> NoReturn:
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if os.environ.get("LOCAL_RANK", "0") != "0":
         sys.exit(0 if error_file else 2)  # or torchrun would end the first rank before it has spoken
-    print(printable(f"shardline: {error}"), file=sys.stderr, flush=True)
+    print(escape_control_codes(f"shardline: {error}"), file=sys.stderr, flush=True)
     if error_file:
         cause = {"py_callstack": "none: see shardline's message above", "timestamp": str(int(time.time()))}
         Path(error_file).write_text(json.dumps({"message": {"message": "bad input", "extraInfo": cause}}))

@@ -40,7 +40,7 @@ def load_module(source: str, spec: str) -> ModuleType:
     except (Exception, SystemExit) as error:
         hint = NO_VERL * (isinstance(error, ImportError) and str(error.name).partition(".")[0] == "verl")
         raise UserError(
-            f"Cannot load {spec}: importing {source} failed.\n{their_traceback(error)}{hint}"
+            f"Cannot load {spec}: importing {source} failed.\n{user_traceback(error)}{hint}"
         ) from error
 
 
@@ -68,7 +68,7 @@ def _run_file(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-def their_traceback(error: BaseException) -> str:
+def user_traceback(error: BaseException) -> str:
     """Without our frames and importlib's."""
     report, ours = traceback.TracebackException.from_exception(error), str(Path(__file__).parent)
     report.stack[:] = [

@@ -31,17 +31,17 @@ def open_text(path: Path, encoding: str | None = None) -> IO[str]:
         if match is None:
             raise UserError(f"{path} is neither Unicode nor Windows-1252. {OTHER_ENCODING}")
         if (encoding := match.encoding) == "cp1252":
-            note(f"{path} is not Unicode, so it is read as Windows-1252. {OTHER_ENCODING}")
+            warn_rank0(f"{path} is not Unicode, so it is read as Windows-1252. {OTHER_ENCODING}")
     return opener(path, "rt", encoding="utf-8-sig" if lookup(encoding).name == "utf-8" else encoding)
 
 
-def note(message: str) -> None:
+def warn_rank0(message: str) -> None:
     """Tells the user something, once for the whole job."""
     if os.environ.get("RANK", "0") == "0":
         logging.getLogger("shardline").warning(message)
 
 
-def brief(value: Any, limit: int = 80) -> str:
+def short_repr(value: Any, limit: int = 80) -> str:
     shown = repr(value)
     return shown if len(shown) <= limit else f"{shown[: limit // 2]}...{shown[3 - limit // 2 :]}"
 
@@ -51,6 +51,6 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def printable(text: str) -> str:
+def escape_control_codes(text: str) -> str:
     """For a terminal, which would obey the control codes in a user's text."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: f"\\x{ord(code[0]):02x}", text)

@@ -17,37 +17,39 @@ from shardline.checkpoint.export import export_adapter, export_model
 from shardline.checkpoint.folder import RunFolder
 from shardline.checkpoint.saving import Checkpoints
 from shardline.config.schema import Config
-from shardline.config.script import NOTHING, Given, Result
+from shardline.config.user_objects import NO_USER_OBJECTS, Result, UserObjects
 from shardline.data.batch import Batch
 from shardline.data.stream import PromptStream
 from shardline.engine.start import prepare_environment
 from shardline.errors import StepFailed, UserError
-from shardline.heartbeat import Interrupted
-from shardline.job.agreement import leading, together
-from shardline.job.health import Health
-from shardline.job.supervisor import Supervisor, supervised
-from shardline.learn.formulas import load_formulas
-from shardline.learn.gap import check_gap
-from shardline.learn.learner import Learner
-from shardline.learn.updates import Metrics, token_mean
-from shardline.model.checks import check_models
+from shardline.model.probe.checks import check_models
 from shardline.model.sharded import ShardedModel
 from shardline.monitor.events import Events
+from shardline.monitor.health import Health
 from shardline.monitor.jsonl import read_lines
 from shardline.monitor.logger import RunLogger
 from shardline.parallel.mesh import Mesh
-from shardline.plugins import source_digests, their_traceback
-from shardline.rollout.sampler import InFlight
+from shardline.plugins import source_digests, user_traceback
+from shardline.rollout.manager import InFlight
+from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
+from shardline.runtime.heartbeat import Interrupted
+from shardline.runtime.supervisor import Supervisor, supervised
+from shardline.training.formulas import load_formulas
+from shardline.training.gap import check_gap
+from shardline.training.learner import Learner
+from shardline.training.updates import Metrics, token_mean
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, config: Config, mesh: Mesh, stack: ExitStack, given: Given = NOTHING) -> None:
+    def __init__(
+        self, config: Config, mesh: Mesh, stack: ExitStack, given: UserObjects = NO_USER_OBJECTS
+    ) -> None:
         """Cheap checks come first, so that they fail before any model loads. `stack` closes the rest."""
         self.events = stack.enter_context(closing(Events()))
         config, formulas = check_models(config), load_formulas(config)
-        first_format, engine = leading(lambda: run_so_far(Path(config.output.dir)))
+        first_format, engine = run_on_rank0(lambda: run_so_far(Path(config.output.dir)))
         inputs = Inputs(config, mesh, stack, given, training=True, format_1=first_format == 1)
         config = self.config = inputs.config
         self.mesh, self.validation, self.callbacks = mesh, inputs.validation, given.callbacks
@@ -67,7 +69,7 @@ class Trainer:
         self.first_step = self.done + 1
         self.place = self.stream.position, self.sampler.carried  # after the steps that are done
         self.run_logger = stack.enter_context(closing(RunLogger(config, mesh, inputs.tokenizer, self.done)))
-        if mesh.leads:
+        if mesh.is_rank0:
             self.events.open(self.folder.path, self.done)
 
     def step(self, step: int) -> tuple[Batch, Metrics]:
@@ -79,16 +81,16 @@ class Trainer:
         self.sampler.scorer.enter_step(step - 1, self.stream.epoch)
         batch, scoring = self.sampler.sample(self.stream)  # reward functions run on in the background
         with droppable("gen"):
-            self.engine.release()
+            self.engine.sleep()
         if reference:
             with droppable("ref"), onloaded(reference):
-                batch.ref_log_probs = reference.infer(batch).log_probs
+                batch.ref_log_probs = reference.forward(batch).log_probs
         if teacher := self.models.get("teacher"):
             with droppable("teacher"), onloaded(teacher):
-                batch.teacher_log_probs = teacher.infer(batch).log_probs
+                batch.teacher_log_probs = teacher.forward(batch).log_probs
         if learner.needs_old_log_probs:
             with droppable("old_log_prob"), onloaded(actor, stay=True):
-                batch.old_log_probs, batch.entropy = actor.infer(batch, entropy=True)
+                batch.old_log_probs, batch.entropy = actor.forward(batch, entropy=True)
         if step == self.first_step:
             with droppable("gen"), onloaded(actor, stay=True):
                 check_gap(self.config, actor, batch, resumed=step > 1)
@@ -96,7 +98,7 @@ class Trainer:
             metrics = scoring()
         if critic and learner.needs_values:
             with droppable("values"), onloaded(critic, stay=True):
-                batch.values = critic.infer(batch)
+                batch.values = critic.forward(batch)
         with phase("adv"):
             learner.assign_rewards(batch)
         if critic and learner.critic:
@@ -114,18 +116,18 @@ class Trainer:
         """A phase before the first update. If time is short, the step ends with it."""
         with self.clock.phase(name):
             yield
-            if self.mesh.any(self.mesh.heartbeat.hurry):
+            if self.mesh.any(self.mesh.heartbeat.shutdown_requested):
                 raise Interrupted
 
     def refresh_engine(self) -> None:
         with self.clock.phase("update_weights"), self.offloader.onloaded(self.actor):
-            self.clock.count("perf/reshard_bytes", self.engine.refresh(self.actor.shards()))
+            self.clock.count("perf/reshard_bytes", self.engine.update_weights(self.actor.shards()))
 
     def validate(self, step: int) -> tuple[Batch, Metrics]:
         with self.clock.phase("testing"):
             self.refresh_engine()
             batch, metrics = self.sampler.validate(self.validation)
-            self.engine.release()
+            self.engine.sleep()
             if teacher := self.models.get("teacher"):
                 metrics["val-core/teacher/kl"] = token_mean(
                     self._log_probs(self.actor, batch) - self._log_probs(teacher, batch)
@@ -136,7 +138,7 @@ class Trainer:
 
     def _log_probs(self, model: ShardedModel, batch: Batch) -> Tensor:
         with self.offloader.onloaded(model):
-            return model.infer(batch).log_probs
+            return model.forward(batch).log_probs
 
     def run(self, supervisor: Supervisor) -> Result:
         supervisor.interruptible = False  # from here on, a signal leads to a save
@@ -159,7 +161,7 @@ class Trainer:
             f"Finished after step {self.done}. The model is in {folder / 'model'}.\n"
             f"To see the run: shardline report {shlex.quote(str(folder))}"
         )
-        lines = leading(lambda: read_lines(folder / "metrics.jsonl")[-1:])
+        lines = run_on_rank0(lambda: read_lines(folder / "metrics.jsonl")[-1:])
         return Result(folder / "model", folder, lines[0] if lines else {})
 
     def _train(self, supervisor: Supervisor) -> str | None:
@@ -220,7 +222,7 @@ class Trainer:
             with archive.writing(f"the metrics and samples in {self.folder.path}", kind=StepFailed):
                 self.run_logger.write(step, metrics, batch, validated)
 
-        leading(write)
+        run_on_rank0(write)
 
     def _call_back(self, metrics: Metrics) -> bool:
         def call() -> bool:
@@ -228,10 +230,10 @@ class Trainer:
                 return any([callback(self.done, dict(metrics)) for callback in self.callbacks])  # noqa: C419
             except Exception as error:
                 raise StepFailed(
-                    f"A callback failed after step {self.done}.\n{their_traceback(error)}"
+                    f"A callback failed after step {self.done}.\n{user_traceback(error)}"
                 ) from None
 
-        return any(together(call))
+        return any(run_on_all_ranks(call))
 
     def _save(self, halt: str | None = None) -> None:
         with self.clock.phase("save_checkpoint"):
@@ -242,9 +244,11 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def train(config: Config, given: Given = NOTHING) -> Result:
+def train(config: Config, given: UserObjects = NO_USER_OBJECTS) -> Result:
     prepare_environment(config.rollout)
     with supervised(config) as supervisor:
-        result = Trainer(config, supervisor.mesh, supervisor.cleanup, given).run(supervisor)
+        result = Trainer(config, Mesh(config.parallel, supervisor.heartbeat), supervisor.cleanup, given).run(
+            supervisor
+        )
     gc.collect()  # the models hold reference cycles, and the caller may need their memory
     return result

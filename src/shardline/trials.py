@@ -8,16 +8,17 @@ import numpy as np
 
 from shardline.assembly import Inputs, assemble
 from shardline.config.schema import Config
-from shardline.config.script import NOTHING
+from shardline.config.user_objects import NO_USER_OBJECTS
 from shardline.data.batch import Batch, Sample, TokenIds
 from shardline.data.stream import PromptStream
-from shardline.engine.interface import Engine, Feed, Response, Sampling
+from shardline.engine.interface import Engine, RequestSource, Response, SamplingParams
 from shardline.engine.start import prepare_environment
-from shardline.job.supervisor import supervised
-from shardline.model.checks import check_models
+from shardline.model.probe.checks import check_models
+from shardline.parallel.mesh import Mesh
 from shardline.rollout.carried import OpenGroup
 from shardline.rollout.rounds import Rounds
-from shardline.text import printable
+from shardline.runtime.supervisor import supervised
+from shardline.text import escape_control_codes
 
 PREVIEWED = 3
 STAND_IN = "This text stands in for a response."
@@ -27,12 +28,12 @@ def validate(config: Config) -> dict[str, float]:
     """Scores `model.path` on `data.validation` and prints the metrics."""
     prepare_environment(config.rollout)
     with supervised(config) as supervisor:
-        mesh, stack = supervisor.mesh, supervisor.cleanup
-        inputs = Inputs(check_models(config, training=False), mesh, stack, NOTHING, training=False)
+        mesh, stack = Mesh(config.parallel, supervisor.heartbeat), supervisor.cleanup
+        inputs = Inputs(check_models(config, training=False), mesh, stack, NO_USER_OBJECTS, training=False)
         models, _, sampler = assemble(inputs, mesh, stack, training=False)
-        sampler.engine.refresh(models["actor"].shards())
+        sampler.engine.update_weights(models["actor"].shards())
         _, metrics = sampler.validate(inputs.validation)
-        if mesh.leads:
+        if mesh.is_rank0:
             print(json.dumps(metrics, indent=2))
     return metrics
 
@@ -45,11 +46,11 @@ class _StandIn:
     def __init__(self, ids: TokenIds) -> None:
         self.ids = ids
 
-    def run(self, feed: Feed) -> None:
+    def run(self, feed: RequestSource) -> None:
         answers: list[Response] = []
         while requests := feed.poll(answers, {}, 1)[0]:
             answers = [
-                Response(each.key, self.ids, np.zeros(len(self.ids), np.float32), True) for each in requests
+                Response(each.key, self.ids, np.zeros(len(self.ids), np.float32), "stop") for each in requests
             ]
 
 
@@ -57,17 +58,16 @@ def preview(config: Config) -> str:
     """The first prompts as the model will read them, and what the reward functions make of a stand-in."""
     config = replace(config, parallel=type(config.parallel)())
     with supervised(config) as supervisor:
-        inputs = Inputs(check_models(config), supervisor.mesh, supervisor.cleanup, NOTHING, training=True)
+        mesh = Mesh(config.parallel, supervisor.heartbeat)
+        inputs = Inputs(check_models(config), mesh, supervisor.cleanup, NO_USER_OBJECTS, training=True)
         stream = PromptStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
         ids = np.array(inputs.tokenizer.encode(STAND_IN, add_special_tokens=False), np.int32)
         group = range(config.rollout.samples_per_prompt)
         prompts = stream.take(min(PREVIEWED, len(inputs.train)))
         batch = Batch([Sample(prompt, index, ids) for prompt in prompts for index in group])
         if inputs.agent:
-            sampling, engine = Sampling(len(ids)), cast(Engine, _StandIn(ids))
-            rounds = Rounds(
-                "training", config.seed, len(group), sampling, engine, supervisor.mesh, lambda _: None
-            )
+            sampling, engine = SamplingParams(len(ids)), cast(Engine, _StandIn(ids))
+            rounds = Rounds("training", config.seed, len(group), sampling, engine, mesh, lambda _: None)
             batch, _ = rounds.fly(
                 [OpenGroup(prompt, []) for prompt in prompts], len(prompts), inputs.agent, len(group)
             )
@@ -78,9 +78,9 @@ def preview(config: Config) -> str:
         prompt = batch.samples[at].prompt
         facts = f"{len(prompt.ids)} tokens, data_source={prompt.source!r}, ground_truth={prompt.answer!r}"
         lines += ["", f"--- Row {prompt.row}: {facts}", f"{prompt.text}[the response begins here]"]
-        if batch.scores is not None and batch.parts and batch.extras:
-            results = json.dumps(batch.parts[at] | batch.extras[at], ensure_ascii=False)
+        if batch.scores is not None and batch.reward_parts and batch.reward_extras:
+            results = json.dumps(batch.reward_parts[at] | batch.reward_extras[at], ensure_ascii=False)
             lines.append(f"--- {STAND_IN!r} would score {batch.scores[at]:g}: {results}")
     if config.reward.model:
         lines += ["", f"The reward model {config.reward.model} is not loaded for a preview."]
-    return printable("\n".join(lines))
+    return escape_control_codes("\n".join(lines))

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from shardline import device
-from shardline.monitor.clock import Clock
+from shardline.monitor.clock import PhaseTimer
 from shardline.plan.anatomy import anatomies
 from shardline.plan.estimate import Estimate, total
 from shardline.plan.fitting import choose
+from shardline.runtime import device
 from support.live_memory import LiveMemory
 from support.plan_check import GROUP, PROMPT, RESPONSE, TOKENS, planned_and_measured, worst_of_ranks
 from support.ranks import on_ranks
@@ -31,9 +31,9 @@ def check(name, results):
 
 
 def phases_of_second_step(config):
-    from shardline.trainer import train
+    from support.runs import train
 
-    measured, phase, memory = {}, Clock.phase, LiveMemory()
+    measured, phase, memory = {}, PhaseTimer.phase, LiveMemory()
 
     @contextmanager
     def measuring(self, name):
@@ -42,7 +42,7 @@ def phases_of_second_step(config):
             yield
             measured[name] = memory.take_peak()
 
-    Clock.phase = measuring
+    PhaseTimer.phase = measuring
     with memory:
         train(config)
     estimate = Estimate(config, anatomies(config), 2, 2**36, device.CPU)

@@ -11,7 +11,7 @@ import pytest
 
 from shardline.checkpoint import archive
 from shardline.config.schema import Config
-from shardline.job.supervisor import supervised
+from shardline.runtime.supervisor import supervised
 from support.jobs import Job
 from support.ranks import on_ranks
 from support.runs import train_each, train_on

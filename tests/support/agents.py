@@ -95,7 +95,7 @@ class ScriptedEngine:
                 turn = turns[request.key] = turns.get(request.key, -1) + 1
                 ids = np.array(self.tokenizer.encode(self.texts[turn], add_special_tokens=False), np.int32)
                 self.contexts.append(request.ids.tolist())
-                finished.append(Response(request.key, ids, np.zeros(len(ids), np.float32), True))
+                finished.append(Response(request.key, ids, np.zeros(len(ids), np.float32), "stop"))
 
 
 def contexts_of(sample):
@@ -103,7 +103,7 @@ def contexts_of(sample):
     context, forks = sample.prompt.ids.tolist(), dict(sample.forks)
     for at, token in enumerate(sample.ids.tolist()):
         context = context[: forks.get(at)]
-        if sample.trained is None or sample.trained[at]:
+        if sample.loss_mask is None or sample.loss_mask[at]:
             yield context, token
         context = [*context, token]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shardline.engine.interface import Request, Sampling
+from shardline.engine.interface import Request, SamplingParams
 from shardline.rollout.feeds import OneTurn
 from support.engines import Group, gap, generate, some_requests
 from support.tiny import TOKENS
@@ -38,7 +38,7 @@ def check_requests(engine, model):
         (0.6, 1, 1),
         (0, 0, 1),
     ]:
-        responses = generate(engine, requests, Sampling(8, temperature, top_p, top_k))
+        responses = generate(engine, requests, SamplingParams(8, temperature, top_p, top_k))
         assert gap(model, requests, responses, temperature or 1) < 1e-4
         rank, mass = ranks_and_mass(responses, temperature or 1)
         if top_k or not temperature:
@@ -46,24 +46,24 @@ def check_requests(engine, model):
         else:
             assert 0.8 * top_p < mass <= top_p
 
-    free = generate(engine, requests, Sampling(40))
-    assert all(len(response.ids) == 40 and not response.finished for response in free)
+    free = generate(engine, requests, SamplingParams(40))
+    assert all(len(response.ids) == 40 and response.finish_reason != "stop" for response in free)
     assert len({tuple(tokens) for tokens in ids(free)}) == len(free)
     assert any(2 in tokens[:-1] for tokens in ids(free)), "without stop ids, the model's EOS ends nothing"
     assert max(map(max, ids(free))) >= len(TOKENS), "ids beyond the tokenizer are sampled like any other"
     assert gap(model, requests, free) < 1e-4
-    alone = generate(engine, [Group(requests[1].prompt, requests[1].seeds[1:])], Sampling(40))
+    alone = generate(engine, [Group(requests[1].prompt, requests[1].seeds[1:])], SamplingParams(40))
     assert ids(alone) == [ids(free)[3]], "a seed fixes the sample, whatever else is in the batch"
-    high_bit = generate(engine, [Group(requests[0].prompt, (1, 1 + 2**62))], Sampling(8))
+    high_bit = generate(engine, [Group(requests[0].prompt, (1, 1 + 2**62))], SamplingParams(8))
     assert ids(high_bit)[0] != ids(high_bit)[1]
-    assert generate(engine, [], Sampling(4)) == []
+    assert generate(engine, [], SamplingParams(4)) == []
 
     def text(tokens):
         return "".join(TOKENS[token] for token in tokens if token < len(TOKENS))
 
     string = text(ids(free)[0][10:])[:3]
     for stop_ids, stop in [((2, 3), ()), ((7,), ()), ((), (string,)), ((9,), ("q", string))]:
-        stopped = generate(engine, requests, Sampling(40, stop_ids=stop_ids, stop=stop))
+        stopped = generate(engine, requests, SamplingParams(40, stop_ids=stop_ids, stop=stop))
         for whole, response in zip(free, stopped, strict=True):
             tokens = whole.ids.tolist()
             ends = [
@@ -72,9 +72,9 @@ def check_requests(engine, model):
                 if tokens[n - 1] in stop_ids or any(s in text(tokens[:n]) for s in stop)
             ]
             assert response.ids.tolist() == tokens[: min(ends, default=40)]
-            assert response.finished == bool(ends)
+            assert (response.finish_reason == "stop") == bool(ends)
             np.testing.assert_allclose(response.log_probs, whole.log_probs[: len(response.ids)], atol=1e-4)
-        assert any(response.finished for response in stopped)
+        assert any(response.finish_reason == "stop" for response in stopped)
     check_feeds(engine, requests, string)
 
 
@@ -100,7 +100,11 @@ class InPieces:
     def poll(self, finished, progress, free):
         for response in finished:
             self.ids[response.key] += response.ids.tolist()
-        going = [each.key for each in finished if not each.finished] if self.started else range(len(self.ids))
+        going = (
+            [each.key for each in finished if each.finish_reason != "stop"]
+            if self.started
+            else range(len(self.ids))
+        )
         self.started = True
         requests = [continued(self.whole[key], self.ids[key]) for key in going]
         return [
@@ -122,9 +126,9 @@ def continued(request, ids):
 def check_feeds(engine, groups, string):
     """Requests that come while others run, with settings of their own, and that continue a response."""
     pairs = [(group.prompt, seed) for group in groups for seed in group.seeds]
-    settings = [Sampling(40, stop=(string,)), Sampling(40), Sampling(17, temperature=0.6)]
+    settings = [SamplingParams(40, stop=(string,)), SamplingParams(40), SamplingParams(17, temperature=0.6)]
     expected = [generate(engine, groups, sampling) for sampling in settings]
-    assert expected[0][0].finished and len(expected[0][0].ids) > 3
+    assert expected[0][0].finish_reason == "stop" and len(expected[0][0].ids) > 3
     requests = [Request(key, ids, seed, settings[key % 3]) for key, (ids, seed) in enumerate(pairs)]
     engine.run(feed := InPieces(requests, piece=1))  # so that the stop string spans pauses
     engine.run(cancelling := Pausing(requests, after=0))
@@ -137,15 +141,17 @@ def check_feeds(engine, groups, string):
 
 def check_pause_across_ranks(engine):
     """Each rank's engine starts its own responses, and finishes those of the next rank."""
-    mesh, sampling = engine.mesh, Sampling(150)
+    mesh, sampling = engine.mesh, SamplingParams(150)
     groups = some_requests(seed=mesh.rank)
     pairs = enumerate((group.prompt, seed) for group in groups for seed in group.seeds)
     requests = [Request(key, ids, seed, sampling) for key, (ids, seed) in pairs]
     whole = [response.ids.tolist() for response in generate(engine, groups, sampling)]
     engine.run(feed := Pausing(requests, after=5))
     begun = [feed.responses[request.key].ids.tolist() for request in requests]
-    assert all(5 <= len(ids) < 150 for ids in begun) and not any(r.finished for r in feed.responses.values())
+    assert all(5 <= len(ids) < 150 for ids in begun) and not any(
+        r.finish_reason == "stop" for r in feed.responses.values()
+    )
 
-    requests, begun, whole = mesh.gather((requests, begun, whole))[(mesh.rank + 1) % mesh.size]
+    requests, begun, whole = mesh.all_gather_object((requests, begun, whole))[(mesh.rank + 1) % mesh.size]
     engine.run(rest := OneTurn(list(map(continued, requests, begun))))
     assert [ids + rest.responses[key].ids.tolist() for key, ids in enumerate(begun)] == whole

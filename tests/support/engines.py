@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from shardline.config.engines import NAMES, VERSIONS
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, DataConfig, ModelConfig, RolloutConfig
-from shardline.engine.interface import Request, Sampling
+from shardline.engine.interface import Request, SamplingParams
 from shardline.engine.start import start_engine
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import held_shards
@@ -38,7 +38,7 @@ def on_engine_ranks(engine, size, function, *args):
     if not (server := _SERVERS.get(engine)):
         return on_ranks(size, function, *args)
     server.set_forkserver_preload(
-        ["pytest", "shardline.trainer", f"support.{engine}_preload", "support.warm"]
+        ["pytest", "shardline.assembly", f"support.{engine}_preload", "support.warm"]
     )
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         server.ensure_running()
@@ -70,7 +70,7 @@ def generate(engine, groups, sampling):
     engine.run(feed)
     responses = [response for _, response in sorted(feed.responses.items())]
     if engine.ranks > 1:
-        return engine.mesh.gather(responses)[engine.mesh.rank // engine.ranks * engine.ranks]
+        return engine.mesh.all_gather_object(responses)[engine.mesh.rank // engine.ranks * engine.ranks]
     return responses
 
 
@@ -143,9 +143,9 @@ def follows_updates(engine, model, bound=1e-4, stale=1e-2):
     """The same prompts each time, so a prefix cached under the old weights would show."""
     requests = some_requests()
     for update in range(3):
-        engine.refresh(shards_of(model))
-        responses = generate(engine, requests, Sampling(10, temperature=0.7))
-        engine.release()
+        engine.update_weights(shards_of(model))
+        responses = generate(engine, requests, SamplingParams(10, temperature=0.7))
+        engine.sleep()
         assert [len(response.ids) for response in responses] == [10] * 6
         assert gap(model, requests, responses, 0.7) < bound
         perturb(model, update)

@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 from shardline.checkpoint.export import export_model
 from shardline.config.schema import ParallelConfig
 from shardline.errors import UserError
-from shardline.model.shrinking import shrunken_configs
+from shardline.model.probe.tiny_model import shrunken_configs
 from shardline.parallel.mesh import Mesh
 from shardline.trainer import Trainer
 from support.runs import tiny_config
@@ -212,19 +212,19 @@ def try_type(kind, folder, overrides=None):
     folder = Path(folder) / kind
     with ExitStack() as stack:
         mesh = Mesh(ParallelConfig())
-        if mesh.leads:
+        if mesh.is_rank0:
             save_small_model(folder / "source", kind)
             stack.callback(shutil.rmtree, folder)
-        config = mesh.leads and tiny_config(str(folder / "source"), folder, STEP | (overrides or {}))
-        config = mesh.gather(config)[0]
+        config = mesh.is_rank0 and tiny_config(str(folder / "source"), folder, STEP | (overrides or {}))
+        config = mesh.all_gather_object(config)[0]
         try:
             trainer = Trainer(config, Mesh(config.parallel), stack)
         except UserError as error:
             return {"refused": str(error).replace(f"model.path={folder / 'source'} ", "")}
         batch, metrics = trainer.step(1)
-        after = trainer.actor.infer(batch).log_probs
+        after = trainer.actor.forward(batch).log_probs
         export_model(trainer.actor, folder / "export")
-        if not mesh.leads:
+        if not mesh.is_rank0:
             return None
         plain = load_plain(folder / "source")
         with torch.device("meta"):  # loading thaws what a model freezes, such as its sinusoids
@@ -247,5 +247,9 @@ def try_type(kind, folder, overrides=None):
             "gradient": abs(metrics["actor/grad_norm"] / float(norm) - 1),
             "export": float((exported - after).abs().max()),
         }
-        route = trainer.actor.body.route
-        return {"route": str(route), "errors": errors, "batching": getattr(trainer.engine, "batching", None)}
+        capabilities = trainer.actor.base.capabilities
+        return {
+            "route": str(capabilities),
+            "errors": errors,
+            "batching": getattr(trainer.engine, "batching", None),
+        }

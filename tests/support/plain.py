@@ -32,7 +32,9 @@ def _outputs(model, batch):
             before = slice(len(sample.prompt.ids) - 1, -1)
             output = model(ids[None], output_hidden_states=True)
             columns = output.logits[0, before], output.hidden_states[-1][0, before], ids[-len(sample.ids) :]
-            yield [column[slice(None) if sample.trained is None else sample.trained] for column in columns]
+            yield [
+                column[slice(None) if sample.loss_mask is None else sample.loss_mask] for column in columns
+            ]
 
 
 def plain_policy(model, batch, temperature=1.0):

@@ -9,7 +9,7 @@ from shardline.algorithm.kl import estimate_kl
 
 
 def _trained(sample):
-    return slice(None) if sample.trained is None else sample.trained
+    return slice(None) if sample.loss_mask is None else sample.loss_mask
 
 
 class PlainLearner:

@@ -45,7 +45,7 @@ def planned_and_measured(path, overrides):
         model = sharded("actor", path, config, mesh, resources)
         model.state()  # creates Adam's state
         memory.take_peak()
-        model.infer(batch, entropy=True)
+        model.forward(batch, entropy=True)
         measured["old_log_prob"] = memory.take_peak()
         model.backward(batch, lambda _, output: output.log_probs.sum())
         model.step(1e-6, model.grad_norm())

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import torch
 from torch.nn import attention
 
-from shardline import device
 from shardline.engine.builtin import graphs
-from shardline.model import flash, fusion
+from shardline.model.kernels import flash, fusion
+from shardline.runtime import device
 from support.rehearsed_graphs import RehearsedGraph, forbid_waiting
 
 NAME, MEMORY = "rehearsed H100", 80 * 2**30
@@ -29,17 +29,17 @@ def _softmax_attention(query, key, value, bias, scale):
     return scores.softmax(-1) @ value, scores.logsumexp(-1)
 
 
-def _check_flash(query, key, value, query_bounds, key_bounds, max_q, max_k):
+def _check_flash(query, key, value, cu_seqlens_q, cu_seqlens_k, max_q, max_k):
     assert query.dtype == key.dtype == value.dtype == torch.bfloat16, "flash attention has no float32"
     assert query.shape[-1] == value.shape[-1] <= 256 and query.shape[-1] % 8 == 0
     assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-    for bounds, tensor, longest in ((query_bounds, query, max_q), (key_bounds, key, max_k)):
+    for bounds, tensor, longest in ((cu_seqlens_q, query, max_q), (cu_seqlens_k, key, max_k)):
         assert bounds.dtype == torch.int32 and bounds[-1] == len(tensor) and bounds.diff().max() <= longest
 
 
-def _segments(query_bounds, key_bounds, causal, window_size_left=None, window_size_right=None, **_):
+def _segments(cu_seqlens_q, cu_seqlens_k, causal, window_size_left=None, window_size_right=None, **_):
     """Each one's queries, keys and bias. Flash attention aligns the last query with the last key."""
-    for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+    for queries, keys in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
         count, seen = queries[1] - queries[0], keys[1] - keys[0]
         back = torch.arange(seen - count, seen)[:, None] - torch.arange(seen)
         ahead = 0 if causal else seen if window_size_right in (None, -1) else window_size_right

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from shardline.config.load import load_config
+from shardline.config.user_objects import NO_USER_OBJECTS
 from support.ranks import on_ranks
 
 PROMPTS = [
@@ -63,9 +64,13 @@ def tiny_config(model, folder, overrides=None):
     return load_config(str(folder / "config.yaml"), [])
 
 
-def train_each(*configs):
-    from shardline.trainer import train
+def train(config, user_objects=NO_USER_OBJECTS):
+    from shardline import trainer
 
+    return trainer.train(config, user_objects)
+
+
+def train_each(*configs):
     for config in configs:
         train(config)
 

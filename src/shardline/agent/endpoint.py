@@ -13,12 +13,12 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, cast
 
-from shardline.agent.play import Play, Scene, Wait
-from shardline.agent.template import Message
 from shardline.agent.tools import OutOfTime, as_reward, by_keyword, time_limit
+from shardline.agent.trajectory import EpisodeSteps, Trajectory, WaitForCalls
 from shardline.config.schema import AgentConfig
 from shardline.errors import StepFailed, UserError
-from shardline.reward.workers import Limits, Outcome, Workers
+from shardline.rendering.renderer import Message
+from shardline.runtime.worker_pool import CallResult, WorkerLimits, WorkerPool
 
 Answer = tuple[int, dict[str, Any]]  # a status and a body
 
@@ -32,16 +32,16 @@ class _Line:
 
     def __init__(self) -> None:
         self.lock, self.answers = threading.Lock(), deque[Future[Answer]]()
-        self.events, self.written, self.read = dict[int, Future[Outcome]](), 0, 0
+        self.events, self.written, self.read = dict[int, Future[CallResult]](), 0, 0
 
-    def put(self, outcome: Outcome, answer: Future[Answer] | None = None) -> None:
+    def put(self, outcome: CallResult, answer: Future[Answer] | None = None) -> None:
         with self.lock:
             self.answers.extend([answer] if answer else [])
             self.written += 1
             event = self.events.setdefault(self.written, Future())
         event.set_result(outcome)
 
-    def next(self) -> Future[Outcome]:
+    def next(self) -> Future[CallResult]:
         with self.lock:
             self.read += 1
             return self.events.setdefault(self.read, Future())
@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             request = _read_request(json.loads(body))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             return _refusal(f"The request cannot be served: {error}")
-        line.put(Outcome({"request": request}), answer := Future[Answer]())
+        line.put(CallResult({"request": request}), answer := Future[Answer]())
         return answer.result()
 
     def log_message(self, *_: Any) -> None:
@@ -135,7 +135,7 @@ class OwnAgent:
         except ImportError:
             raise UserError("agent.function needs the client: pip install openai.") from None
         self.config, self.function, self.openai = config, function, openai
-        self.workers = Workers(self._run, Limits(1 << 20, float("inf")))
+        self.workers = WorkerPool(self._run, WorkerLimits(1 << 20, float("inf")))
         self.server = cast(Any, ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
         self.server.socket.listen(4096)
         self.server.lines = {}
@@ -172,14 +172,14 @@ class OwnAgent:
             return {}
         return {"score": as_reward(result, "the agent") if isinstance(result, int | float) else None}
 
-    def play(self, scene: Scene, index: int, row: dict[str, Any]) -> Play:
+    def run_episode(self, scene: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
         key, line = secrets.token_urlsafe(24), _Line()
         self.server.lines[key] = line
         self.workers.submit((self.server.server_port, key, row)).add_done_callback(
             lambda run: line.put(run.result())
         )
         try:
-            while request := ((event := (yield Wait([line.next()]))[0]).value or {}).get("request"):
+            while request := ((event := (yield WaitForCalls([line.next()]))[0]).value or {}).get("request"):
                 line.answer((yield from self._serve(scene, request)))
         finally:
             del self.server.lines[key]
@@ -193,20 +193,22 @@ class OwnAgent:
         scene.episode.timeouts += bool(event.value.get("timed_out"))
         return scene.sample(index)
 
-    def _serve(self, scene: Scene, request: dict[str, Any]) -> Any:
+    def _serve(self, scene: Trajectory, request: dict[str, Any]) -> Any:
         if scene.episode.turns >= self.config.max_turns:
             return _refusal("The episode has had agent.max_turns turns.", "context_length_exceeded")
         if scene.episode.turns:
-            scene.talk.follow(request["messages"], request["tools"])
+            scene.conversation.follow(request["messages"], request["tools"])
         else:
             scene.open(request["messages"], request["tools"])
         if scene.room <= 0:
             scene.finished = False
             return _refusal("The episode has used all its tokens.", "context_length_exceeded")
-        before = len(scene.talk.context)
+        before = len(scene.conversation.context)
         reply = yield from scene.take_turn(request["most"], tuple(request["stop"]))
         scene.episode.errors += sum(bool(call.error) for call in reply.calls)
-        return _completion(scene.talk.messages[-1], scene.finished, before, len(scene.talk.context) - before)
+        return _completion(
+            scene.conversation.messages[-1], scene.finished, before, len(scene.conversation.context) - before
+        )
 
     def close(self) -> None:
         self.workers.close()

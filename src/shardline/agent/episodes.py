@@ -5,26 +5,26 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from shardline.agent.calls import Call, Schema
-from shardline.agent.play import Abandoned, Play, Scene, Wait
-from shardline.agent.servers import Servers
-from shardline.agent.template import Message, Template
-from shardline.agent.tools import Kind, Toolbox, misuse
+from shardline.agent.mcp_servers import Servers
+from shardline.agent.tools import EnvironmentSpec, ToolRegistry, misuse
+from shardline.agent.trajectory import Abandoned, EpisodeSteps, Trajectory, WaitForCalls
 from shardline.config.schema import AgentConfig
 from shardline.errors import StepFailed, UserError
-from shardline.reward.workers import PROCESS_ENDED, Limits, Outcome, Workers
+from shardline.rendering.renderer import Message, Renderer
+from shardline.rendering.tool_calls import Schema, ToolCall
+from shardline.runtime.worker_pool import PROCESS_ENDED, CallResult, WorkerLimits, WorkerPool
 
 GRACE_SECONDS = 2  # for a call to let go once its time is up; then its process is killed
-Waiting = Generator[Wait, list[Outcome], Any]
+Waiting = Generator[WaitForCalls, list[CallResult], Any]
 
 
 class ToolAgent:
     """Its workers are forked, so it is made before any model loads. An environment has one to itself."""
 
-    def __init__(self, config: AgentConfig, template: Template, toolbox: Toolbox, shows: bool) -> None:
+    def __init__(self, config: AgentConfig, template: Renderer, registry: ToolRegistry, shows: bool) -> None:
         """`shows`: a reward function reads the environments."""
-        self.config, self.template, self.toolbox, self.shows = config, template, toolbox, shows
-        self.workers = Workers(toolbox, Limits(1 << 20, config.timeout + GRACE_SECONDS))
+        self.config, self.template, self.registry, self.shows = config, template, registry, shows
+        self.workers = WorkerPool(registry, WorkerLimits(1 << 20, config.timeout + GRACE_SECONDS))
         self.sessions, self.servers = itertools.count(), None
         try:
             self.servers = Servers(config.servers, config.timeout) if config.servers else None
@@ -33,23 +33,23 @@ class ToolAgent:
             self.close()
             raise
 
-    def schemas(self, kind: Kind | None) -> list[Schema]:
+    def schemas(self, kind: EnvironmentSpec | None) -> list[Schema]:
         return [
-            *self.toolbox.schemas,
+            *self.registry.schemas,
             *(self.servers.schemas if self.servers else ()),
             *(kind.schemas if kind else ()),
         ]
 
     def _check(self) -> None:
-        for kind in self.toolbox.kinds.values() or [None]:
+        for kind in self.registry.kinds.values() or [None]:
             names = Counter(schema["function"]["name"] for schema in self.schemas(kind))
             if twice := [name for name in names if names[name] > 1]:
                 raise UserError(f"Two tools are named {twice[0]}. Rename one.")
             if names:
                 self.template.reader  # noqa: B018 - refuses a template that knows no tools
 
-    def play(self, scene: Scene, index: int, row: dict[str, Any]) -> Play:
-        return _Game(self, scene, row).play(index)
+    def run_episode(self, scene: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
+        return _Game(self, scene, row).run_episode(index)
 
     def close(self) -> None:
         self.workers.close()
@@ -58,14 +58,14 @@ class ToolAgent:
 
 
 class _Game:
-    def __init__(self, agent: ToolAgent, scene: Scene, row: dict[str, Any]) -> None:
+    def __init__(self, agent: ToolAgent, scene: Trajectory, row: dict[str, Any]) -> None:
         self.agent, self.scene, self.row, self.episode = agent, scene, row, scene.episode
-        self.kind, self.session = agent.toolbox.kind_for(scene.prompt.source), next(agent.sessions)
+        self.kind, self.session = agent.registry.kind_for(scene.prompt.source), next(agent.sessions)
         self.hooks = self.kind.hooks if self.kind else set()
         self.schemas = [] if row.get("agent_name") == "single_turn_agent" else agent.schemas(self.kind)
         self.orders: list[tuple[Any, ...]] = []  # that the environment has carried out
 
-    def play(self, index: int) -> Play:
+    def run_episode(self, index: int) -> EpisodeSteps:
         try:
             yield from self._turns()
             if self.kind:
@@ -82,7 +82,7 @@ class _Game:
 
     def _close(self) -> Waiting:
         if self.kind:
-            [outcome] = yield Wait(
+            [outcome] = yield WaitForCalls(
                 [self.agent.workers.submit(("close", "close" in self.hooks), self.session)], False
             )
             return outcome.error
@@ -98,16 +98,16 @@ class _Game:
         while True:
             reply, done = (yield from scene.take_turn()), False
             if reply.calls:
-                heard = yield from self._results(reply.calls, scene.talk.messages[-1]["tool_calls"])
+                heard = yield from self._results(reply.calls, scene.conversation.messages[-1]["tool_calls"])
             elif "step" in self.hooks:
-                heard, done = yield from self._step(scene.talk.text)
+                heard, done = yield from self._step(scene.conversation.text)
             else:
                 return
             if done or self.episode.turns == scene.config.max_turns:
                 scene.finished |= done
-                scene.talk.messages += [message for message in heard if message["content"]]
+                scene.conversation.messages += [message for message in heard if message["content"]]
                 return
-            scene.talk.hear(heard)
+            scene.conversation.add_observations(heard)
             if scene.room <= 0:
                 scene.finished = False
                 return
@@ -115,10 +115,10 @@ class _Game:
     def _order(self, *order: Any, recorded: bool = True) -> Waiting:
         """To the environment. If that took its process down, a new one is brought to where it was."""
         submit = self.agent.workers.submit
-        [outcome] = yield Wait([submit(order, self.session, stays=True)], recorded)
+        [outcome] = yield WaitForCalls([submit(order, self.session, stays=True)], recorded)
         if outcome.timed_out or outcome.error.startswith(PROCESS_ENDED):
             for earlier in self.orders:
-                yield Wait([submit(earlier, self.session, stays=True)])
+                yield WaitForCalls([submit(earlier, self.session, stays=True)])
         else:
             self.orders.append(order)
         return outcome
@@ -139,31 +139,31 @@ class _Game:
             self.episode.timeouts += 1
             result = "", 0.0, True
         observation, reward, done = result
-        self.episode.steps.append((sum(self.scene.talk.trained) - 1, reward))
+        self.episode.steps.append((sum(self.scene.conversation.loss_mask) - 1, reward))
         return [{"role": "user", "content": self._shortened(observation)}], done
 
-    def _results(self, calls: Sequence[Call], entries: Sequence[dict[str, Any]]) -> Waiting:
+    def _results(self, calls: Sequence[ToolCall], entries: Sequence[dict[str, Any]]) -> Waiting:
         """An environment's tools run in the order of their calls, and the others side by side."""
         agent, most, extra = self.agent, self.scene.config.max_calls, self.scene.prompt.extra
-        outcomes, others = dict[int, Outcome](), {}
+        outcomes, others = dict[int, CallResult](), {}
         for at, call in enumerate(calls):
             if (
                 problem := misuse(call, self.schemas)
                 if at < most
                 else f"A turn may make {most} calls at most."
             ):
-                outcomes[at] = Outcome({"value": {"error": problem}})
+                outcomes[at] = CallResult({"value": {"error": problem}})
             elif self.kind and call.name in self.kind.tools:
                 outcomes[at] = yield from self._order("call", call.name, call.arguments, True, {})
-            elif call.name in agent.toolbox.tools:
+            elif call.name in agent.registry.tools:
                 others[at] = agent.workers.submit(("call", call.name, call.arguments, False, extra))
             elif agent.servers:
                 others[at] = agent.servers.submit(call)
         if others:
-            outcomes |= zip(others, (yield Wait(list(others.values()))), strict=True)
+            outcomes |= zip(others, (yield WaitForCalls(list(others.values()))), strict=True)
         return [self._message(entry, outcomes[at]) for at, entry in enumerate(entries)]
 
-    def _message(self, entry: dict[str, Any], outcome: Outcome) -> Message:
+    def _message(self, entry: dict[str, Any], outcome: CallResult) -> Message:
         result = {"error": outcome.error} if outcome.error else (outcome.value or {}).get("value")
         if result is None:
             self.episode.timeouts += 1

@@ -8,15 +8,15 @@ from typing import Any
 
 from shardline.agent.endpoint import OwnAgent
 from shardline.agent.episodes import ToolAgent
-from shardline.agent.play import Play, Scene
-from shardline.agent.template import Template
-from shardline.agent.tools import Toolbox
+from shardline.agent.tools import ToolRegistry
+from shardline.agent.trajectory import EpisodeSteps, Trajectory
 from shardline.config.schema import Config
-from shardline.config.script import Given
+from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch, Prompt, Sample
-from shardline.engine.interface import Sampling
+from shardline.engine.interface import SamplingParams
 from shardline.errors import UserError
 from shardline.plugins import load_function
+from shardline.rendering.renderer import Renderer
 from shardline.reward.interface import Groups, Score
 
 
@@ -25,7 +25,9 @@ class Agent:
 
     name, weight = "environment", 1.0
 
-    def __init__(self, config: Config, given: Given, template: Template, context: int, shows: bool) -> None:
+    def __init__(
+        self, config: Config, given: UserObjects, template: Renderer, context: int, shows: bool
+    ) -> None:
         self.config, self.template, self.context, agent = config, template, context, config.agent
         self.driver: OwnAgent | ToolAgent
         if agent.function:
@@ -38,12 +40,12 @@ class Agent:
             self.code, self.scores = [load_function(agent.function)], True
             self.driver = OwnAgent(agent, self.code[0])
             return
-        toolbox = Toolbox(agent, given.tools, given.environment)
-        self.code = [*toolbox.tools.values(), *(kind.make for kind in toolbox.kinds.values())]
-        self.scores = any(kind.hooks & {"step", "get_reward"} for kind in toolbox.kinds.values())
-        self.driver = ToolAgent(agent, template, toolbox, shows)
+        registry = ToolRegistry(agent, given.tools, given.environment)
+        self.code = [*registry.tools.values(), *(kind.make for kind in registry.kinds.values())]
+        self.scores = any(kind.hooks & {"step", "get_reward"} for kind in registry.kinds.values())
+        self.driver = ToolAgent(agent, template, registry, shows)
 
-    def play(self, prompt: Prompt, index: int, sampling: Sampling, purpose: str) -> Play:
+    def run_episode(self, prompt: Prompt, index: int, sampling: SamplingParams, purpose: str) -> EpisodeSteps:
         data, key = self.config.data, f"{self.config.seed} {purpose} {prompt.position} environment"
         seed = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest(), "big") >> 1
         columns = {
@@ -56,8 +58,8 @@ class Agent:
             **{name: x for name, x in columns.items() if x not in (None, "")},
             **prompt.extra,
         }
-        return self.driver.play(
-            Scene(self.template, self.config.agent, sampling, self.context, prompt), index, row
+        return self.driver.run_episode(
+            Trajectory(self.template, self.config.agent, sampling, self.context, prompt), index, row
         )
 
     def offer(self, group: Sequence[Sample]) -> None:

@@ -14,12 +14,12 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from shardline.agent import verl_tools
-from shardline.agent.calls import Call, Schema, parameters_of
+from shardline.compat import verl_tools
 from shardline.config.schema import AgentConfig
 from shardline.errors import UserError
 from shardline.plugins import load_function
-from shardline.text import brief
+from shardline.rendering.tool_calls import Schema, ToolCall, parameters_of
+from shardline.text import short_repr
 
 HOOKS = ("step", "close")  # unless their docstrings make them tools
 JSON_TYPES = {
@@ -59,17 +59,17 @@ def schema_of(function: Callable[..., Any]) -> Schema:
         ) from None
 
 
-def misuse(call: Call, schemas: list[Schema]) -> str:
+def misuse(call: ToolCall, schemas: list[Schema]) -> str:
     """What is wrong with a call, in words for the model."""
     names, parameters = [schema["function"]["name"] for schema in schemas], parameters_of(call.name, schemas)
     if call.error or call.name not in names:
-        return call.error or f"There is no tool {brief(call.name)}. The tools are: {', '.join(names)}."
+        return call.error or f"There is no tool {short_repr(call.name)}. The tools are: {', '.join(names)}."
     known = parameters.get("properties", {})
     if missing := [key for key in parameters.get("required", ()) if key not in call.arguments]:
         return f"{call.name} needs the argument {missing[0]}."
     for key, value in call.arguments.items():
         if key not in known and not parameters.get("additionalProperties"):
-            return f"{call.name} has no argument {brief(key)}. It has: {', '.join(known) or 'none'}."
+            return f"{call.name} has no argument {short_repr(key)}. It has: {', '.join(known) or 'none'}."
         kind = JSON_TYPES.get(str(known.get(key, {}).get("type")), object)
         if value is not None and not isinstance(value, kind):  # type: ignore[arg-type]
             return f"The argument {key} of {call.name} must be of type {known[key]['type']}."
@@ -82,7 +82,7 @@ def by_keyword(function: Callable[..., Any], known: Mapping[str, Any], *first: A
     return function(*first, **{key: value for key, value in known.items() if takes_all or key in named})
 
 
-class Kind:
+class EnvironmentSpec:
     """A class of environment, or a function that makes one."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
@@ -100,7 +100,7 @@ class Kind:
         self.tools = {schema["function"]["name"] for schema in self.schemas}
 
 
-class Toolbox:
+class ToolRegistry:
     """Calling it, in a worker, carries out one order of an episode. The result is plain data."""
 
     def __init__(self, config: AgentConfig, tools: Sequence[Any], environment: Any) -> None:
@@ -117,12 +117,12 @@ class Toolbox:
         given = environment or config.environment or {}
         makers = given if isinstance(given, Mapping) else {None: given}
         self.kinds = {
-            source: Kind(load_function(make) if isinstance(make, str) else make)
+            source: EnvironmentSpec(load_function(make) if isinstance(make, str) else make)
             for source, make in makers.items()
         }
         self.environment: Any = None  # of the episode that this worker serves
 
-    def kind_for(self, source: str) -> Kind | None:
+    def kind_for(self, source: str) -> EnvironmentSpec | None:
         return self.kinds.get(None) or self.kinds.get(source)
 
     def __call__(self, order: tuple[Any, ...]) -> Any:
@@ -159,7 +159,7 @@ class Toolbox:
     def _step(self, response: str) -> tuple[str, float, bool]:
         result = self._finished(self.environment.step(response))
         if not isinstance(result, tuple | list) or len(result) != 3:
-            raise ValueError(f"step returned {brief(result)}, not (observation, reward, done).")
+            raise ValueError(f"step returned {short_repr(result)}, not (observation, reward, done).")
         return _as_text(result[0]), as_reward(result[1] or 0, "step"), bool(result[2])
 
     def _score(self, scores: bool, shows: bool) -> tuple[float | None, Any]:
@@ -181,7 +181,7 @@ def as_reward(value: Any, source: str) -> float:
     with suppress(TypeError, ValueError):
         if not isinstance(value, str) and math.isfinite(number := float(value)):
             return number
-    raise ValueError(f"The reward from {source} is {brief(value)}, not a finite number.")
+    raise ValueError(f"The reward from {source} is {short_repr(value)}, not a finite number.")
 
 
 def _as_text(result: Any) -> str:

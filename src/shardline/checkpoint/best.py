@@ -8,8 +8,8 @@ from pathlib import Path
 
 from shardline.checkpoint.export import export_model
 from shardline.errors import StepFailed
-from shardline.job.agreement import leading
 from shardline.model.sharded import ShardedModel
+from shardline.runtime.agreement import run_on_rank0
 from shardline.text import did_you_mean
 
 NOTE = "best.json"
@@ -25,7 +25,7 @@ def keep_if_best(actor: ShardedModel, name: str, step: int, metrics: Mapping[str
             f"{did_you_mean(name, metrics)}"
         )
     folder = Path(actor.config.output.dir) / "best"
-    if metrics[name] > leading(lambda: _value_to_beat(folder, name)):
+    if metrics[name] > run_on_rank0(lambda: _value_to_beat(folder, name)):
         note = json.dumps({"step": step, "metric": name, "value": metrics[name]}, indent=2)
         export_model(actor, folder, {NOTE: note.encode()})
         log.info(f"Step {step} has the best {name} so far, and is kept in {folder}.")

@@ -14,8 +14,8 @@ from shardline.config.load import dotted
 from shardline.config.schema import Config
 from shardline.data.prompts import PromptSet
 from shardline.errors import UserError
-from shardline.job.agreement import differences
-from shardline.job.supervisor import AFTER_HALT, Halted
+from shardline.runtime.agreement import differences
+from shardline.runtime.supervisor import AFTER_HALT, Halted
 
 WORDING = ("data.format", "data.system", "data.template")  # the fingerprint covers only the rows
 LIMITS = {"kl.halt", "train.max_bad_updates"}  # changing only these accepts a halted run as it is

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AutoModelForTokenClassification
 
-from shardline import internals
-from shardline.model.adapter_files import SETTINGS
+from shardline.compat import private_api
+from shardline.model.lora.peft_format import SETTINGS
 from shardline.model.sharded import ShardedModel
 from shardline.text import open_text
 from shardline.weights.loading import model_folder
@@ -54,10 +54,10 @@ def describe(model: ShardedModel) -> dict[str, bytes]:
         with open_text(Path(run.data.template)) as template:
             files["chat_template.jinja"] = template.read().encode()
     changes: dict[str, Any] = {"dtype": str(model.dtype).removeprefix("torch."), "quantization_config": None}
-    if model.body.head_apart:
+    if model.base.head_apart:
         changes["tie_word_embeddings"] = False
     if values:
-        kind = internals.model_class(AutoModelForTokenClassification, model.body.hf_config)
+        kind = private_api.model_class(AutoModelForTokenClassification, model.base.hf_config)
         labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": None}
         changes |= {"architectures": [kind.__name__] if kind else None, "classifier_dropout": 0.0, **labels}
     if model.adapter:

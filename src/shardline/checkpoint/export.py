@@ -16,11 +16,11 @@ from shardline.checkpoint.description import describe, edited
 from shardline.checkpoint.folder import model_fingerprint
 from shardline.checkpoint.writer import ModelWriter, NewFolder
 from shardline.errors import UserError
-from shardline.job.agreement import leading
-from shardline.model.adapter_files import DOWN, SETTINGS, UP, WEIGHTS, AdapterPlan, adaptable
+from shardline.model.lora.peft_format import DOWN, SETTINGS, UP, WEIGHTS, AdapterPlan, adaptable
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.shards import held_shards, shard_of
-from shardline.weights.building import Parts, empty_model, model_config, stored_tensors
+from shardline.runtime.agreement import run_on_rank0
+from shardline.weights.building import ModelParts, empty_model, model_config, stored_tensors
 from shardline.weights.formats import Format
 from shardline.weights.loading import StoredModel
 from shardline.weights.reshard import whole_tensors
@@ -34,19 +34,19 @@ def export_model(model: ShardedModel, out: Path, notes: Mapping[str, bytes] = {}
     mesh.heartbeat.enter("export")
     source = StoredModel(model.path)
     form = Format(source.empty(torch.float32, None).model)
-    held = set().union(*mesh.gather({shard.name for shard in shards}))
+    held = set().union(*mesh.all_gather_object({shard.name for shard in shards}))
     export = ModelWriter(out, model.dtype, form, source.untrained(held))
     shards = [piece for shard in shards for piece in export.pieces(shard)]
-    sizes = mesh.gather({shard.name: math.prod(shard.shape) for shard in shards})
+    sizes = mesh.all_gather_object({shard.name: math.prod(shard.shape) for shard in shards})
     export.plan({name: size for part in sizes for name, size in part.items()})
-    leading(lambda: export.attempt(export.begin, {**describe(model), **notes}))
+    run_on_rank0(lambda: export.attempt(export.begin, {**describe(model), **notes}))
     for file, names in export.files.items():
         mesh.heartbeat.enter("export")
         wanted = [shard for shard in shards if shard.name in names]
         tensors = dict(whole_tensors(wanted, mesh, BUCKET_BYTES, only_rank=0))
-        leading(partial(export.attempt, export.add, file, tensors))
+        run_on_rank0(partial(export.attempt, export.add, file, tensors))
         tensors.clear()
-    leading(lambda: export.attempt(export.finish))
+    run_on_rank0(lambda: export.attempt(export.finish))
 
 
 def export_adapter(model: ShardedModel, out: Path) -> None:
@@ -54,7 +54,7 @@ def export_adapter(model: ShardedModel, out: Path) -> None:
     assert model.adapter
     plan, shards = model.adapter.plan, held_shards(model.adapter.tensors().items())
     tensors = dict(whole_tensors(shards, model.mesh, BUCKET_BYTES, only_rank=0))
-    leading(lambda: _write_adapter(plan, plan.settings(model.path), tensors, out))
+    run_on_rank0(lambda: _write_adapter(plan, plan.settings(model.path), tensors, out))
 
 
 def _write_adapter(plan: AdapterPlan, settings: bytes, tensors: Mapping[str, Tensor], out: Path) -> None:
@@ -84,7 +84,7 @@ def export_checkpoint(
     saved = {key.removeprefix(prefix): kind for key, kind in reader.tensors.items() if key.startswith(prefix)}
     config = model_config(str(folder))
     model = empty_model(config, torch.float32, None)
-    everything, parts = stored_tensors(model), Parts(model)
+    everything, parts = stored_tensors(model), ModelParts(model)
 
     def read(name: str) -> Tensor:
         tensor = torch.empty(saved[name].size, dtype=saved[name].properties.dtype)

@@ -21,9 +21,9 @@ from shardline.config.models import ModelSpec, model_specs
 from shardline.config.schema import Config
 from shardline.data.prompts import PromptSet
 from shardline.errors import UserError
-from shardline.job.agreement import confirm_same, leading, together
-from shardline.model.adapter_files import WEIGHTS, adapter_folder
+from shardline.model.lora.peft_format import WEIGHTS, adapter_folder
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.agreement import confirm_same, run_on_all_ranks, run_on_rank0
 from shardline.weights.building import model_config
 from shardline.weights.loading import model_folder
 
@@ -42,8 +42,8 @@ class RunFolder:
         self._earlier_owner: str | None = None
         confirm_same("data", {"fingerprint of data.train": prompts.fingerprint})
         try:
-            owner, self.models, self.candidates = leading(self._claim)
-            together(lambda: None if mesh.leads else self._confirm_shared(owner, mesh.rank))
+            owner, self.models, self.candidates = run_on_rank0(self._claim)
+            run_on_all_ranks(lambda: None if mesh.is_rank0 else self._confirm_shared(owner, mesh.rank))
         except BaseException:
             self.close()
             raise

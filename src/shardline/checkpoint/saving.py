@@ -19,10 +19,10 @@ from shardline.checkpoint.folder import RunFolder
 from shardline.checkpoint.writer import write_files
 from shardline.config.load import dotted
 from shardline.errors import UserError
-from shardline.job.agreement import leading, together
-from shardline.job.supervisor import COLLECTIVE_TIMEOUT
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
+from shardline.runtime.supervisor import COLLECTIVE_TIMEOUT
 
 log = logging.getLogger("shardline")
 
@@ -38,7 +38,7 @@ class Checkpoints:
         self.latest = 0  # the step last loaded or saved
         self._thread: threading.Thread | None = None
         # Config and tokenizer go into each checkpoint, so that it can be exported anywhere.
-        self._descriptions = {role: describe(model) for role, model in self.models.items() if mesh.leads}
+        self._descriptions = {role: describe(model) for role, model in self.models.items() if mesh.is_rank0}
         # The writer's collectives must not mix with the step's.
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
@@ -64,14 +64,14 @@ class Checkpoints:
             )
         for message in damaged.values():
             log.warning("%s It is passed over and renamed to end in .damaged.", message)
-        leading(lambda: self.folder.set_aside_after(done, damaged))
+        run_on_rank0(lambda: self.folder.set_aside_after(done, damaged))
         if done:
             log.info("Resuming after step %d.", done)
         return done
 
     def _verify(self, path: Path) -> dict[str, Any]:
-        state = leading(lambda: archive.read_state(path))
-        together(lambda: archive.verify(path, self.mesh.rank, self.mesh.size))
+        state = run_on_rank0(lambda: archive.read_state(path))
+        run_on_all_ranks(lambda: archive.verify(path, self.mesh.rank, self.mesh.size))
         return state
 
     def _load(self, path: Path, state: dict[str, Any]) -> None:
@@ -83,7 +83,7 @@ class Checkpoints:
             tensors = model.state()
             wanted = {f"{role}/{name}": tensor for name, tensor in tensors.items()}
             reader.load({name: tensor for name, tensor in wanted.items() if name in reader.tensors})
-            parts = model.body.parts
+            parts = model.base.parts
             for name in wanted.keys() - reader.tensors.keys():  # format 1 tied a head that was stored apart
                 reader.load({name.replace(parts.head_name, parts.embedding_name): wanted[name]})
             model.restore(tensors)
@@ -127,11 +127,11 @@ class Checkpoints:
                     raise (cause if isinstance(cause, OSError | UserError) else error) from None
             tensors.clear()
             own = list(partial.glob(f"__{self.mesh.rank}_*"))
-            sums = together(lambda: {file.name: archive.digest(file) for file in own}, self._group)
-            leading(lambda: self._commit(partial, final, state, sums), self._group)
+            sums = run_on_all_ranks(lambda: {file.name: archive.digest(file) for file in own}, self._group)
+            run_on_rank0(lambda: self._commit(partial, final, state, sums), self._group)
         except BaseException as error:
             if isinstance(error, UserError):
-                if self.mesh.leads:
+                if self.mesh.is_rank0:
                     shutil.rmtree(partial, ignore_errors=True)
                 error = UserError(
                     f"Step {state['step']} was not saved. {error} Earlier checkpoints are untouched: "

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardline.checkpoint import archive
 from shardline.errors import StepFailed
-from shardline.model.adapter_files import SETTINGS
+from shardline.model.lora.peft_format import SETTINGS
 from shardline.parallel.shards import Shard
 from shardline.weights.formats import Format
 

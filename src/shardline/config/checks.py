@@ -12,7 +12,7 @@ from shardline.config.fields import FIELDS
 from shardline.config.schema import Config, ParallelConfig
 from shardline.config.syntax import COMMAND_LINE
 from shardline.errors import UserError
-from shardline.text import did_you_mean, note
+from shardline.text import did_you_mean, warn_rank0
 
 BY_GROUP = ("grpo", "rloo", "gdpo", "gpg", "reinforce_plus_plus_baseline")
 WIDEST_MASK = 4096  # SGLang's limit
@@ -79,7 +79,7 @@ def check_combinations(config: Config, origins: Mapping[str, str]) -> None:
             for key in keys.split():
                 if attrgetter(key)(config) == FIELDS[key].default:
                     continue
-                report = problems.append if refuse and origins.get(key) == COMMAND_LINE else note
+                report = problems.append if refuse and origins.get(key) == COMMAND_LINE else warn_rank0
                 report(f"{key} has no effect, because {reason}.")
     for number, problem in enumerate(problems):
         named = dict.fromkeys(re.findall(r"\w+\.[\w.]*\w", problem))
@@ -108,7 +108,7 @@ def check_run(config: Config, ranks: int, has_reward: bool = False, training: bo
         problems.append("output.best names a validation metric, so it needs data.validation.")
     _refuse(problems)
     if (validation := config.rollout.validation).samples_per_prompt > 1 and validation.temperature == 0:
-        note(
+        warn_rank0(
             f"Validation is greedy, so its {validation.samples_per_prompt} responses to a prompt are all the "
             "same, and pass@k is pass@1. Set rollout.validation.temperature."
         )

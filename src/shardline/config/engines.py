@@ -8,7 +8,7 @@ from pathlib import Path
 from shardline.config.fields import FIELDS
 from shardline.config.schema import Config
 from shardline.config.syntax import read_file
-from shardline.text import note
+from shardline.text import warn_rank0
 
 NAMES = {"sglang": "SGLang", "vllm": "vLLM"}  # in the order in which rollout.engine=auto tries them
 VERSIONS = {"sglang": "1.0.1", "vllm": "0.35.0"}  # we rely on their internals
@@ -46,7 +46,7 @@ def on_vllm_or_sglang(config: Config) -> Config:
         why = "the run has used it so far (to change that, add rollout.engine=vllm)"
     if not why:
         return config
-    note(f"vLLM was asked for; the rollout runs on SGLang, because {why}.")
+    warn_rank0(f"vLLM was asked for; the rollout runs on SGLang, because {why}.")
     return replace(config, rollout=replace(rollout, engine="sglang", vllm={}))
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import yaml
 
+from shardline.compat.verl_config.table import MAPPED
+from shardline.compat.verl_config.translate import translate
 from shardline.config.checks import check_combinations
 from shardline.config.engines import on_vllm_or_sglang
 from shardline.config.fields import FIELDS, MAPPINGS, SECTIONS, is_native
 from shardline.config.schema import Config
 from shardline.config.syntax import REAL, Bare, Setting, flatten, guess, read_file, read_override, unfold
-from shardline.config.verl import translate
-from shardline.config.verl_table import MAPPED
 from shardline.errors import UserError
-from shardline.text import brief, did_you_mean
+from shardline.text import did_you_mean, short_repr
 
 Source = str | os.PathLike[str]
 
@@ -134,7 +134,9 @@ def _assign(values: dict[str, Any], setting: Setting) -> str:
             values[key] = FIELDS[key].convert(value)
         except ValueError:
             quote = " Put it in quotes." if FIELDS[key].kind is str and isinstance(value, list | dict) else ""
-            raise UserError(f"{key} must be {FIELDS[key].describe()}, not {brief(value)}.{quote}") from None
+            raise UserError(
+                f"{key} must be {FIELDS[key].describe()}, not {short_repr(value)}.{quote}"
+            ) from None
         if key == "train.steps":  # the later of the two ways to give the run's length wins
             values.pop("train.data_passes", None)
     elif is_native(key):  # one entry of a mapping
@@ -149,7 +151,7 @@ def _assign(values: dict[str, Any], setting: Setting) -> str:
     elif key not in SECTIONS:
         raise UserError(f"unknown key {key}.{_suggest(key)}")
     elif guess(value) is not None:
-        raise UserError(f"{key} is a section, so it cannot be {brief(value)}. {_keys_of(key)}")
+        raise UserError(f"{key} is a section, so it cannot be {short_repr(value)}. {_keys_of(key)}")
     return key
 
 

@@ -14,7 +14,7 @@ class ModelSpec:
     head: Literal["tokens", "values", "classes"] = "tokens"
     optimizer: OptimizerConfig | None = None  # None: frozen
     adapter: LoraConfig | None = None  # with one, the weights are frozen
-    base: Role | None = None  # whose frozen weights it shares
+    shares_base_with: Role | None = None  # whose frozen weights it shares
 
     @property
     def trains_weights(self) -> bool:
@@ -29,7 +29,11 @@ def model_specs(config: Config, training: bool = True) -> dict[Role, ModelSpec]:
     def other(role: Role, key: str, given: str | None, frozen: bool, **rest: Any) -> ModelSpec:
         shares = frozen and actor.lora.enabled and given in (None, path)
         return ModelSpec(
-            role, given or path, key if given else "model.path", base="actor" if shares else None, **rest
+            role,
+            given or path,
+            key if given else "model.path",
+            shares_base_with="actor" if shares else None,
+            **rest,
         )
 
     if not training:

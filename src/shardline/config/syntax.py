@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardline.errors import UserError
-from shardline.text import brief, open_text
+from shardline.text import open_text, short_repr
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 32
 COMMAND_LINE = "Command line"
@@ -67,7 +67,9 @@ def read_override(argument: str) -> Setting:
     if not equals and argument.endswith((".yaml", ".yml")):
         raise UserError(f"To read a config file, write --config {argument}.")
     if not equals or not key:
-        raise UserError(f"Cannot read {brief(argument)}: write key.path=value, with no spaces around the =.")
+        raise UserError(
+            f"Cannot read {short_repr(argument)}: write key.path=value, with no spaces around the =."
+        )
     return Setting(key, Bare(value), COMMAND_LINE)
 
 
@@ -93,7 +95,7 @@ def read_file(path: Path, whole: Container[str]) -> list[Setting]:
     document = _Document(text, str(path))
     tree = document.tree() or {}
     if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold `key: value` lines, but holds {brief(tree)}.")
+        raise UserError(f"{path} must hold `key: value` lines, but holds {short_repr(tree)}.")
     settings: dict[str, Setting] = {}
     for key, value in flatten(tree, whole):
         if key in settings and settings[key].value != value:
@@ -197,5 +199,5 @@ class _Document:
             for inner, item in value.items():
                 self._add(tree[name], inner, item, f"{key}.{inner}", self.lines.get(f"{key}.{inner}", line))
         elif tree.setdefault(name, value) != value:
-            both = f"{brief(tree[name])} and {brief(value)}"
+            both = f"{short_repr(tree[name])} and {short_repr(value)}"
             raise UserError(f"{self.name}, line {line}: {key} is given twice, as {both}. Keep one.")

@@ -8,37 +8,37 @@ from itertools import product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from shardline.data.batch import Branch
+from shardline.data.batch import TokenSequence
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     """What a pack makes a model compute."""
 
     tokens: int = 0
     pairs: int = 0  # of a query and a key that it sees
     predictions: int = 0
 
-    def plus(self, other: "Load") -> "Load":
-        return Load(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+    def plus(self, other: "Workload") -> "Workload":
+        return Workload(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
 
 class MicroBatch(NamedTuple):
     members: list[int]
-    load: Load  # at most: a prefix that prompts share counts for each
+    load: Workload  # at most: a prefix that prompts share counts for each
     cost: float
 
 
-Cost = Callable[[Load], float]
+Cost = Callable[[Workload], float]
 BY_TOKENS: Cost = attrgetter("tokens")
 
 
-def segment_load(queries: int, keys: int, predictions: int = 0) -> Load:
+def segment_load(queries: int, keys: int, predictions: int = 0) -> Workload:
     """Of tokens that are the last of the `keys` that they see."""
-    return Load(queries, queries * keys - queries * (queries - 1) // 2, predictions)
+    return Workload(queries, queries * keys - queries * (queries - 1) // 2, predictions)
 
 
 def micro_batches(
-    branches: Sequence[Branch], ranks: int, budget: int, least: int = 1, cost: Cost = BY_TOKENS
+    branches: Sequence[TokenSequence], ranks: int, budget: int, least: int = 1, cost: Cost = BY_TOKENS
 ) -> list[list[MicroBatch]]:
     """For each round, one micro-batch per rank. `cost` must add up over a load's parts.
 
@@ -70,13 +70,15 @@ def micro_batches(
     return [best[start : start + ranks] for start in range(0, len(best), ranks)]
 
 
-def _split(branches: Sequence[Branch], group: list[int], limit: float, cost: Cost) -> Iterable[MicroBatch]:
+def _split(
+    branches: Sequence[TokenSequence], group: list[int], limit: float, cost: Cost
+) -> Iterable[MicroBatch]:
     """Branches that share one copy of their prompt."""
     prompt = len(branches[group[0]].prompt)
     load = alone = segment_load(prompt, prompt)
     members: list[int] = []
     for index in group:
-        computed = len(branches[index].tail)
+        computed = len(branches[index].continuation)
         if members and load.tokens + computed > limit:
             yield MicroBatch(members, load, cost(load))
             load, members = alone, []
@@ -90,7 +92,7 @@ def _spread(
 ) -> list[MicroBatch]:
     """Largest first, each into the emptiest of `count` bins. The bins, dearest first, if all fit."""
     heap = [(0.0, place) for place in range(count)]
-    bins = [MicroBatch([], Load(), 0.0) for _ in heap]
+    bins = [MicroBatch([], Workload(), 0.0) for _ in heap]
     for piece in sorted(pieces, key=size, reverse=True):
         filled, place = heap[0]
         heapq.heapreplace(heap, (filled + size(piece), place))
@@ -102,7 +104,9 @@ def _spread(
     return sorted(bins, key=attrgetter("cost"), reverse=True)
 
 
-def one_at_a_time(branches: Sequence[Branch], ranks: int, cost: Cost = BY_TOKENS) -> list[list[MicroBatch]]:
+def one_at_a_time(
+    branches: Sequence[TokenSequence], ranks: int, cost: Cost = BY_TOKENS
+) -> list[list[MicroBatch]]:
     """Rounds in which each rank has one branch, or none. Those of a round are of similar length."""
     singles = [
         single
@@ -111,5 +115,5 @@ def one_at_a_time(branches: Sequence[Branch], ranks: int, cost: Cost = BY_TOKENS
         for single in _split(branches, [index], 0, cost)
     ]
     singles.sort(key=attrgetter("cost"), reverse=True)
-    singles += [MicroBatch([], Load(), 0.0)] * (-len(singles) % ranks if singles else ranks)
+    singles += [MicroBatch([], Workload(), 0.0)] * (-len(singles) % ranks if singles else ranks)
     return [singles[start : start + ranks] for start in range(0, len(singles), ranks)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 TokenIds = NDArray[np.int32]
-Rows = NDArray[np.integer]  # one for each token
+TokenRows = NDArray[np.integer]  # one for each token
+# "stop": a stop token or string. "length": a token limit. "abort": cancelled, so it can still be continued.
+FinishReason = Literal["stop", "length", "abort"]
 NO_TOKENS: TokenIds = np.zeros(0, np.int32)
 CHUNK_TOKENS = 1 << 17
 
@@ -50,55 +52,64 @@ class Fork(NamedTuple):
     """Where a chat template has rewritten a conversation's history."""
 
     start: int  # among the ids after the prompt: the first that has another context. It is never trained
-    kept: int  # that context is so many of the first tokens of the last one, prompt included
+    prefix_length: int  # that context is so many of the first tokens of the last one, prompt included
 
 
-class Routes(NamedTuple):
-    """The experts that an engine chose, in a row for each token (see model/replay.py)."""
+class RoutedExperts(NamedTuple):
+    """The experts that an engine chose, in a row for each token (see model/routing_replay.py)."""
 
-    prompt: Rows  # one array for a whole group
-    rest: Rows
+    prompt: TokenRows  # one array for a whole group
+    rest: TokenRows
 
 
-class Branch(NamedTuple):
+class TokenSequence(NamedTuple):
     """One sequence as a model computes it. Each token that is read predicts the next."""
 
     prompt: TokenIds  # a pack holds it once, however many branches share it
-    tail: TokenIds = NO_TOKENS
-    read: NDArray[np.bool_] | None = None  # of the prompt's last token and the tail; None: all
+    continuation: TokenIds = NO_TOKENS
+    loss_mask: NDArray[np.bool_] | None = None  # of the prompt's last token and the tail; None: all
     targets: TokenIds | None = None  # whose log-probs are wanted, one per prediction
     forks: tuple[Fork, ...] = ()  # within the tail
-    kept: Rows | None = None  # for each prediction, the ids that it may choose from
-    routes: Routes | None = None
+    sampling_mask: TokenRows | None = None  # for each prediction, the ids that it may choose from
+    routed_experts: RoutedExperts | None = None
 
     @property
     def predictions(self) -> int:
-        return len(self.tail) + 1 if self.read is None else int(np.count_nonzero(self.read))
+        return len(self.continuation) + 1 if self.loss_mask is None else int(np.count_nonzero(self.loss_mask))
 
     def segments(self) -> list[tuple[int, slice]]:
         """The stretches of the tail between its forks, each with how many tokens it keeps of its context."""
-        forks = [Fork(0, len(self.prompt)), *self.forks, Fork(len(self.tail), 0)]
-        return [(fork.kept, slice(fork.start, following.start)) for fork, following in pairwise(forks)]
+        forks = [Fork(0, len(self.prompt)), *self.forks, Fork(len(self.continuation), 0)]
+        return [
+            (fork.prefix_length, slice(fork.start, following.start)) for fork, following in pairwise(forks)
+        ]
 
-    def unforked(self) -> list["Branch"]:
+    def unforked(self) -> list["TokenSequence"]:
         """Plain sequences that make the same predictions, in the same order."""
         if not self.forks:
             return [self]
-        assert self.read is not None and self.targets is not None
-        branches, context, done = list[Branch](), self.prompt, 0
-        routes = self.routes
+        assert self.loss_mask is not None and self.targets is not None
+        sequences, context, done = list[TokenSequence](), self.prompt, 0
+        routed_experts = self.routed_experts
         for kept, stretch in self.segments():
-            if routes and self.routes:
-                rows = np.concatenate([np.concatenate(routes)[:kept], self.routes.rest[stretch]])
-                routes = Routes(rows[:1], rows[1:])
-            context = np.concatenate([context[:kept], self.tail[stretch]])
-            flags = self.read[stretch.start + bool(branches) : stretch.stop + 1]
-            read, count = np.pad(flags, (len(context) - len(flags), 0)), int(np.count_nonzero(flags))
+            if routed_experts and self.routed_experts:
+                rows = np.concatenate(
+                    [np.concatenate(routed_experts)[:kept], self.routed_experts.rest[stretch]]
+                )
+                routed_experts = RoutedExperts(rows[:1], rows[1:])
+            context = np.concatenate([context[:kept], self.continuation[stretch]])
+            flags = self.loss_mask[stretch.start + bool(sequences) : stretch.stop + 1]
+            loss_mask, count = np.pad(flags, (len(context) - len(flags), 0)), int(np.count_nonzero(flags))
             own = slice(done, done + count)
-            targets, masks = self.targets[own], None if self.kept is None else self.kept[own]
-            branches.append(Branch(context[:1], context[1:], read, targets, (), masks, routes))
+            targets, masks = (
+                self.targets[own],
+                None if self.sampling_mask is None else self.sampling_mask[own],
+            )
+            sequences.append(
+                TokenSequence(context[:1], context[1:], loss_mask, targets, (), masks, routed_experts)
+            )
             done += count
-        return branches
+        return sequences
 
 
 @dataclass
@@ -116,7 +127,9 @@ class Episode:
     score: float | None = None  # for the whole episode
     tool_rewards: list[float] = field(default_factory=list)  # verl's tools give them, for a reward function
     environment: Any = None  # its attributes at the end
-    shown: TokenIds | None = None  # after a fork: the last turn's context and tokens, without the prompt
+    visible_ids: TokenIds | None = (
+        None  # after a fork: the last turn's context and tokens, without the prompt
+    )
 
     @property
     def reward(self) -> float | None:
@@ -130,41 +143,45 @@ class Sample:
     prompt: Prompt
     index: int  # among its prompt's samples
     ids: TokenIds  # all after the prompt, with the stop token if one was sampled
-    finished: bool = True  # false: cut off at the length limit
-    trained: NDArray[np.bool_] | None = None  # which of the ids the policy sampled; None: all
+    finish_reason: FinishReason = "stop"
+    loss_mask: NDArray[np.bool_] | None = None  # which of the ids the policy sampled; None: all
     forks: tuple[Fork, ...] = ()
     episode: Episode | None = None
-    stale: int = 0  # so many of its first trained tokens were sampled by older weights
-    kept: Rows | None = None  # for each trained token, the ids that top-k and top-p left
-    routes: Routes | None = None
+    off_policy_tokens: int = 0  # so many of its first trained tokens were sampled by older weights
+    sampling_mask: TokenRows | None = None  # for each trained token, the ids that top-k and top-p left
+    routed_experts: RoutedExperts | None = None
 
     def __str__(self) -> str:
         return f"row {self.prompt.row}, sample {self.index}"
 
     @property
-    def shown(self) -> TokenIds:
+    def visible_ids(self) -> TokenIds:
         """The ids whose text is its response."""
-        return self.ids if self.episode is None or self.episode.shown is None else self.episode.shown
+        return (
+            self.ids if self.episode is None or self.episode.visible_ids is None else self.episode.visible_ids
+        )
 
     def conversation(self, response: str) -> list[dict[str, Any]]:
         return self.episode.messages if self.episode else self.prompt.answered(response)
 
     @cached_property
-    def branch(self) -> Branch:
-        if self.trained is None and len(self.ids):
-            return Branch(self.prompt.ids, self.ids[:-1], None, self.ids, (), self.kept, self.routes)
-        if self.trained is None or not self.trained.any():
-            return Branch(self.prompt.ids, NO_TOKENS, np.zeros(1, bool), NO_TOKENS)
-        last = np.flatnonzero(self.trained)[-1]
+    def sequence(self) -> TokenSequence:
+        if self.loss_mask is None and len(self.ids):
+            return TokenSequence(
+                self.prompt.ids, self.ids[:-1], None, self.ids, (), self.sampling_mask, self.routed_experts
+            )
+        if self.loss_mask is None or not self.loss_mask.any():
+            return TokenSequence(self.prompt.ids, NO_TOKENS, np.zeros(1, bool), NO_TOKENS)
+        last = np.flatnonzero(self.loss_mask)[-1]
         forks = tuple(fork for fork in self.forks if fork.start < last)
-        return Branch(
+        return TokenSequence(
             self.prompt.ids,
             self.ids[:last],
-            self.trained[: last + 1],
-            self.ids[self.trained],
+            self.loss_mask[: last + 1],
+            self.ids[self.loss_mask],
             forks,
-            self.kept,
-            self.routes,
+            self.sampling_mask,
+            self.routed_experts,
         )
 
 
@@ -181,10 +198,12 @@ class Batch:
 
     samples: list[Sample]
     scores: Tensor | None = _column("sample")
-    parts: list[dict[str, Any]] | None = _column("sample")  # each reward's own score, before its weight
-    extras: list[dict[str, Any]] | None = _column("sample")  # a reward function's other results
+    reward_parts: list[dict[str, Any]] | None = _column(
+        "sample"
+    )  # each reward's own score, before its weight
+    reward_extras: list[dict[str, Any]] | None = _column("sample")  # a reward function's other results
     sampler_log_probs: Tensor | None = _column("token")
-    stale: Tensor | None = _column("token")  # with carry-over: whether older weights sampled it
+    off_policy_mask: Tensor | None = _column("token")  # with carry-over: whether older weights sampled it
     old_log_probs: Tensor | None = _column("token")
     ref_log_probs: Tensor | None = _column("token")
     teacher_log_probs: Tensor | None = _column("token")
@@ -199,11 +218,11 @@ class Batch:
 
     @cached_property
     def lengths(self) -> Tensor:
-        return torch.tensor([branch.predictions for branch in self.branches], dtype=torch.long)
+        return torch.tensor([sequence.predictions for sequence in self.sequences], dtype=torch.long)
 
     @property
-    def branches(self) -> list[Branch]:
-        return [sample.branch for sample in self.samples]
+    def sequences(self) -> list[TokenSequence]:
+        return [sample.sequence for sample in self.samples]
 
     @cached_property
     def groups(self) -> Tensor:

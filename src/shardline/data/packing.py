@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardline.data.batch import NO_TOKENS, Branch, Rows, TokenIds
+from shardline.data.batch import NO_TOKENS, TokenIds, TokenRows, TokenSequence
 
 SHORTEST_PREFIX = 8  # fewer shared tokens save less than their extra segment costs
 
@@ -62,7 +62,7 @@ class Pack:
     """
 
     def __init__(
-        self, branches: Sequence[Branch], device: torch.device, part: int = 0, parts: int = 1
+        self, branches: Sequence[TokenSequence], device: torch.device, part: int = 0, parts: int = 1
     ) -> None:
         row = _Row()
         prompts = row.add_prompts([branch.prompt for branch in branches])
@@ -70,12 +70,15 @@ class Pack:
         for index, branch in enumerate(branches):
             context, computed = prompts[index], [prompts[index][-1:]]
             for kept, stretch in branch.segments():
-                context = row.add(branch.tail[stretch], context[:kept])
+                context = row.add(branch.continuation[stretch], context[:kept])
                 computed.append(context[kept:])
             places = np.concatenate(computed)
-            if branch.routes:
-                routed += [(prompts[index], branch.routes.prompt), (places[1:], branch.routes.rest)]
-            sources.append(places if branch.read is None else places[branch.read])
+            if branch.routed_experts:
+                routed += [
+                    (prompts[index], branch.routed_experts.prompt),
+                    (places[1:], branch.routed_experts.rest),
+                ]
+            sources.append(places if branch.loss_mask is None else places[branch.loss_mask])
         for _ in range(-row.size % parts if row.size else parts):  # the row must split evenly, and be there
             row.add(np.zeros(1, np.int32), _NOWHERE)
 
@@ -83,20 +86,20 @@ class Pack:
             return torch.from_numpy(array).to(dtype).to(device, non_blocking=True)
 
         # Attention sees the whole row: segment i is `queries[i]` tokens that look at `keys[i]` tokens.
-        self.queries = [len(ids) for ids in row.ids]
-        self.keys = [len(seen) for seen in row.seen]
-        self.key_places = tensor(np.concatenate(row.seen)) if self.queries != self.keys else None
+        self.seqlens_q = [len(ids) for ids in row.ids]
+        self.seqlens_k = [len(seen) for seen in row.seen]
+        self.key_indices = tensor(np.concatenate(row.seen)) if self.seqlens_q != self.seqlens_k else None
         # The place of the token that each segment follows, or -1.
         self.parents = [
-            int(s[-q - 1]) if len(s) > q else -1 for s, q in zip(row.seen, self.queries, strict=True)
+            int(s[-q - 1]) if len(s) > q else -1 for s, q in zip(row.seen, self.seqlens_q, strict=True)
         ]
-        self.query_bounds = tensor(np.cumsum([0, *self.queries]), torch.int32)
-        self.key_bounds = tensor(np.cumsum([0, *self.keys]), torch.int32)
+        self.cu_seqlens_q = tensor(np.cumsum([0, *self.seqlens_q]), torch.int32)
+        self.cu_seqlens_k = tensor(np.cumsum([0, *self.seqlens_k]), torch.int32)
 
         # Everything else sees this rank's stretch of it.
         self.length = row.size // parts
         first, last = part * self.length, (part + 1) * self.length
-        positions = [np.arange(k - q, k) for q, k in zip(self.queries, self.keys, strict=True)]
+        positions = [np.arange(k - q, k) for q, k in zip(self.seqlens_q, self.seqlens_k, strict=True)]
         self.ids = tensor(np.concatenate(row.ids)[first:last])
         self.positions = tensor(np.concatenate(positions)[first:last])
 
@@ -105,16 +108,16 @@ class Pack:
         source = np.concatenate(sources)
         slots = np.flatnonzero((first <= source) & (source < last))
         self.predictions = len(source)
-        self.slots = tensor(slots)
-        self.sources = tensor(source[slots] - first)
+        self.prediction_slots = tensor(slots)
+        self.prediction_indices = tensor(source[slots] - first)
         targets = np.concatenate([NO_TOKENS, *(b.targets for b in branches if b.targets is not None)])
         self.targets = tensor(targets[slots] if len(targets) else targets)
-        masks = [branch.kept for branch in branches if branch.kept is not None]
-        self.kept = tensor(np.concatenate(masks)[slots]) if masks else None
-        self.routes = tensor(_routes(routed, row.size)[first:last], torch.int16) if routed else None
+        masks = [branch.sampling_mask for branch in branches if branch.sampling_mask is not None]
+        self.sampling_mask = tensor(np.concatenate(masks)[slots]) if masks else None
+        self.routed_experts = tensor(_routes(routed, row.size)[first:last], torch.int16) if routed else None
 
 
-def _routes(routed: list[tuple[Places, Rows]], size: int) -> Rows:
+def _routes(routed: list[tuple[Places, TokenRows]], size: int) -> TokenRows:
     table = np.zeros((size, routed[0][1].shape[1]), np.int16)
     for places, rows in routed:
         known = np.flatnonzero(rows[: len(places), 0])

@@ -19,11 +19,11 @@ from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import DataConfig
 from shardline.data.batch import Prompt
-from shardline.data.encoder import Encoder
 from shardline.data.records import Record, read_records
-from shardline.data.sources import Reading, tables
+from shardline.data.sources import ReadOptions, tables
 from shardline.errors import UserError
-from shardline.text import note
+from shardline.rendering.encoder import PromptEncoder
+from shardline.text import warn_rank0
 
 BLOCK = 16  # rows that are stored together
 
@@ -32,7 +32,7 @@ class Ranks(Protocol):
     rank: int
     size: int
 
-    def gather(self, item: Any) -> list[Any]: ...
+    def all_gather_object(self, item: Any) -> list[Any]: ...
 
 
 class RowFile(NamedTuple):
@@ -49,7 +49,7 @@ class RowFile(NamedTuple):
 
 
 class PromptSet:
-    def __init__(self, encoder: Encoder, rows: RowFile | None = None) -> None:
+    def __init__(self, encoder: PromptEncoder, rows: RowFile | None = None) -> None:
         self.encoder, self._file = encoder, rows
         self._rows = np.arange(rows.rows if rows else 0, dtype=np.int32)
         if rows:
@@ -119,7 +119,7 @@ class PromptSet:
             records = (self._read(row)[2] for row in mine[start : start + 256])
             texts = [encoder.render(encoder.complete(each[0]), encoder.tools(each[3])) for each in records]
             lengths.extend(map(len, encoder.encode(texts)))
-        measured = np.concatenate(mesh.gather(np.asarray(lengths)))
+        measured = np.concatenate(mesh.all_gather_object(np.asarray(lengths)))
         overlong = doubtful[measured > limit]
         if not len(overlong):
             return
@@ -129,7 +129,7 @@ class PromptSet:
         )
         if config.overlong == "error" or (config.overlong == "drop" and len(overlong) == total):
             raise UserError(f"{summary} Raise the limit, or choose another data.overlong.")
-        note(f"{summary} They are {'dropped' if config.overlong == 'drop' else 'cut'}.")
+        warn_rank0(f"{summary} They are {'dropped' if config.overlong == 'drop' else 'cut'}.")
         if config.overlong == "drop":
             self._rows = np.delete(self._rows, overlong)
 
@@ -139,11 +139,11 @@ def load_prompts(
     config: DataConfig,
     tokenizer: PreTrainedTokenizerBase,
     mesh: Ranks,
-    reading: Reading | None = None,
+    reading: ReadOptions | None = None,
 ) -> PromptSet:
     """Collective. A fault in the files is raised on every rank."""
-    reading = reading or Reading()
-    encoder = Encoder(config, tokenizer, reading.format_1)
+    reading = reading or ReadOptions()
+    encoder = PromptEncoder(config, tokenizer, reading.format_1)
     if not paths:
         return PromptSet(encoder)
     with tempfile.NamedTemporaryFile(prefix="shardline-prompts-") as file:
@@ -155,7 +155,7 @@ def load_prompts(
                 outcome = error
             except OSError as error:
                 outcome = UserError(f"Cannot write the prompts to {file.name}: {error}. Set TMPDIR.")
-        outcomes = mesh.gather(outcome)
+        outcomes = mesh.all_gather_object(outcome)
         for refusal in filter(lambda each: isinstance(each, UserError), outcomes):
             raise refusal
         stored = {rank: rows for rank, rows in enumerate(outcomes) if rows}
@@ -164,12 +164,14 @@ def load_prompts(
                 f"The nodes of ranks 0 and {differing[0]} see different data in {', '.join(paths)}."
             )
         prompts = PromptSet(encoder, stored[max(rank for rank in stored if rank <= mesh.rank)])
-        mesh.gather(None)  # once all have mapped the file its name can go, so that a kill leaves nothing
+        mesh.all_gather_object(
+            None
+        )  # once all have mapped the file its name can go, so that a kill leaves nothing
     prompts._settle_overlong(mesh)
     return prompts
 
 
-def _store(paths: Sequence[str], encoder: Encoder, reading: Reading, file: IO[bytes]) -> RowFile:
+def _store(paths: Sequence[str], encoder: PromptEncoder, reading: ReadOptions, file: IO[bytes]) -> RowFile:
     config, digest, offsets = encoder.config, hashlib.sha256(), array("q", [0])
     may_be_long, checksums, entries, columns = bytearray(), array("I"), [], set[str]()
 

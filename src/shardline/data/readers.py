@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 
 from shardline.config.schema import DataConfig
 from shardline.errors import UserError
-from shardline.text import brief, note, open_text
+from shardline.text import open_text, short_repr, warn_rank0
 
-Rows = Iterator[tuple[int, Any]]
+TokenRows = Iterator[tuple[int, Any]]
 
 MAX_ROW = 16 << 20  # characters
 MAX_DEPTH = 64
@@ -42,7 +42,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip(BLANK + "\xa0").casefold())
 
 
-def read_rows(path: Path, config: DataConfig, format_1: bool = False) -> Rows:
+def read_rows(path: Path, config: DataConfig, format_1: bool = False) -> TokenRows:
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind not in TEXT_READERS | COLUMNAR_READERS:
         raise UserError(f"Cannot read {path}: save it as jsonl, json, parquet, arrow, csv, tsv or txt.")
@@ -74,13 +74,13 @@ def _too_deep(path: Path, line: int) -> UserError:
     return UserError(f"{place(path, line)}: the row is nested more than {MAX_DEPTH} deep.")
 
 
-def _read_text(file: IO[str], path: Path, prompt_key: str) -> Rows:
+def _read_text(file: IO[str], path: Path, prompt_key: str) -> TokenRows:
     for number, line in enumerate(_lines(file, path), 1):
         if (prompt := line.strip(BLANK)) and not re.fullmatch(FENCE + r"\w*", prompt):
             yield number, prompt
 
 
-def _read_parquet(path: Path) -> Rows:
+def _read_parquet(path: Path) -> TokenRows:
     with pq.ParquetFile(path) as file:
         if any(column.path.count(".") > 2 * MAX_DEPTH for column in file.schema):
             raise _too_deep(path, 0)
@@ -89,14 +89,14 @@ def _read_parquet(path: Path) -> Rows:
         yield from enumerate(chain.from_iterable(batch.to_pylist(maps_as_pydicts=maps) for batch in batches))
 
 
-def _read_arrow(path: Path) -> Rows:
+def _read_arrow(path: Path) -> TokenRows:
     with pa.memory_map(str(path)) as file:
         random_access = file.read_at(6, 0) == b"ARROW1"  # the datasets library writes the other kind
         table = (pa.ipc.open_file if random_access else pa.ipc.open_stream)(file).read_all()
         yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in table.to_batches(256)))
 
 
-def _read_json_lines(file: IO[str], path: Path, prompt_key: str) -> Rows:
+def _read_json_lines(file: IO[str], path: Path, prompt_key: str) -> TokenRows:
     stripped = enumerate((line.strip(BLANK) for line in _lines(file, path)), 1)
     lines = ((number, text) for number, text in stripped if text and text[0] not in "/#`")
     head = list(islice(lines, 2))
@@ -107,11 +107,11 @@ def _read_json_lines(file: IO[str], path: Path, prompt_key: str) -> Rows:
     for number, text in chain(head, lines):
         row, end = _decode(text, 0, path, number)
         if text[end:].strip() not in ("", ","):
-            raise UserError(f"{place(path, number)}: {brief(text[end:])} follows the row's end.")
+            raise UserError(f"{place(path, number)}: {short_repr(text[end:])} follows the row's end.")
         yield number, row
 
 
-def _read_json(file: IO[str], path: Path, prompt_key: str) -> Rows:
+def _read_json(file: IO[str], path: Path, prompt_key: str) -> TokenRows:
     """An array of rows, an object that holds one, or rows one after another."""
     text = file.read()
     at = _skip(text, 0)
@@ -172,7 +172,7 @@ def _decode(text: str, at: int, path: Path, line: int) -> tuple[Any, int]:
         row, end = DECODER.raw_decode(text, at)
     except json.JSONDecodeError as error:
         line += text.count("\n", at, error.pos)
-        found = brief(text[error.pos : error.pos + 30]) if error.pos < len(text) else "its end"
+        found = short_repr(text[error.pos : error.pos + 30]) if error.pos < len(text) else "its end"
         raise UserError(
             f"{place(path, line)}: not JSON: {error.msg.removesuffix(' at')} at {found}."
         ) from None
@@ -194,7 +194,7 @@ def nests_deeper(item: Any, levels: int) -> bool:
     return not levels or any(nests_deeper(each, levels - 1) for each in inner)
 
 
-def _read_table(file: IO[str], path: Path, prompt_key: str, checks_end: bool) -> Rows:
+def _read_table(file: IO[str], path: Path, prompt_key: str, checks_end: bool) -> TokenRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     top, names, dialect = _find_header(list(islice(_lines(file, path), MAX_TITLE_LINES)), path, prompt_key)
 
@@ -214,7 +214,7 @@ def _read_table(file: IO[str], path: Path, prompt_key: str, checks_end: bool) ->
         try:
             sum(1 for _ in records())
         except UserError:  # such files are often written with no quoting at all
-            note(f"The quotes in {path} do not pair up, so they are all read as text.")
+            warn_rank0(f"The quotes in {path} do not pair up, so they are all read as text.")
             dialect["quoting"] = csv.QUOTE_NONE
     filled = (
         (line, cells)
@@ -230,7 +230,7 @@ def _read_table(file: IO[str], path: Path, prompt_key: str, checks_end: bool) ->
             )
         if checks_end and count and not following:
             if len(names) > 1 and TOTAL.fullmatch(next(filter(None, map(str.strip, cells)))):
-                note(f"{place(path, line)} looks like a row of totals, and is left out.")
+                warn_rank0(f"{place(path, line)} looks like a row of totals, and is left out.")
                 return
             if len(cells) < fewest:
                 raise UserError(
@@ -262,7 +262,7 @@ def _find_header(lines: list[str], path: Path, prompt_key: str) -> tuple[int, li
     if first is None:
         raise UserError(f"{path} holds no prompts.")
     raise UserError(
-        f"{path}: no header names a column {prompt_key!r}; the file begins with {brief(first)}. "
+        f"{path}: no header names a column {prompt_key!r}; the file begins with {short_repr(first)}. "
         "Set data.prompt_key to the prompts' column."
     )
 

@@ -12,7 +12,7 @@ from shardline.config.schema import DataConfig
 from shardline.data.readers import MAX_DEPTH, fold, nests_deeper
 from shardline.data.sources import Table
 from shardline.errors import UserError
-from shardline.text import brief
+from shardline.text import short_repr
 
 Content = str | list[dict[str, Any]]
 Record = tuple[Content, Any, str, dict[str, Any]]  # prompt, answer, source, extra
@@ -102,13 +102,15 @@ def _content(prompt: Any, row: dict[str, Any], key: str) -> Content:
     if isinstance(prompt, str) and WRITTEN_MESSAGES.match(prompt):
         prompt = _parse(prompt)
         if isinstance(prompt, str):
-            raise UserError(f"the prompt begins like a list of messages, but is not JSON: {brief(prompt)}.")
+            raise UserError(
+                f"the prompt begins like a list of messages, but is not JSON: {short_repr(prompt)}."
+            )
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         raise UserError("the prompt is empty.")
     if isinstance(prompt, str) or type(prompt) is int:
         return str(prompt)
     if not isinstance(prompt, list):
-        raise UserError(f"the prompt must be text or a list of messages, not {brief(prompt)}.")
+        raise UserError(f"the prompt must be text or a list of messages, not {short_repr(prompt)}.")
     return [_message(message) for message in prompt]
 
 
@@ -122,7 +124,7 @@ def _message(message: Any) -> dict[str, Any]:
         plain = {"role": role.strip().lower(), "content": content if isinstance(content, str | None) else ""}
         # Parquet gives every message every field, as null, which templates take for a value.
         return plain | {k: v for k, v in message.items() if v is not None and fold(str(k)) not in plain}
-    raise UserError(f"a message must have a role and text as its content, unlike {brief(message)}.")
+    raise UserError(f"a message must have a role and text as its content, unlike {short_repr(message)}.")
 
 
 def _extra(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def _extra(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
     if extra is ABSENT or not extra:
         return {}
     if not isinstance(extra, dict):
-        raise UserError(f"extra_info must be a mapping, not {brief(extra)}.")
+        raise UserError(f"extra_info must be a mapping, not {short_repr(extra)}.")
     return extra
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardline.config.schema import DataConfig
-from shardline.data.readers import Rows, label_of, read_rows
+from shardline.data.readers import TokenRows, label_of, read_rows
 from shardline.errors import UserError
 from shardline.text import did_you_mean
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What decides how rows are read, besides the config."""
 
     given: Mapping[str, Iterable[Any]] = field(default_factory=dict)  # a script's rows, by their entry's name
@@ -26,10 +26,10 @@ class Reading:
 class Table(NamedTuple):
     name: str
     label: str  # stands before a row's number in messages
-    rows: Rows
+    rows: TokenRows
 
 
-def tables(entry: str, config: DataConfig, reading: Reading) -> Iterator[Table]:
+def tables(entry: str, config: DataConfig, reading: ReadOptions) -> Iterator[Table]:
     """Those of one entry of data.train or data.validation."""
     if entry in reading.given or entry.startswith("hf://"):
         rows = reading.given[entry] if entry in reading.given else _from_hub(entry)

@@ -37,9 +37,9 @@ def with_chosen_engine(config: Config, mesh: Mesh, so_far: str | None = None) ->
         if not reasons.setdefault(engine, _obstacle(engine, config, mesh)):
             break
     why = ", and ".join(filter(None, reasons.values()))
-    if mesh.leads and so_far and engine != so_far:
+    if mesh.is_rank0 and so_far and engine != so_far:
         log.warning(f"The run goes on with the {engine} engine, which draws other samples: {why}.")
-    elif mesh.leads and engine == "torch" and why and mesh.device.type == "cuda":
+    elif mesh.is_rank0 and engine == "torch" and why and mesh.device.type == "cuda":
         log.warning(f"The slower torch engine samples: {why}.")
     return replace(config, rollout=replace(config.rollout, engine=engine))
 
@@ -77,7 +77,7 @@ def prepare_environment(rollout: RolloutConfig) -> None:
 def start_engine(
     config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
 ) -> Engine:
-    """Collective. The engine has no weights until its first `refresh`."""
+    """Collective. The engine has no weights until its first `update_weights`."""
     config = with_chosen_engine(config, mesh)
     engine = config.rollout.engine
     if why := _obstacle(engine, config, mesh):

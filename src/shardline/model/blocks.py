@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardline.heartbeat import Heartbeat
-from shardline.model.fusion import Fusion
-from shardline.model.replay import Replay
+from shardline.model.kernels.fusion import Fusion
+from shardline.model.routing_replay import RoutingReplay
 from shardline.parallel.expert import expert_modules
+from shardline.runtime.heartbeat import Heartbeat
 
 
 class BlockRunner:
@@ -24,7 +24,7 @@ class BlockRunner:
         fusion: Fusion,
         heartbeat: Heartbeat,
         sparse: bool,
-        replay: Replay | None,
+        replay: RoutingReplay | None,
     ) -> None:
         """`sparse`: a pass may skip weights, yet FSDP2 needs every rank to have the same gradients."""
         self.sparse, self.replay = sparse, replay

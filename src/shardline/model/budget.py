@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.config.checks import SIZES
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
-from shardline.device import capacity, empty_cache
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.device import capacity, empty_cache
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class TokenBudget:
 
     def _resume(self) -> None:
         """Takes the thriftiest settings that any rank finds on record."""
-        found = self.mesh.gather((uuid.uuid4().hex, *self._recorded()))
+        found = self.mesh.all_gather_object((uuid.uuid4().hex, *self._recorded()))
         self.ballot = f"out-of-memory/{found[0][0]}"
         for key, planned in self.tokens.items():
             self.tokens[key] = min(recorded.get(key, planned) for _, recorded, _ in found)
@@ -135,7 +135,7 @@ class TokenBudget:
             return True
         if self.parallel.pipeline > 1:  # sends and receives are not counted, and some are always under way
             return False
-        store = internals.default_store()
+        store = private_api.default_store()
         keys = [f"{ballot}/{rank}" for rank in range(self.mesh.size)]
         store.set(keys[self.mesh.rank], json.dumps(_collectives_started(self.mesh)))
         verdict, deadline = "restart", time.monotonic() + VOTE_SECONDS
@@ -173,12 +173,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def _collectives_started(mesh: Mesh) -> list[tuple[str, int | None]]:
     """For each group that a pass may use, a name that its members share and its count of collectives."""
-    layouts = mesh.work, mesh.weights, mesh.experts
+    layouts = mesh.compute, mesh.weights, mesh.experts
     groups: list[Any] = [
         dist.group.WORLD,
         *(group for layout in layouts for group in layout.get_all_groups()),
     ]
     return [
-        (f"{index} {dist.get_process_group_ranks(group)}", internals.collectives_started(group))
+        (f"{index} {dist.get_process_group_ranks(group)}", private_api.collectives_started(group))
         for index, group in enumerate(groups)
     ]

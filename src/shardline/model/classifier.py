@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardline.data.batch import Branch
-from shardline.model.checks import label_index
+from shardline.data.batch import TokenSequence
 from shardline.model.network import Network
+from shardline.model.probe.checks import label_index
 from shardline.model.sharded import ShardedModel
 
 
@@ -18,7 +18,7 @@ class Classifier(ShardedModel):
 
     @property
     def hf_config(self) -> Any:
-        return self.body.hf_config
+        return self.base.hf_config
 
     @torch.no_grad()
     def score(self, texts: list[list[int]]) -> Tensor:
@@ -37,7 +37,7 @@ class Classifier(ShardedModel):
             real = np.flatnonzero(
                 ids != self.hf_config.get_text_config().pad_token_id
             )  # transformers reads the last of these
-            branches.append(Branch(ids[: real.max(initial=0) + 1]))
+            branches.append(TokenSequence(ids[: real.max(initial=0) + 1]))
         return torch.stack(self._pass(branches, None, False, self.hf_config.num_labels), 1)
 
     def _padded(self, texts: list[list[int]]) -> Tensor:

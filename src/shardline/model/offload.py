@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.config.models import stays_on_device
-from shardline.device import empty_cache, synchronize
 from shardline.model.sharded import ShardedModel
+from shardline.runtime.device import empty_cache, synchronize
 
 HOST = torch.device("cpu")
 
@@ -23,8 +23,8 @@ class Offloader:
     """
 
     def __init__(self, models: Iterable[ShardedModel], enabled: bool) -> None:
-        owners = [model for model in models if not model.spec.base]
-        self.owners = {model.body: model for model in owners}
+        owners = [model for model in models if not model.spec.shares_base_with]
+        self.owners = {model.base: model for model in owners}
         movable = (
             each for each in owners if enabled and not stays_on_device(each.spec, each.config, each.mesh.size)
         )
@@ -41,7 +41,7 @@ class Offloader:
 
         With `stay`, its parameters remain until another model comes, which saves a round trip if none does.
         """
-        model = self.owners.get(model.body, model)
+        model = self.owners.get(model.base, model)
         self._vacate(keep=model)
         if model not in self.models:
             yield
@@ -74,7 +74,7 @@ class Offloader:
 
     def _move_module(self, model: ShardedModel, way: str) -> None:
         with self._timed(model, way):
-            internals.replace_tensors(
+            private_api.replace_tensors(
                 model.module, lambda tensor: self._moved(tensor, model.mesh.device, way)
             )
 

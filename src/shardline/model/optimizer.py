@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.config.schema import OptimizerConfig
-from shardline.cpu import squared_norms
 from shardline.parallel.collectives import Group
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local
+from shardline.runtime.cpu import squared_norms
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -63,13 +63,13 @@ class ShardedAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def grad_norm(self) -> float:
         squares = squared_norms([self._gradient(weight) for weight in self.named.values()])
-        return self.mesh.sum((squares.cpu().double() / torch.tensor(self.copies)).sum()).sqrt().item()
+        return self.mesh.all_reduce((squares.cpu().double() / torch.tensor(self.copies)).sum()).sqrt().item()
 
     @torch.no_grad()
     def update(self, lr: float, grad_norm: float) -> None:
         gradients = [self._gradient(parameter) for parameter in self.named.values()]
         if self.max_grad_norm is not None and grad_norm > self.max_grad_norm:
-            internals.scale_all(gradients, self.max_grad_norm / (grad_norm + 1e-6))
+            private_api.scale_all(gradients, self.max_grad_norm / (grad_norm + 1e-6))
         for group in self.param_groups:
             group["lr"] = lr
         self.step()

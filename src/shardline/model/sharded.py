@@ -13,11 +13,11 @@ from shardline.config.models import ModelSpec
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
 from shardline.data.balance import MicroBatch, micro_batches, one_at_a_time
-from shardline.data.batch import Batch, Branch
+from shardline.data.batch import Batch, TokenSequence
 from shardline.data.packing import Pack
-from shardline.model.adapters import Adapter
-from shardline.model.body import Body
+from shardline.model.base import BaseModel
 from shardline.model.budget import TokenBudget
+from shardline.model.lora.adapter import Adapter
 from shardline.model.optimizer import ShardedAdamW
 from shardline.parallel.collectives import Group
 from shardline.parallel.mesh import Mesh
@@ -29,14 +29,16 @@ class PolicyOutput(NamedTuple):
     entropy: Tensor | None = None
 
 
-FILLER = Branch(np.zeros(2, np.int32), read=np.zeros(1, bool))  # a lone token would be taken for decoding
+FILLER = TokenSequence(
+    np.zeros(2, np.int32), loss_mask=np.zeros(1, bool)
+)  # a lone token would be taken for decoding
 Loss = Callable[[list[int], Any], Tensor]
 
 
 class ShardedModel:
     """Passes take a batch that is the same on all ranks, and return its per-token results to all ranks.
 
-    A policy's results are a `PolicyOutput`, and the critic's are its values. `body` is that of the role
+    A policy's results are a `PolicyOutput`, and the critic's are its values. `base` is that of the role
     whose frozen weights this one shares.
     """
 
@@ -47,47 +49,49 @@ class ShardedModel:
         mesh: Mesh,
         resources: Resources,
         weights: bool = True,
-        body: Body | None = None,
+        base: BaseModel | None = None,
     ) -> None:
         self.spec, self.role, self.path = spec, spec.role, spec.path
         self.config, self.mesh, self.resources = config, mesh, resources
         self.budget = TokenBudget(config, mesh, resources)
-        body = self.body = body or Body(spec, config, mesh, weights)
-        self.module, self.fsdp, self.dtype, self.work = (
-            body.module,
-            body.fsdp,
-            body.dtype,
-            body.work.of_role(spec),
+        base = self.base = base or BaseModel(spec, config, mesh, weights)
+        self.module, self.fsdp, self.dtype, self.flop_counter = (
+            base.module,
+            base.fsdp,
+            base.dtype,
+            base.flop_counter.of_role(spec),
         )
-        self.adapter = Adapter(spec, body, config.seed) if spec.adapter else None
+        self.adapter = Adapter(spec, base, config.seed) if spec.adapter else None
         self.optimizer: Any = None
         if spec.optimizer:
             parameters = {
                 name: p
-                for name, p in self.trained().items()
+                for name, p in self.trainable_tensors().items()
                 if isinstance(p, nn.Parameter) and p.requires_grad
             }
-            self.optimizer = ShardedAdamW(parameters, spec.optimizer, mesh, body.tied_across_stages)
+            self.optimizer = ShardedAdamW(parameters, spec.optimizer, mesh, base.tied_across_stages)
 
-    def trained(self) -> dict[str, Tensor]:
+    def trainable_tensors(self) -> dict[str, Tensor]:
         """What training changes on this rank, under the names that it has on any layout."""
-        return self.adapter.tensors() if self.adapter else self.body.tensors()
+        return self.adapter.tensors() if self.adapter else self.base.tensors()
 
     def shards(self) -> list[Shard]:
         """The whole model, as transformers names it, with an adapter's updates."""
-        shards = held_shards(self.body.tensors().items())
+        shards = held_shards(self.base.tensors().items())
         return self.adapter.merged(shards) if self.adapter else shards
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors: a checkpoint is saved from them, or loaded into them and followed by `restore`."""
-        return {f"weights/{name}": value for name, value in self.trained().items()} | self.optimizer.moments()
+        return {
+            f"weights/{name}": value for name, value in self.trainable_tensors().items()
+        } | self.optimizer.moments()
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.optimizer.set_updates(state["updates"])
 
     @torch.no_grad()
-    def infer(self, batch: Batch, entropy: bool = False) -> Any:
-        return self._named(self._pass(batch.branches, None, entropy))
+    def forward(self, batch: Batch, entropy: bool = False) -> Any:
+        return self._named(self._pass(batch.sequences, None, entropy))
 
     def backward(self, batch: Batch, loss: Loss, entropy: bool = False, entropy_grad: bool = False) -> Any:
         """Adds the gradient of the sum of `loss(samples, their results)` over all micro-batches."""
@@ -96,15 +100,15 @@ class ShardedModel:
             others = outputs[1:] if entropy_grad else [output.detach() for output in outputs[1:]]
             return loss(samples, self._named([outputs[0], *others]))
 
-        outputs = self._pass(batch.branches, of_outputs, entropy or entropy_grad)
+        outputs = self._pass(batch.sequences, of_outputs, entropy or entropy_grad)
         self.optimizer.add_up(self._partial_gradients())
         return self._named(outputs)
 
     def _partial_gradients(self) -> list[tuple[Group, list[str]]]:
         if self.adapter:
             return self.adapter.partial_gradients
-        tied = list(filter(None, [self.body.tied_across_stages]))
-        return [(self.mesh.pipeline_ends, tied), (self.mesh.tensor, self.body.tensor_partial)]
+        tied = list(filter(None, [self.base.tied_across_stages]))
+        return [(self.mesh.pipeline_ends, tied), (self.mesh.tensor, self.base.tensor_partial)]
 
     def grad_norm(self) -> float:
         return self.optimizer.grad_norm()
@@ -119,11 +123,14 @@ class ShardedModel:
         return outputs[0] if self.spec.head == "values" else PolicyOutput(*outputs)
 
     def _pass(
-        self, branches: list[Branch], loss: Loss | None, entropy: bool, outputs: int = 1
+        self, branches: list[TokenSequence], loss: Loss | None, entropy: bool, outputs: int = 1
     ) -> list[Tensor]:
         if self.role != "actor":  # the routes are the actor's, also where its body is shared
-            branches = [branch._replace(routes=None) if branch.routes else branch for branch in branches]
-        longest = max((len(branch.prompt) + len(branch.tail) + 1 for branch in branches), default=1)
+            branches = [
+                branch._replace(routed_experts=None) if branch.routed_experts else branch
+                for branch in branches
+            ]
+        longest = max((len(branch.prompt) + len(branch.continuation) + 1 for branch in branches), default=1)
         attempt = partial(self._attempt, branches, loss, entropy, outputs + entropy)
         return list(self._within_budget(attempt, longest, gradients=loss is not None))
 
@@ -136,10 +143,12 @@ class ShardedModel:
                 self.zero_grad()
 
         redo = reset if self.fsdp.can_abandon_pass else None
-        return self.mesh.sum(self.budget.run(attempt, gradients=gradients, longest=longest, reset=redo)).cpu()
+        return self.mesh.all_reduce(
+            self.budget.run(attempt, gradients=gradients, longest=longest, reset=redo)
+        ).cpu()
 
     def _attempt(
-        self, branches: list[Branch], loss: Loss | None, entropy: bool, outputs: int, budget: int
+        self, branches: list[TokenSequence], loss: Loss | None, entropy: bool, outputs: int, budget: int
     ) -> Tensor:
         """Runs this rank's micro-batches. Returns their results, and zeros where another rank has them."""
         mesh, stage = self.mesh, self.module.stage
@@ -151,7 +160,7 @@ class ShardedModel:
         @lru_cache(mesh.pipeline.size + 1)  # those under way: all together would take 50 bytes a token
         def packs_of(index: int) -> list[Pack]:
             members = [branches[i] for i in rounds[index][mesh.data.rank].members]
-            if self.body.route.packs:
+            if self.base.capabilities.supports_packing:
                 return [Pack(members, mesh.device, mesh.sequence.rank, mesh.sequence.size)]
             # Every rank must run the model equally often.
             most = max(
@@ -164,10 +173,10 @@ class ShardedModel:
             members, packs = rounds[index][mesh.data.rank].members, packs_of(index)
             # Ranks that swap tokens among their experts must recompute the same blocks.
             longest = -(-max(each.load.tokens for each in rounds[index]) // mesh.sequence.size)
-            self.body.runner.expect(packs[0].length, self.budget.recomputed_share(longest) if loss else 0)
+            self.base.runner.expect(packs[0].length, self.budget.recomputed_share(longest) if loss else 0)
             computed = self.module(packs, received, entropy, self.adapter.score if self.adapter else None)
             for pack in packs:
-                self.work.add(pack, loss is not None, share=mesh.data.size / mesh.size)
+                self.flop_counter.add(pack, loss is not None, share=mesh.data.size / mesh.size)
             if not stage.last:
                 return computed[0]
             if members and mesh.sequence.rank == 0 and mesh.tensor.rank == 0:
@@ -181,31 +190,31 @@ class ShardedModel:
             output.backward(grad)
 
         def empty(index: int) -> Tensor:
-            shape = 1, packs_of(index)[0].length, self.body.parts.hidden
+            shape = 1, packs_of(index)[0].length, self.base.parts.hidden
             return torch.empty(shape, dtype=self.dtype, device=mesh.device)
 
         with self.fsdp.gathering(once), self.adapter.applied() if self.adapter else nullcontext():
             stage.run(len(rounds), forward, backward if loss else None, empty)
         return results
 
-    def _rounds(self, branches: list[Branch], budget: int) -> list[list[MicroBatch]]:
+    def _rounds(self, branches: list[TokenSequence], budget: int) -> list[list[MicroBatch]]:
         ranks, to_fill_pipeline = self.mesh.data.size, 4 * (self.mesh.pipeline.size - 1)
-        if not self.body.route.packs:
-            return one_at_a_time(branches, ranks, self.work.forward_flops)
-        return micro_batches(branches, ranks, budget, to_fill_pipeline, self.work.forward_flops)
+        if not self.base.capabilities.supports_packing:
+            return one_at_a_time(branches, ranks, self.flop_counter.forward_flops)
+        return micro_batches(branches, ranks, budget, to_fill_pipeline, self.flop_counter.forward_flops)
 
     def router_metrics(self) -> dict[str, float]:
         """How evenly the experts were used since the last call. Collective."""
-        if not self.work.has_experts or self.spec.base:
+        if not self.flop_counter.has_experts or self.spec.shares_base_with:
             return {}
         figures = torch.zeros(3, device=self.mesh.device)
-        if self.body.dispatchers:
-            loads = torch.stack([dispatcher.load for dispatcher in self.body.dispatchers.values()])
+        if self.base.dispatchers:
+            loads = torch.stack([dispatcher.load for dispatcher in self.base.dispatchers.values()])
             self.mesh.data.reduce(self.mesh.sequence.reduce(loads))
             busiest = loads.amax(1) / loads.mean(1).clamp(min=1e-9)
             figures += torch.stack([busiest, (loads == 0).float().mean(1), torch.ones_like(busiest)]).sum(1)
-            for dispatcher in self.body.dispatchers.values():
+            for dispatcher in self.base.dispatchers.values():
                 dispatcher.load.zero_()
-        busiest_sum, idle_sum, layers = self.mesh.sum(figures).tolist()
+        busiest_sum, idle_sum, layers = self.mesh.all_reduce(figures).tolist()
         prefix = f"{self.role}/router"
         return {f"{prefix}/max_load": busiest_sum / layers, f"{prefix}/idle_experts": idle_sum / layers}

@@ -3,7 +3,7 @@
 import logging
 
 from shardline.config.schema import Config
-from shardline.device import local_ranks
+from shardline.runtime.device import local_ranks
 
 log = logging.getLogger(__name__)
 TOO_MUCH = 0.1  # of a step

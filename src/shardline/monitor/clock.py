@@ -14,13 +14,19 @@ import torch
 from torch.profiler import profile, record_function
 
 from shardline.config.schema import Config
-from shardline.cpu import linear
 from shardline.data.batch import Batch
-from shardline.device import allocator_retries, device_name, peak_memory, reset_peak_memory, synchronize
 from shardline.model.sharded import ShardedModel
 from shardline.monitor.advice import Adviser
 from shardline.parallel.mesh import Mesh
 from shardline.plan.gpus import identify
+from shardline.runtime.cpu import linear
+from shardline.runtime.device import (
+    allocator_retries,
+    device_name,
+    peak_memory,
+    reset_peak_memory,
+    synchronize,
+)
 
 log = logging.getLogger(__name__)
 ROLE_PHASES = {"actor": ("old_log_prob", "update_actor"), "critic": ("values", "update_critic")}
@@ -39,7 +45,7 @@ class Readings:
         self.flops: dict[str, float] = {}  # by role
 
 
-class Clock:
+class PhaseTimer:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
         self.adviser = Adviser(config, mesh.weights["shard"].size())
@@ -97,8 +103,8 @@ class Clock:
             self.count("perf/allocator_retries", retries - self.retries)
             self.retries = retries
         for model in models:
-            self.readings.flops[model.role], model.work.flops = model.work.flops, 0.0
-        ranks = self.mesh.gather(self.readings)
+            self.readings.flops[model.role], model.flop_counter.flops = model.flop_counter.flops, 0.0
+        ranks = self.mesh.all_gather_object(self.readings)
         self.readings, self.received = Readings(), received
 
         step = fmean(rank.total for rank in ranks)

@@ -22,10 +22,10 @@ class RunLogger:
     """Only the leading rank writes. What the folder holds of steps after `done` is dropped first."""
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Any, done: int) -> None:
-        self.config, self.tokenizer, self.leads = config, tokenizer, mesh.leads
+        self.config, self.tokenizer, self.is_rank0 = config, tokenizer, mesh.is_rank0
         self.folder = Path(config.output.dir)
         self.stack = ExitStack()
-        if not self.leads:
+        if not self.is_rank0:
             return
         (self.folder / "samples").mkdir(parents=True, exist_ok=True)
         self._rewind(done)
@@ -52,7 +52,7 @@ class RunLogger:
         batch: Batch | None = None,
         validation: Batch | None = None,
     ) -> None:
-        if not self.leads:
+        if not self.is_rank0:
             return
         samples, spread = self._chosen(batch) if batch else ([], [])
         validated = [self._line(validation, i) for i in range(len(validation))] if validation else []
@@ -96,19 +96,19 @@ class RunLogger:
         return [self._line(batch, i) for i in lowest], [self._line(batch, i) for i in spread]
 
     def _line(self, batch: Batch, index: int) -> Line:
-        sample, parts = batch.samples[index], batch.parts[index] if batch.parts else {}
+        sample, parts = batch.samples[index], batch.reward_parts[index] if batch.reward_parts else {}
         return {
             "row": sample.prompt.row,
             "sample": sample.index,
             "prompt": sample.prompt.text,
             "response": self.tokenizer.decode(
-                sample.shown, skip_special_tokens=not self.config.reward.special_tokens
+                sample.visible_ids, skip_special_tokens=not self.config.reward.special_tokens
             ),
             "prompt_ids": sample.prompt.ids.tolist(),
             "response_ids": sample.ids.tolist(),
             "score": None if batch.scores is None else batch.scores[index].item(),
-            "finished": bool(sample.finished),
-            "extras": batch.extras[index] if batch.extras else {},
+            "finished": sample.finish_reason == "stop",
+            "extras": batch.reward_extras[index] if batch.reward_extras else {},
             **({"rewards": parts} if len(parts) > 1 else {}),
             **_episode_fields(sample),
         }
@@ -130,7 +130,7 @@ class RunLogger:
 
 
 def _episode_fields(sample: Sample) -> Line:
-    if sample.episode is None or sample.trained is None:
+    if sample.episode is None or sample.loss_mask is None:
         return {}
-    fields = {"response_mask": sample.trained.astype(int).tolist(), "messages": sample.episode.messages}
+    fields = {"response_mask": sample.loss_mask.astype(int).tolist(), "messages": sample.episode.messages}
     return fields | ({"forks": [list(fork) for fork in sample.forks]} if sample.forks else {})

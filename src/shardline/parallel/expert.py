@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardline import internals
-from shardline.device import is_gpu
+from shardline.compat import private_api
 from shardline.parallel.collectives import ALONE, Group
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local
 from shardline.parallel.tensor import split
+from shardline.runtime.device import is_gpu
 
 
 def expert_matrices(experts: Any) -> tuple[str, str]:
@@ -87,7 +87,7 @@ class Dispatcher:
     def _compute(self, rows: Tensor, counts: Tensor) -> Tensor:
         experts, (up, down) = self.experts, expert_matrices(self.experts)
         rows = self._project(up, rows, counts)
-        rows = internals.apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows)
+        rows = private_api.apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows)
         return self._project(down, rows, counts)
 
     def _project(self, name: str, rows: Tensor, counts: Tensor) -> Tensor:

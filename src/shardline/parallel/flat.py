@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardline.device import is_gpu
+from shardline.runtime.device import is_gpu
 
 
 def all_gather(whole: Tensor, part: Tensor, group: Any, async_op: bool = False) -> Any:

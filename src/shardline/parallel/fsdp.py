@@ -17,12 +17,12 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import Shard
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.parallel.expert import expert_modules
 from shardline.parallel.mesh import Mesh
 
 
-class Fsdp:
+class FSDPUnits:
     """One model's FSDP2 units. It has none where there is nothing to gather, cast, reduce or offload."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Fsdp:
         if self.units:
             self.root.reset_iter_state()
         for unit in self.units:
-            internals.drop_gathered_gradients(unit)
+            private_api.drop_gathered_gradients(unit)
 
 
 def _neighbours(blocks: Sequence[nn.Module], least: int) -> list[list[nn.Module]]:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardline.config.schema import ParallelConfig
-from shardline.device import backend, claim_device, kind_of
-from shardline.heartbeat import Heartbeat
 from shardline.parallel.collectives import Group
 from shardline.parallel.traffic import Traffic
+from shardline.runtime.device import backend, claim_device, kind_of
+from shardline.runtime.heartbeat import Heartbeat
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Mesh:
     """The same ranks seen three ways, each with pipeline stages outermost and tensor ranks innermost.
 
-    `work` says who computes which tokens, `weights` who stores which slice of a parameter, and
+    `compute` says who computes which tokens, `weights` who stores which slice of a parameter, and
     `experts` does the same for expert parameters. Making a group takes all ranks, so all are made here:
     one made on first use would hang a rank that gets there alone.
     """
@@ -37,13 +37,14 @@ class Mesh:
 
         stage = self.size // (config.pipeline * config.tensor)
         shard = stage if config.shard == "auto" else config.shard
-        self.work = self._arrange(data=stage // config.sequence, sequence=config.sequence)
+        self.compute = self._arrange(data=stage // config.sequence, sequence=config.sequence)
         self.weights = self._arrange(replicate=stage // shard, shard=shard)
         self.experts = self._arrange(
             replicate=stage // shard, shard=shard // config.expert, expert=config.expert
         )
         self.data, self.sequence, self.tensor, self.pipeline = (
-            Group.along(self.work, axis, self.traffic) for axis in ("data", "sequence", "tensor", "pipeline")
+            Group.along(self.compute, axis, self.traffic)
+            for axis in ("data", "sequence", "tensor", "pipeline")
         )
         self.pipeline_ends = self._ends() if config.pipeline > 1 else self.pipeline
         # NCCL needs all of a group in its first call, and a pipeline's sends involve only neighbours.
@@ -51,7 +52,7 @@ class Mesh:
 
     def _ends(self) -> Group:
         """The first and the last stage, which both hold a tied embedding."""
-        ends, _ = dist.new_subgroups_by_enumeration(self.work.mesh[[0, -1]].flatten(1).T.tolist())
+        ends, _ = dist.new_subgroups_by_enumeration(self.compute.mesh[[0, -1]].flatten(1).T.tolist())
         return Group(ends, int(self.pipeline.rank > 0), 2, self.traffic)
 
     def _arrange(self, **middle: int) -> DeviceMesh:
@@ -59,16 +60,16 @@ class Mesh:
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
     @property
-    def leads(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def sum(self, tensor: Tensor, kind: str = "all_reduce") -> Tensor:
+    def all_reduce(self, tensor: Tensor, kind: str = "all_reduce") -> Tensor:
         """The sum over all ranks, in place."""
         if self.size > 1:
             self.traffic.all_reduce(tensor, dist.ReduceOp.SUM, None, kind)
         return tensor
 
-    def fill_from(self, tensors: dict[int, Tensor]) -> None:
+    def broadcast_from(self, tensors: dict[int, Tensor]) -> None:
         """Overwrites each host tensor with that of the rank under which it stands."""
         if self.size > 1:
             foreign = sum(tensor.nbytes for rank, tensor in tensors.items() if rank != self.rank)
@@ -78,9 +79,9 @@ class Mesh:
                     work.wait()
 
     def any(self, flag: bool) -> bool:
-        return bool(self.sum(torch.tensor(int(flag))))
+        return bool(self.all_reduce(torch.tensor(int(flag))))
 
-    def gather(self, item: T) -> list[T]:
+    def all_gather_object(self, item: T) -> list[T]:
         """Every rank's item, on every rank."""
         items = [item] * self.size
         if self.size > 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardline import internals
+from shardline.compat import private_api
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def shard_of(name: str, parameter: Tensor) -> Shard:
     tensor, shape = parameter.detach(), tuple(parameter.shape)
     if not isinstance(tensor, DTensor):
         return Shard(name, shape, (0,) * len(shape), tensor)
-    return Shard(name, shape, internals.shard_offsets(tensor), tensor.to_local())
+    return Shard(name, shape, private_api.shard_offsets(tensor), tensor.to_local())
 
 
 def held_shards(parameters: Iterable[tuple[str, Tensor]]) -> list[Shard]:

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardline.device import moment, seconds_between
 from shardline.parallel import flat
+from shardline.runtime.device import moment, seconds_between
 
 
 class Traffic:

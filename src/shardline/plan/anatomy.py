@@ -7,12 +7,12 @@ from torch import nn
 
 from shardline.config.models import ModelSpec, model_specs
 from shardline.config.schema import Config, Role
-from shardline.model.adapter_files import adapter_plan
-from shardline.model.mixers import CHUNK, delta_nets
-from shardline.model.routes import find_route
-from shardline.model.work import Heads, Work, experts_per_token, heads_of
+from shardline.model.flops import FlopCounter, Heads, experts_per_token, heads_of
+from shardline.model.kernels.delta_net import CHUNK, delta_nets
+from shardline.model.lora.peft_format import adapter_plan
+from shardline.model.probe.capabilities import probe_model
 from shardline.parallel.tensor import dense_plan, planned_styles
-from shardline.weights.building import Parts, empty_model, model_config, parameter_count
+from shardline.weights.building import ModelParts, empty_model, model_config, parameter_count
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Block:
 class Anatomy:
     def __init__(self, spec: ModelSpec) -> None:
         config, classifier = model_config(spec.path), spec.head == "classes"
-        parts = self.parts = Parts(empty_model(config, torch.float32, None, classifier))
-        self.spec, self.route, self.hidden = spec, find_route(config, classifier), parts.hidden
+        parts = self.parts = ModelParts(empty_model(config, torch.float32, None, classifier))
+        self.spec, self.capabilities, self.hidden = spec, probe_model(config, classifier), parts.hidden
         # DeepSeek's attention, of which SGLang and vLLM cache one short vector a token.
         self.latent = parts.layer_setting(0, "kv_lora_rank") + parts.layer_setting(0, "qk_rope_head_dim")
         self.splits_attention = any("attn" in pattern for pattern in dense_plan(parts.config))
-        self.experts_per_token, self.work = experts_per_token(parts), Work(parts).of_role(spec)
+        self.experts_per_token, self.flop_counter = experts_per_token(parts), FlopCounter(parts).of_role(spec)
         self.adapter = adapter_plan(spec, parts).parameters if spec.adapter else 0
 
         styles = planned_styles(parts.backbone)

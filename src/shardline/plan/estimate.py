@@ -3,9 +3,9 @@
 from shardline.config.models import engine_shares_base, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, Role
-from shardline.device import DeviceKind
 from shardline.plan.anatomy import Anatomy
 from shardline.plan.footprint import Footprint
+from shardline.runtime.device import DeviceKind
 
 Usage = dict[tuple[str, str], float]  # (model, what for) -> bytes
 Phases = dict[str, Usage]
@@ -109,7 +109,7 @@ class Estimate:
         updates: bool = False,
     ) -> Usage:
         usage: Usage = {}
-        owner = (self.models[active].spec.base or active) if active else None
+        owner = (self.models[active].spec.shares_base_with or active) if active else None
         for role, model in stage.items():
             stays, comes = not self._leaves(model, resources), role == owner and not model.on_host
             usage[role, "weights"] = model.weights * (stays or comes) + model.adapter
@@ -157,7 +157,7 @@ class Estimate:
             f"update_{role}": self._resting(stage, resources, role, updates=True)
             | _of(role, model.training(tokens, resources))
             for role, model in reversed(stage.items())
-            if model.trained
+            if model.loss_mask
         }
 
 

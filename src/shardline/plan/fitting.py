@@ -8,7 +8,7 @@ from itertools import product
 
 from shardline.config.resources import Resources
 from shardline.config.schema import ParallelConfig
-from shardline.model.checks import obstacle
+from shardline.model.probe.checks import layout_problem
 from shardline.plan.estimate import ENGINE_SHARE, Estimate, Phases, peak
 
 ROOMY = 0.8  # of the device: what `auto` fills. The rest is for fragmentation, kernels and NCCL.
@@ -119,7 +119,7 @@ def find_layout(estimate: Estimate, most_ranks: int = MOST_RANKS) -> Estimate | 
     @cache
     def possible(parallel: ParallelConfig) -> bool:
         laid_out = (model for model in estimate.models.values() if model.spec.head != "classes")
-        return not any(obstacle(model.parts, model.route, parallel) for model in laid_out)
+        return not any(layout_problem(model.parts, model.capabilities, parallel) for model in laid_out)
 
     splits = [n for n in _powers(heads if estimate.serving else 1) if heads % n == 0]
     splits = [n for n in splits if kv_heads % n == 0 or n % kv_heads == 0]

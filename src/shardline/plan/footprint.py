@@ -4,10 +4,10 @@ from math import ceil
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig
-from shardline.device import DeviceKind
-from shardline.model.checks import obstacle
+from shardline.model.probe.checks import layout_problem
 from shardline.parallel.pipeline import stage_blocks
 from shardline.plan.anatomy import Anatomy, Block
+from shardline.runtime.device import DeviceKind
 
 FLOAT32 = 4
 
@@ -20,15 +20,16 @@ class Footprint:
         stage_ranks = ranks // (parallel.pipeline * parallel.tensor)
         self.shards = stage_ranks if parallel.shard == "auto" else parallel.shard
         if model.spec.head == "classes" and (
-            not model.route.packs or obstacle(model.parts, model.route, parallel)
+            not model.capabilities.supports_packing
+            or layout_problem(model.parts, model.capabilities, parallel)
         ):
             parallel, stage = ParallelConfig(), 0  # it runs whole, under FSDP2 alone
         self.model, self.config, self.parallel, self.kind = model, config, parallel, kind
         self.size = kind.compute_dtype(config.model.dtype).itemsize  # of one number
-        self.fused = config.model.fuses(kind.fast_path) and model.route.packs
-        self.trained = model.spec.optimizer is not None
+        self.fused = config.model.fuses(kind.fast_path) and model.capabilities.supports_packing
+        self.loss_mask = model.spec.optimizer is not None
         self.frozen = not model.spec.trains_weights
-        self.on_host = (model.spec.base or model.spec.role) in config.memory.offload_layers
+        self.on_host = (model.spec.shares_base_with or model.spec.role) in config.memory.offload_layers
         casts_or_reduces = not self.frozen and (self.size != FLOAT32 or stage_ranks > 1)
         self.gathers = self.shards > 1 or self.on_host or casts_or_reduces
         self.packs_in_flight = parallel.pipeline - stage
@@ -47,8 +48,10 @@ class Footprint:
         stored_count = (dense + experts) / self.shards  # expert ranks are among the FSDP2 ranks
 
         self.adapter = FLOAT32 * model.adapter / parallel.pipeline  # it stays on the device
-        self.weights = 0 if model.spec.base else stored_count * (self.size if self.frozen else FLOAT32)
-        self.gradients = (self.adapter if self.frozen else self.weights) if self.trained else 0
+        self.weights = (
+            0 if model.spec.shares_base_with else stored_count * (self.size if self.frozen else FLOAT32)
+        )
+        self.gradients = (self.adapter if self.frozen else self.weights) if self.loss_mask else 0
         self.optimizer = 2 * self.gradients
 
         # Per token. Blocks are of a few kinds at most.
@@ -114,7 +117,7 @@ class Footprint:
     def _logits(self, tokens: int) -> float:
         """A block of logits and their exponentials."""
         everything = tokens * self.head_count / self.model.hidden
-        if not self.model.route.plain_head:  # the model's own code makes all of them
+        if not self.model.capabilities.plain_head:  # the model's own code makes all of them
             return 4 * FLOAT32 * everything
         return 2 * FLOAT32 * min(self.kind.logits_at_once, everything)
 

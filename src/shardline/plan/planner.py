@@ -10,14 +10,14 @@ import torch
 from shardline.config.checks import SIZES
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, LoraConfig
-from shardline.device import CPU, GPU, DeviceKind, capacity
 from shardline.errors import UserError
-from shardline.model.checks import check_models
+from shardline.model.probe.checks import check_models
 from shardline.plan.anatomy import anatomies
 from shardline.plan.estimate import Estimate, Phases, peak, total
 from shardline.plan.fitting import MOST_RANKS, ROOMY, choose, find_layout
 from shardline.plan.gpus import Gpu, identify
 from shardline.plan.speed import Speed, full_length_samples
+from shardline.runtime.device import CPU, GPU, DeviceKind, capacity
 
 GB = 2**30
 FULL = 0.92  # of the device: more does not fit
@@ -59,7 +59,7 @@ def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu
         f"prompts of {config.data.max_prompt_tokens} and responses of {config.response_tokens} tokens",
         *(
             f"  {role}: {model.spec.path}, {model.parameters / 1e9:.3g}B parameters"
-            + f", the {model.spec.base}'s own" * bool(model.spec.base)
+            + f", the {model.spec.shares_base_with}'s own" * bool(model.spec.shares_base_with)
             + f", and {model.adapter / 1e6:.3g}M in an adapter" * bool(model.adapter)
             for role, model in estimate.models.items()
         ),

@@ -8,8 +8,8 @@ import numpy as np
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, Role
-from shardline.data.balance import Cost, Load, micro_batches, segment_load
-from shardline.data.batch import Branch
+from shardline.data.balance import Cost, Workload, micro_batches, segment_load
+from shardline.data.batch import TokenSequence
 from shardline.plan.anatomy import Block
 from shardline.plan.estimate import SCORING_PHASES, Estimate
 from shardline.plan.footprint import FLOAT32, Footprint
@@ -38,16 +38,18 @@ class Time:
         return self.flops / self.seconds / gpu.peak_flops if self.seconds else 0.0
 
 
-def synthetic_samples(prompt_tokens: int, groups: Sequence[Sequence[int]]) -> list[Branch]:
+def synthetic_samples(prompt_tokens: int, groups: Sequence[Sequence[int]]) -> list[TokenSequence]:
     """One prompt for each group of response lengths. Only the lengths mean anything."""
     ids = np.zeros(max(map(max, groups)), np.int32)
     prompts = (np.full(prompt_tokens, place, np.int32) for place in range(len(groups)))
     return [
-        Branch(prompt, ids[: n - 1]) for prompt, group in zip(prompts, groups, strict=True) for n in group
+        TokenSequence(prompt, ids[: n - 1])
+        for prompt, group in zip(prompts, groups, strict=True)
+        for n in group
     ]
 
 
-def full_length_samples(config: Config) -> list[Branch]:
+def full_length_samples(config: Config) -> list[TokenSequence]:
     group = [config.response_tokens] * config.rollout.samples_per_prompt
     return synthetic_samples(config.data.max_prompt_tokens, [group] * config.train.prompts_per_step)
 
@@ -57,10 +59,10 @@ class PassSpeed:
 
     def __init__(self, footprint: Footprint, resources: Resources, gpu: Gpu) -> None:
         self.footprint, self.resources, self.gpu = footprint, resources, gpu
-        self.work = footprint.model.work
+        self.flop_counter = footprint.model.flop_counter
         self.matmul_rate = gpu.matmul_rate / (FLOAT32_SLOWDOWN if footprint.size == FLOAT32 else 1)
 
-    def seconds(self, load: Load, backward: bool, longest: int, gathers: bool) -> float:
+    def seconds(self, load: Workload, backward: bool, longest: int, gathers: bool) -> float:
         """For a pack, in a round whose longest has so many tokens. `gathers`: FSDP2 communicates for it."""
         footprint, gpu, sequence = self.footprint, self.gpu, self.footprint.parallel.sequence
         tokens, blocks = load.tokens / sequence, len(footprint.blocks)
@@ -73,8 +75,8 @@ class PassSpeed:
         passes = 2 + again if backward else 1
         return max(busy, sent / gpu.link_rate) + passes * tokens * self._exchanged() / gpu.link_rate
 
-    def _flops(self, load: Load, backward: bool, again: float) -> float:
-        footprint, work, parallel = self.footprint, self.work, self.footprint.parallel
+    def _flops(self, load: Workload, backward: bool, again: float) -> float:
+        footprint, work, parallel = self.footprint, self.flop_counter, self.footprint.parallel
         dense: float = work.per_token * load.tokens
         attention: float = work.per_pair * load.pairs
         head = work.per_prediction * load.predictions * bool(footprint.head_count)
@@ -107,7 +109,7 @@ class PassSpeed:
             + model.experts_per_token * routed / footprint.parallel.tensor
         )
 
-    def logit_bytes(self, load: Load, backward: bool) -> float:
+    def logit_bytes(self, load: Workload, backward: bool) -> float:
         footprint = self.footprint
         rows = load.predictions / footprint.parallel.sequence
         logits = rows * footprint.head_count / footprint.model.hidden
@@ -158,7 +160,7 @@ class Speed:
             for role in estimate.models
         }
 
-    def phases(self, samples: list[Branch]) -> dict[str, Time]:
+    def phases(self, samples: list[TokenSequence]) -> dict[str, Time]:
         """Those in which the GPUs compute, for a step of these samples."""
         config = self.config
         skipped = {"actor": not config.needs_old_log_probs, "critic": config.updates_per_step == 1}
@@ -170,7 +172,7 @@ class Speed:
             phases["update_critic"] = self.updating("critic", samples)
         return phases | {"update_actor": self.updating("actor", samples)}
 
-    def updating(self, role: Role, samples: list[Branch], cost: Cost | None = None) -> Time:
+    def updating(self, role: Role, samples: list[TokenSequence], cost: Cost | None = None) -> Time:
         train, total = self.config.train, Time()
         size = (train.prompts_per_update or train.prompts_per_step) * self.config.rollout.samples_per_prompt
         parameters = max(stage.footprint.gradients for stage in self.stages[role]) / FLOAT32
@@ -179,10 +181,12 @@ class Speed:
             total += Time(ADAM_BYTES * parameters / self.gpu.memory_rate)
         return Time(self.config.algorithm.epochs * total.seconds, self.config.algorithm.epochs * total.flops)
 
-    def passing(self, role: Role, samples: list[Branch], backward: bool, cost: Cost | None = None) -> Time:
+    def passing(
+        self, role: Role, samples: list[TokenSequence], backward: bool, cost: Cost | None = None
+    ) -> Time:
         """On the trainer's own packs. Every round lasts as long as its slowest rank takes."""
         stages, parallel, resources = self.stages[role], self.config.parallel, self.resources
-        work, ranks = stages[0].work, self.estimate.ranks
+        work, ranks = stages[0].flop_counter, self.estimate.ranks
         budget = parallel.sequence * (resources.max_tokens if backward else resources.max_tokens_no_grad)
         data = ranks // (parallel.pipeline * parallel.tensor * parallel.sequence)
         rounds = micro_batches(samples, data, budget, 4 * (parallel.pipeline - 1), cost or work.forward_flops)
@@ -197,14 +201,14 @@ class Speed:
         flops = sum(work.pass_flops(pack.load, backward) for packs in rounds for pack in packs)
         return Time(sum(seconds) + bubble, flops / ranks)
 
-    def sampling(self, samples: list[Branch]) -> Time:
+    def sampling(self, samples: list[TokenSequence]) -> Time:
         """Every decoding step reads the weights, and the cached keys and values of each running response."""
         estimate, rollout, gpu, actor = self.estimate, self.config.rollout, self.gpu, self.stages["actor"][0]
         engines = estimate.ranks // rollout.tensor_parallel
         prompts = {id(sample.prompt): len(sample.prompt) for sample in samples}
         loads = [segment_load(length, length) for length in prompts.values()]
         loads += [segment_load(s.predictions, len(s.prompt) + s.predictions, s.predictions) for s in samples]
-        flops = sum(map(actor.work.forward_flops, loads)) / estimate.ranks
+        flops = sum(map(actor.flop_counter.forward_flops, loads)) / estimate.ranks
         tokens, pairs = (sum(column) for column in list(zip(*loads[len(prompts) :], strict=True))[:2])
 
         token_bytes = estimate.least_kv_cache / (

@@ -13,8 +13,8 @@ from shardline.parallel.mesh import Mesh
 from shardline.reward.interface import Groups, Score
 from shardline.reward.responses import ResponseText
 from shardline.reward.signatures import UserFunction
-from shardline.reward.workers import Limits, Outcome, Workers
-from shardline.text import brief
+from shardline.runtime.worker_pool import CallResult, WorkerLimits, WorkerPool
+from shardline.text import short_repr
 
 TIMED_OUT, FAILED = "timed_out", "reward_error"  # the only extra of a call that gave no score
 OUTAGE = 16  # calls in a row without a score, on one rank
@@ -30,9 +30,9 @@ class FunctionReward:
         self.function, self.name, self.weight = function, function.name, weight
         self.config, self.text, self.mesh = config, text, mesh
         concurrency = config.async_calls if function.is_async else None
-        self.workers = Workers(function, Limits(config.workers, config.timeout, concurrency))
+        self.workers = WorkerPool(function, WorkerLimits(config.workers, config.timeout, concurrency))
         self.backlog = 8 * (concurrency or config.workers)
-        self.begun: dict[Key, Future[Outcome]] = {}
+        self.begun: dict[Key, Future[CallResult]] = {}
 
     def offer(self, group: Sequence[Sample]) -> None:
         if len(self.workers.pending) < self.backlog:  # the rest is shared out among all ranks
@@ -40,7 +40,7 @@ class FunctionReward:
                 self._submit(samples)
 
     def start(self, groups: Groups) -> Callable[[], list[Score]]:
-        calls, taken = self._calls(groups), set(chain(*self.mesh.gather(list(self.begun))))
+        calls, taken = self._calls(groups), set(chain(*self.mesh.all_gather_object(list(self.begun))))
         for key in [key for key in calls if key not in taken][self.mesh.rank :: self.mesh.size]:
             self._submit(calls[key])
         mine, self.begun = self.begun, {}
@@ -54,7 +54,7 @@ class FunctionReward:
         arguments = self.function.arguments(samples, [self.text(sample) for sample in samples])
         self.begun[_key(samples)] = self.workers.submit(arguments)
 
-    def _await(self, mine: dict[Key, Future[Outcome]]) -> tuple[dict[Key, Outcome], bool]:
+    def _await(self, mine: dict[Key, Future[CallResult]]) -> tuple[dict[Key, CallResult], bool]:
         """Breaks off at an error that stops the run, or at an outage, which the second result tells."""
         outcomes, streak = {}, 0
         for key, future in mine.items():
@@ -71,8 +71,8 @@ class FunctionReward:
                 return outcomes, True
         return outcomes, False
 
-    def _finish(self, calls: dict[Key, Sequence[Sample]], mine: dict[Key, Future[Outcome]]) -> list[Score]:
-        config, shares = self.config, self.mesh.gather(self._await(mine))
+    def _finish(self, calls: dict[Key, Sequence[Sample]], mine: dict[Key, Future[CallResult]]) -> list[Score]:
+        config, shares = self.config, self.mesh.all_gather_object(self._await(mine))
         outcomes = {key: outcome for share, _ in shares for key, outcome in share.items()}
         errors = sorted(key for key, outcome in outcomes.items() if outcome.error)
         first_error = self._explain(calls[errors[0]], outcomes[errors[0]].error) if errors else ""
@@ -104,9 +104,9 @@ class FunctionReward:
         first = samples[0]
         return (
             f"The reward function {self.name} failed on {first}{' and its group' * (len(samples) > 1)}.\n"
-            f"  prompt:       {brief(first.prompt.content, 600)}\n"
-            f"  response:     {brief(self.text(first), 600)}\n"
-            f"  ground truth: {brief(first.prompt.answer, 600)}\n{error}"
+            f"  prompt:       {short_repr(first.prompt.content, 600)}\n"
+            f"  response:     {short_repr(self.text(first), 600)}\n"
+            f"  ground truth: {short_repr(first.prompt.answer, 600)}\n{error}"
         )
 
 

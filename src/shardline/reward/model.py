@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 
 from shardline.data.batch import Sample
-from shardline.data.tokenizer import load_tokenizer
 from shardline.errors import StepFailed, UserError
-from shardline.job.agreement import together
 from shardline.model.classifier import Classifier
+from shardline.rendering.tokenizer import load_tokenizer
 from shardline.reward.interface import Groups, Score
+from shardline.runtime.agreement import run_on_all_ranks
 
 
 class ModelReward:
@@ -36,8 +36,8 @@ class ModelReward:
     def _score(self, samples: list[Sample]) -> list[Score]:
         mesh, decode = self.model.mesh, partial(self.policy_tokenizer.decode, skip_special_tokens=True)
         try:
-            shares = together(
-                lambda: [self._read(s, decode(s.shown)) for s in samples[mesh.rank :: mesh.size]]
+            shares = run_on_all_ranks(
+                lambda: [self._read(s, decode(s.visible_ids)) for s in samples[mesh.rank :: mesh.size]]
             )
         except UserError as error:
             raise StepFailed(error) from None

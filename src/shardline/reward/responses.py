@@ -22,13 +22,13 @@ class ResponseText:
         self.unannounced = [] if keeps_special else sorted(special - usual)
 
     def __call__(self, sample: Sample) -> str:
-        ids = sample.shown
+        ids = sample.visible_ids
         ids = ids[:-1] if self.keeps_special and len(ids) and ids[-1] in self.stop_ids else ids
         return self.tokenizer.decode(ids, skip_special_tokens=not self.keeps_special)
 
     def announce_removals(self, samples: Sequence[Sample]) -> None:
         """Once. A reward that looks for such a token would never find it."""
-        sampled = [np.zeros(0, int), *(each.branch.targets for each in samples[:64] if self.unannounced)]
+        sampled = [np.zeros(0, int), *(each.sequence.targets for each in samples[:64] if self.unannounced)]
         if removed := np.intersect1d(np.concatenate(sampled), self.unannounced).tolist():  # type: ignore[arg-type]
             self.unannounced = []
             log.warning(

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from shardline.compat import verl_modules
 from shardline.config.schema import Config
 from shardline.data.batch import Batch, Sample
 from shardline.errors import StepFailed, UserError
 from shardline.parallel.mesh import Mesh
 from shardline.plugins import load_function
-from shardline.reward import rules, verl_modules
+from shardline.reward import rules
 from shardline.reward.function import FAILED, TIMED_OUT, FunctionReward
 from shardline.reward.interface import Reward
 from shardline.reward.responses import ResponseText
@@ -98,16 +99,18 @@ class Scorer:
         waits = [reward.start(groups) for reward in self.rewards]
 
         def finish() -> None:
-            batch.extras, batch.parts = [{} for _ in batch.samples], [{} for _ in batch.samples]
+            batch.reward_extras, batch.reward_parts = [{} for _ in batch.samples], [{} for _ in batch.samples]
             batch.scores = torch.zeros(len(batch))
             for reward, wait in zip(self.rewards, waits, strict=True):
-                scores, named = wait(), set().union(*batch.extras) - {TIMED_OUT, FAILED}
+                scores, named = wait(), set().union(*batch.reward_extras) - {TIMED_OUT, FAILED}
                 batch.scores += reward.weight * torch.tensor([score.value or 0.0 for score in scores])
-                for extras, parts, (value, more) in zip(batch.extras, batch.parts, scores, strict=True):
+                for extras, parts, (value, more) in zip(
+                    batch.reward_extras, batch.reward_parts, scores, strict=True
+                ):
                     extras |= {f"{reward.name}/{key}" if key in named else key: x for key, x in more.items()}
                     parts[reward.name] = value
             for sample, extras, parts, total in zip(
-                batch.samples, batch.extras, batch.parts, batch.scores.tolist(), strict=True
+                batch.samples, batch.reward_extras, batch.reward_parts, batch.scores.tolist(), strict=True
             ):
                 if parts and all(value is None for value in parts.values()):
                     raise StepFailed(f"No reward applies to {sample}: {' and '.join(parts)} returned None.")
@@ -127,16 +130,16 @@ def mean_extras(extras: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def reward_metrics(batch: Batch) -> dict[str, float]:
-    assert batch.scores is not None and batch.extras is not None and batch.parts is not None
+    assert batch.scores is not None and batch.reward_extras is not None and batch.reward_parts is not None
     sources = [
         {sample.prompt.source or sample.prompt.file: score}
         for sample, score in zip(batch.samples, batch.scores.tolist(), strict=True)
     ]
     return {
-        **{f"reward/{key}": value for key, value in mean_extras(batch.extras).items()},
-        **{f"rewards/{name}": value for name, value in _means(batch.parts).items()},
+        **{f"reward/{key}": value for key, value in mean_extras(batch.reward_extras).items()},
+        **{f"rewards/{name}": value for name, value in _means(batch.reward_parts).items()},
         **{f"sources/{name}/score": value for name, value in _means(sources).items() if name},
-        "reward_errors": sum(FAILED in extra for extra in batch.extras),
+        "reward_errors": sum(FAILED in extra for extra in batch.reward_extras),
     }
 
 

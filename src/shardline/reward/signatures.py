@@ -12,7 +12,7 @@ from shardline.config.schema import Config
 from shardline.data.batch import Sample
 from shardline.errors import UserError
 from shardline.reward.interface import Score
-from shardline.text import brief
+from shardline.text import short_repr
 
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 ON_REQUEST = ("prompt", "prompt_text", "response_ids", "messages")
@@ -121,7 +121,7 @@ class UserFunction:
             return Score(None, extras)
         if not isinstance(score, float) or abs(score) > 1e38:  # scores are kept in float32
             raise ValueError(
-                f"It returned {brief(result)}, not a finite number or a dict with one under 'score'."
+                f"It returned {short_repr(result)}, not a finite number or a dict with one under 'score'."
             )
         return Score(score, extras)
 
@@ -134,7 +134,9 @@ class UserFunction:
 def _as_list(result: Any, count: int) -> list[Any]:
     result = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(result, list | tuple) or len(result) != count:
-        raise ValueError(f"It returned {brief(result)}, not one number for each of its {count} completions.")
+        raise ValueError(
+            f"It returned {short_repr(result)}, not one number for each of its {count} completions."
+        )
     return list(result)
 
 

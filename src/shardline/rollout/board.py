@@ -9,7 +9,7 @@ import numpy as np
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.parallel.mesh import Mesh
 
 
@@ -17,13 +17,13 @@ class Board:
     """For one round of sampling. Making it and closing it are collective."""
 
     def __init__(self, mesh: Mesh, engine_ranks: int) -> None:
-        self.engine, self.engines, self.leads = (
+        self.engine, self.engines, self.is_rank0 = (
             mesh.rank // engine_ranks,
             mesh.size // engine_ranks,
-            mesh.leads,
+            mesh.is_rank0,
         )
-        name = mesh.gather(uuid.uuid4().hex)[0]  # the store may outlive a restart
-        self.store = dist.PrefixStore(f"board/{name}", internals.default_store())
+        name = mesh.all_gather_object(uuid.uuid4().hex)[0]  # the store may outlive a restart
+        self.store = dist.PrefixStore(f"board/{name}", private_api.default_store())
         self.heartbeat = mesh.heartbeat
 
     @contextmanager
@@ -32,7 +32,7 @@ class Board:
         try:
             yield
         except dist.DistNetworkError:
-            self.heartbeat.hurry = True
+            self.heartbeat.shutdown_requested = True
 
     def claim(self, queue: int, count: int) -> range:
         """The next places in an engine's queue, which no other engine gets."""
@@ -56,6 +56,6 @@ class Board:
     def close(self) -> None:
         """After a collective that all engines have joined."""
         with self._unless_gone():
-            for engine in range(self.engines) if self.leads else ():
+            for engine in range(self.engines) if self.is_rank0 else ():
                 self.store.delete_key(f"queue/{engine}")
                 self.store.delete_key(f"post/{engine}")

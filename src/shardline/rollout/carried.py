@@ -8,7 +8,7 @@ import numpy as np
 
 from shardline.data.batch import Prompt
 from shardline.engine.interface import Response
-from shardline.reward.workers import Outcome
+from shardline.runtime.worker_pool import CallResult
 
 MOST_WAITS = 2  # steps
 ARRAYS = {"ids": "<i4", "log_probs": "<f4", "kept": "<i4"}
@@ -43,7 +43,7 @@ class OpenGroup(NamedTuple):
         turns = [
             each for record in entries for each in record if isinstance(each, Response) and len(each.ids)
         ]
-        widths = {0 if each.kept is None else each.kept.shape[1] for each in turns}
+        widths = {0 if each.sampling_mask is None else each.sampling_mask.shape[1] for each in turns}
         same = saved["crc"] == zlib.crc32(prompt.ids.data) and widths <= {mask_width}
         return OpenGroup(prompt, [Record(each[:-1], each[-1]) for each in entries if same], saved["waits"])
 
@@ -51,17 +51,23 @@ class OpenGroup(NamedTuple):
 def _dump(entry: Any) -> Any:
     if not isinstance(entry, Response):
         return [list(outcome) for outcome in entry]
-    saved: dict[str, Any] = {"finished": entry.finished}
+    saved: dict[str, Any] = {"finished": (entry.finish_reason == "stop")}
     for name, kind in ARRAYS.items():
-        if (array := getattr(entry, name)) is not None:
+        if (array := getattr(entry, "sampling_mask" if name == "kept" else name)) is not None:
             saved[name] = base64.b64encode(array.astype(kind).tobytes()).decode()
     return saved
 
 
 def _load(entry: Any) -> Any:
     if isinstance(entry, list):
-        return [Outcome(*outcome) for outcome in entry]
+        return [CallResult(*outcome) for outcome in entry]
     ids, log_probs, kept = (
         np.frombuffer(base64.b64decode(entry.get(name, "")), kind).copy() for name, kind in ARRAYS.items()
     )
-    return Response(0, ids, log_probs, entry["finished"], kept.reshape(len(ids), -1) if len(kept) else None)
+    return Response(
+        0,
+        ids,
+        log_probs,
+        "stop" if entry["finished"] else "abort",
+        kept.reshape(len(ids), -1) if len(kept) else None,
+    )

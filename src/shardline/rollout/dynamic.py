@@ -6,9 +6,9 @@ from collections.abc import Callable
 from shardline.config.schema import Config
 from shardline.data.batch import Batch
 from shardline.errors import StepFailed
-from shardline.learn.updates import Metrics
 from shardline.reward.function import FAILED, TIMED_OUT
 from shardline.reward.scorer import reward_metrics
+from shardline.training.updates import Metrics
 
 
 def sample_varied_groups(config: Config, scored: Callable[[int], Batch]) -> tuple[Batch, Metrics]:
@@ -45,12 +45,12 @@ def sample_varied_groups(config: Config, scored: Callable[[int], Batch]) -> tupl
 
 def varied_groups(batch: Batch, key: str) -> list[list[int]]:
     """The samples of each group in which `key` is not constant. A group of one stays."""
-    assert batch.scores is not None and batch.extras is not None
-    if key == "acc" and not any(key in extra for extra in batch.extras):
+    assert batch.scores is not None and batch.reward_extras is not None
+    if key == "acc" and not any(key in extra for extra in batch.reward_extras):
         key = "score"  # as in verl, a reward that is a plain number is its own accuracy
-    values = batch.scores.tolist() if key == "score" else [extra.get(key) for extra in batch.extras]
-    if not any(key == "score" or {key, TIMED_OUT, FAILED} & set(extra) for extra in batch.extras):
-        known = sorted({"score"}.union(*batch.extras))
+    values = batch.scores.tolist() if key == "score" else [extra.get(key) for extra in batch.reward_extras]
+    if not any(key == "score" or {key, TIMED_OUT, FAILED} & set(extra) for extra in batch.reward_extras):
+        known = sorted({"score"}.union(*batch.reward_extras))
         raise StepFailed(
             f"algorithm.filter_groups is {key!r}, but the reward gives only: {', '.join(known)}."
         )

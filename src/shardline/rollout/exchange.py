@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from shardline.engine.interface import Response
-from shardline.heartbeat import Interrupted
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.heartbeat import Interrupted
 
 
 def share_responses(
@@ -23,11 +23,13 @@ def share_responses(
     header = torch.zeros(2 * count + mesh.size + 1, dtype=torch.int32)
     keys = sorted(mine or ())
     if mine:
-        header[keys] = torch.tensor([2 * len(mine[key].ids) + mine[key].finished for key in keys]).int()
+        header[keys] = torch.tensor(
+            [2 * len(mine[key].ids) + (mine[key].finish_reason == "stop") for key in keys]
+        ).int()
         header[count:][keys] = mesh.rank
     header[2 * count + mesh.rank], header[-1] = int(1e3 * seconds), mine is None
     codes, owners, times, interrupted = np.split(
-        mesh.sum(header, kind="objects").numpy(), [count, 2 * count, -1]
+        mesh.all_reduce(header, kind="objects").numpy(), [count, 2 * count, -1]
     )
     if interrupted[0]:
         raise Interrupted
@@ -40,9 +42,9 @@ def share_responses(
         parts = np.split(column, bounds[1:-1])
         if mine:
             np.concatenate([getattr(mine[key], name) for key in keys], out=parts[mesh.rank])
-        mesh.fill_from({sender: torch.from_numpy(part) for sender, part in enumerate(parts)})
+        mesh.broadcast_from({sender: torch.from_numpy(part) for sender, part in enumerate(parts)})
     responses = [
-        Response(key, ids[start:stop], log_probs[start:stop], bool(codes[key] % 2))
+        Response(key, ids[start:stop], log_probs[start:stop], "stop" if codes[key] % 2 else "length")
         for key, (start, stop) in zip(order.tolist(), pairwise(starts.tolist()), strict=True)
     ]
     return sorted(responses, key=lambda response: response.key), idle_share(times.tolist())

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from shardline.agent.play import Abandoned, Play, Turn, Wait
+from shardline.agent.trajectory import Abandoned, EpisodeSteps, GenerateTurn, WaitForCalls
 from shardline.data.batch import NO_TOKENS, Sample
 from shardline.engine.interface import Request, Response
 from shardline.errors import StepFailed, UserError
-from shardline.heartbeat import Heartbeat
 from shardline.rollout.cutoff import Cutoff
 from shardline.rollout.trails import Trail
+from shardline.runtime.heartbeat import Heartbeat
 
-NOTHING_YET = Response(0, NO_TOKENS, np.zeros(0, np.float32), False)
+NOTHING_YET = Response(0, NO_TOKENS, np.zeros(0, np.float32), "abort")
 
 
 class Flight:
@@ -27,9 +27,11 @@ class Flight:
     `seed(turn)` keys each turn. `pending` has the tokens of the turn that the play has not been sent yet.
     """
 
-    def __init__(self, play: Play, seed: Callable[[int], int], log: list[Any], pending: Response) -> None:
+    def __init__(
+        self, play: EpisodeSteps, seed: Callable[[int], int], log: list[Any], pending: Response
+    ) -> None:
         self.play, self.seed, self.log, self.pending = play, seed, list(log), pending
-        self.wants: Turn | Wait | None = None
+        self.wants: GenerateTurn | WaitForCalls | None = None
         self.sample: Sample | None = None
         self.replayed = self.turns = 0
         self.started = self.sampling = False
@@ -42,26 +44,29 @@ class Flight:
 
     @property
     def turn_is_over(self) -> bool:
-        assert isinstance(self.wants, Turn)
-        return self.pending.finished or len(self.pending.ids) >= self.wants.sampling.max_new_tokens
+        assert isinstance(self.wants, GenerateTurn)
+        return (
+            self.pending.finish_reason == "stop"
+            or len(self.pending.ids) >= self.wants.sampling.max_new_tokens
+        )
 
     def send(self, result: Any) -> None:
         """Goes on to what the play wants next, and through the turns that it has had before."""
-        if self.wants and (isinstance(self.wants, Turn) or self.wants.recorded):
+        if self.wants and (isinstance(self.wants, GenerateTurn) or self.wants.recorded):
             if self.replayed == len(self.log):
                 self.log.append(result)
             result, self.replayed = self.log[self.replayed], self.replayed + 1
-            self.turns += isinstance(self.wants, Turn)
+            self.turns += isinstance(self.wants, GenerateTurn)
         self.started, self.wants = True, None
         try:
             self.wants = self.play.send(result)
         except StopIteration as end:
             self.sample = end.value
-        if isinstance(self.wants, Turn) and self.replayed < len(self.log):
+        if isinstance(self.wants, GenerateTurn) and self.replayed < len(self.log):
             self.send(None)
 
     def request(self, key: int) -> Request:
-        assert isinstance(self.wants, Turn)
+        assert isinstance(self.wants, GenerateTurn)
         (ids, sampling, continues), begun = self.wants, self.pending.ids
         ids = np.append(ids, begun) if len(begun) else ids
         return Request(key, ids, self.seed(self.turns), sampling, len(begun), continues)
@@ -74,9 +79,9 @@ class Flight:
         """For the next step. Drops the new tokens beyond so many, which are all in the pending turn."""
         self.trail = Trail()  # other weights will compute them again
         if (excess := self.tokens - self.old - most) > 0:
-            ids, log_probs, kept = self.pending.ids, self.pending.log_probs, self.pending.kept
+            ids, log_probs, kept = self.pending.ids, self.pending.log_probs, self.pending.sampling_mask
             kept = None if kept is None else kept[:-excess]
-            self.pending = Response(0, ids[:-excess], log_probs[:-excess], False, kept)
+            self.pending = Response(0, ids[:-excess], log_probs[:-excess], "abort", kept)
 
     def drawn(self) -> Response:
         """All its turns as one."""
@@ -85,8 +90,8 @@ class Flight:
 
 def joined(responses: list[Response]) -> Response:
     ids, log_probs = (np.concatenate([getattr(each, n) for each in responses]) for n in ("ids", "log_probs"))
-    masks = [each.kept for each in responses if each.kept is not None]
-    return Response(0, ids, log_probs, responses[-1].finished, np.concatenate(masks) if masks else None)
+    masks = [each.sampling_mask for each in responses if each.sampling_mask is not None]
+    return Response(0, ids, log_probs, responses[-1].finish_reason, np.concatenate(masks) if masks else None)
 
 
 def abandon(flights: list[Flight]) -> None:
@@ -127,7 +132,7 @@ class Flights:
         for response in finished:
             self.flights[response.key].add(response)
             self.new[response.key] += len(response.ids)
-        while not (self.failure or self.heartbeat.hurry):
+        while not (self.failure or self.heartbeat.shutdown_requested):
             self.woken.clear()
             requests, moved = list[Request](), True
             try:
@@ -154,7 +159,7 @@ class Flights:
         for key in sorted(self.live):
             flight, (may_act, may_sample) = self.flights[key], bounds(self.groups[key])
             while not flight.sampling and flight.wants:
-                if isinstance(flight.wants, Wait):
+                if isinstance(flight.wants, WaitForCalls):
                     if not all(future.done() for future in flight.wants.futures):
                         waiting = True
                         break
@@ -178,7 +183,7 @@ class Flights:
     def _send(self, key: int, result: Any) -> None:
         flight = self.flights[key]
         flight.send(result)
-        for future in flight.wants.futures if isinstance(flight.wants, Wait) else ():
+        for future in flight.wants.futures if isinstance(flight.wants, WaitForCalls) else ():
             future.add_done_callback(lambda _: self.woken.set())
         if flight.sample:
             self.live.discard(key)

@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardline.agent.play import one_turn
 from shardline.agent.start import Agent
-from shardline.data.batch import Batch, Prompt, Rows, Sample
-from shardline.engine.interface import Engine, Feed, Request, Response, Sampling
+from shardline.agent.trajectory import single_turn_episode
+from shardline.data.batch import Batch, Prompt, Sample, TokenRows
+from shardline.engine.interface import Engine, Request, RequestSource, Response, SamplingParams
 from shardline.errors import StepFailed
-from shardline.heartbeat import Interrupted
 from shardline.parallel.mesh import Mesh
 from shardline.rollout.board import Board
 from shardline.rollout.carried import MOST_WAITS, OpenGroup, Record
@@ -29,6 +28,7 @@ from shardline.rollout.exchange import idle_share, share_responses
 from shardline.rollout.feeds import SharedQueues
 from shardline.rollout.flights import NOTHING_YET, Flight, Flights, abandon
 from shardline.rollout.trails import with_routes
+from shardline.runtime.heartbeat import Interrupted
 
 LONG_RESPONSE = 4  # times its prompt: from there, evening out the engines is worth computing a prompt twice
 
@@ -65,7 +65,7 @@ class Rounds:
         purpose: str,
         seed: int,
         count: int,
-        sampling: Sampling,
+        sampling: SamplingParams,
         engine: Engine,
         mesh: Mesh,
         offer: Callable[[list[Sample]], None],
@@ -91,12 +91,12 @@ class Rounds:
 
         return add
 
-    def _run(self, feed: Feed) -> float | None:
+    def _run(self, feed: RequestSource) -> float | None:
         """The seconds that it took, or None if it was interrupted, which the others do not know yet."""
         start = time.perf_counter()
         with suppress(Interrupted):
             self.engine.run(feed)
-            return None if self.mesh.heartbeat.hurry else time.perf_counter() - start
+            return None if self.mesh.heartbeat.shutdown_requested else time.perf_counter() - start
         return None
 
     def respond(self, prompts: list[Prompt]) -> Batch:
@@ -109,7 +109,12 @@ class Rounds:
         ]
 
         def sample_of(response: Response) -> Sample:
-            return Sample(*pairs[response.key], response.ids, response.finished, kept=response.kept)
+            return Sample(
+                *pairs[response.key],
+                response.ids,
+                "stop" if response.finish_reason == "stop" else "length",
+                sampling_mask=response.sampling_mask,
+            )
 
         feed = SharedQueues(queues, board, lambda response: add(sample_of(response)))
         seconds = self._run(feed)
@@ -117,11 +122,17 @@ class Rounds:
             None if seconds is None else feed.responses, len(pairs), seconds or 0, self.mesh
         )
         board.close()
-        if self.sampling.masks:
-            masks = ChainMap(*self.mesh.gather({key: each.kept for key, each in feed.responses.items()}))
-            responses = [replace(each, kept=masks[each.key]) for each in responses]
-        routes = ((sample_of(each), each.routes) for each in feed.responses.values())
-        return self._batch([(sample_of(response), response.log_probs) for response in responses], routes)
+        if self.sampling.return_sampling_mask:
+            masks = ChainMap(
+                *self.mesh.all_gather_object(
+                    {key: each.sampling_mask for key, each in feed.responses.items()}
+                )
+            )
+            responses = [replace(each, sampling_mask=masks[each.key]) for each in responses]
+        routed_experts = ((sample_of(each), each.routed_experts) for each in feed.responses.values())
+        return self._batch(
+            [(sample_of(response), response.log_probs) for response in responses], routed_experts
+        )
 
     def fly(
         self, groups: list[OpenGroup], wanted: int, agent: Agent | None, most: int
@@ -144,7 +155,9 @@ class Rounds:
         }
         if seconds is None:
             cutoff.give_up()
-        times, failures, all_needs = zip(*self.mesh.gather((seconds, feed.failure, needs)), strict=True)
+        times, failures, all_needs = zip(
+            *self.mesh.all_gather_object((seconds, feed.failure, needs)), strict=True
+        )
         board.close()
         if None in times or any(failures):
             abandon(list(flights.values()))
@@ -154,30 +167,43 @@ class Rounds:
             [max(needs[g, i] for i in range(self.count)) for g in range(len(groups))]
         )
 
-        drawn, routes, records = [], [], {}
+        drawn, routed_experts, records = [], [], {}
         for (number, index), flight in flights.items():
             if number in chosen and flight.sample:
                 turns = flight.drawn()
-                drawn.append((replace(flight.sample, stale=flight.old, kept=turns.kept), turns.log_probs))
-                routes.append((flight.sample, flight.trail.of(flight.sample)))
+                drawn.append(
+                    (
+                        replace(
+                            flight.sample, off_policy_tokens=flight.old, sampling_mask=turns.sampling_mask
+                        ),
+                        turns.log_probs,
+                    )
+                )
+                routed_experts.append((flight.sample, flight.trail.of(flight.sample)))
             else:
                 flight.keep(int(length))
                 flight.old, records[number, index] = flight.tokens, Record(flight.log, flight.pending)
                 self.live[groups[number].prompt.position, index] = flight
-        parts = self.mesh.gather((drawn, records))
+        parts = self.mesh.all_gather_object((drawn, records))
         records = {key: record for _, part in parts for key, record in part.items()}
         carried = [
             OpenGroup(group.prompt, [records[number, index] for index in range(self.count)], group.waits + 1)
             for number, group in enumerate(groups)
             if number not in chosen
         ]
-        return self._batch([pair for part, _ in parts for pair in part], routes), carried
+        return self._batch([pair for part, _ in parts for pair in part], routed_experts), carried
 
-    def _batch(self, drawn: list[tuple[Sample, Any]], routes: Iterable[tuple[Sample, Rows | None]]) -> Batch:
+    def _batch(
+        self, drawn: list[tuple[Sample, Any]], routed_experts: Iterable[tuple[Sample, TokenRows | None]]
+    ) -> Batch:
         """From all ranks' samples with their log-probs, and this rank's routes."""
         drawn.sort(key=lambda pair: (pair[0].prompt.position, pair[0].index))
         samples = [sample for sample, _ in drawn]
-        samples = with_routes(samples, routes, self.mesh) if self.sampling.routes else samples
+        samples = (
+            with_routes(samples, routed_experts, self.mesh)
+            if self.sampling.return_routed_experts
+            else samples
+        )
         log_probs = np.concatenate([log_probs for _, log_probs in drawn], dtype=np.float32)
         return Batch(samples, sampler_log_probs=torch.from_numpy(log_probs))
 
@@ -185,15 +211,18 @@ class Rounds:
         """This rank's, by their group's number and their index. A live one stays where it is."""
         numbers = {group.prompt.position: number for number, group in enumerate(groups)}
         flights = {(numbers[position], index): flight for (position, index), flight in self.live.items()}
-        placed, self.live = set(chain(*self.mesh.gather([position for position, _ in self.live]))), {}
+        placed, self.live = (
+            set(chain(*self.mesh.all_gather_object([position for position, _ in self.live]))),
+            {},
+        )
         prompts = [group.prompt for group in groups if group.prompt.position not in placed]
         if self.mesh.rank % self.engine.ranks or not prompts:
             return flights
         for prompt, index in self._shares(prompts)[self.mesh.rank // self.engine.ranks]:
             play = (
-                agent.play(prompt, index, self.sampling, self.purpose)
+                agent.run_episode(prompt, index, self.sampling, self.purpose)
                 if agent
-                else one_turn(prompt, index, self.sampling)
+                else single_turn_episode(prompt, index, self.sampling)
             )
             records = groups[numbers[prompt.position]].records
             record = records[index] if index < len(records) else Record([], NOTHING_YET)

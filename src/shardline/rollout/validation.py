@@ -21,17 +21,20 @@ def validation_metrics(batch: Batch) -> dict[str, float]:
 
 
 def _source_metrics(source: str, batch: Batch) -> dict[str, float]:
-    assert batch.scores is not None and batch.extras is not None
+    assert batch.scores is not None and batch.reward_extras is not None
     several = [
         {f"rewards/{name}": x for name, x in parts.items()} if len(parts) > 1 else {}
-        for parts in batch.parts or []
+        for parts in batch.reward_parts or []
     ]
-    means = mean_extras([*batch.extras, *several])
+    means = mean_extras([*batch.reward_extras, *several])
     metrics = {f"val-aux/{source}/timeouts": means.pop("timeouts")}
     core, values = "reward", batch.scores.tolist()
     means |= {"reward": fmean(values), "response_length": batch.lengths.double().mean().item()}
     if "acc" in means:  # a response that has none, as after a timeout, was not found right
-        core, values = "acc", [acc if isinstance(acc := e.get("acc"), float) else 0.0 for e in batch.extras]
+        core, values = (
+            "acc",
+            [acc if isinstance(acc := e.get("acc"), float) else 0.0 for e in batch.reward_extras],
+        )
         means["acc"] = fmean(values)
 
     groups = defaultdict(list)

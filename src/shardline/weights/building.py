@@ -15,7 +15,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.errors import UserError
 
 TOWER = re.compile("vision|audio|image|video|speech|vq_")  # in the name of a tower's config
@@ -35,7 +35,7 @@ def _auto_class(config: Any, classifier: bool) -> Any:
         kinds = [AutoModelForSequenceClassification]
     elif config.get_text_config() is not config and not config.is_encoder_decoder:
         kinds.insert(0, AutoModelForMultimodalLM)
-    classes = {kind: found for kind in kinds if (found := internals.model_class(kind, config))}
+    classes = {kind: found for kind in kinds if (found := private_api.model_class(kind, config))}
     named = [kind for kind in classes if classes[kind].__name__ in (config.architectures or ())]
     if not classes:
         raise UserError(
@@ -69,7 +69,7 @@ def _compute_buffers(module: nn.Module, owner: Any) -> None:
         setattr(module, name, torch.zeros_like(buffer, device="cpu", dtype=dtype))
     for child in module.children():
         _compute_buffers(child, owner)
-    internals.compute_unsaved_buffers(module, owner)  # last, as it may fill those of the children
+    private_api.compute_unsaved_buffers(module, owner)  # last, as it may fill those of the children
 
 
 def materialize(model: nn.Module, device: torch.device, buffers_on: torch.device | None = None) -> None:
@@ -77,7 +77,7 @@ def materialize(model: nn.Module, device: torch.device, buffers_on: torch.device
     aliases = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases[id(parameter)].append(name)
-    internals.replace_tensors(
+    private_api.replace_tensors(
         model,
         lambda tensor: (
             torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(buffers_on or device)
@@ -100,7 +100,7 @@ def parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-class Parts:
+class ModelParts:
     """The text side of a model, found by its structure. Making it takes the towers out of the model."""
 
     def __init__(self, model: Any) -> None:

@@ -16,7 +16,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard, shard_of
-from shardline.weights.building import Parts, empty_model, model_config
+from shardline.weights.building import ModelParts, empty_model, model_config
 from shardline.weights.formats import Format
 
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors*"]
@@ -76,9 +76,9 @@ class StoredModel:
         keys = [next(iter(recipe.sources.values()))[0] for recipe in recipes if recipe]
         return len(keys) == 2 and not torch.equal(*map(self.tensor, keys))
 
-    def untrained(self, trained: Collection[str]) -> dict[str, tuple[int, Callable[[], Tensor]]]:
+    def untrained(self, loss_mask: Collection[str]) -> dict[str, tuple[int, Callable[[], Tensor]]]:
         """The stored tensors that make none of these, such as a tower's, with their sizes and readers."""
-        made = {alias for name in trained for alias in self.aliases.get(name, [name])}
+        made = {alias for name in loss_mask for alias in self.aliases.get(name, [name])}
         recipes = [recipe for name, recipe in self.format.recipes.items() if name not in made]
         keys = [key for recipe in recipes for keys in recipe.sources.values() for key in keys]
         # A layer for multi-token prediction is no part of transformers' model, but servers use it.
@@ -88,8 +88,8 @@ class StoredModel:
             for key in keys
         }
 
-    def empty(self, dtype: torch.dtype, attention: str | None) -> Parts:
-        parts = Parts(empty_model(self.config, dtype, attention, self.classifier))
+    def empty(self, dtype: torch.dtype, attention: str | None) -> ModelParts:
+        parts = ModelParts(empty_model(self.config, dtype, attention, self.classifier))
         if self.head_apart:
             parts.head.weight = nn.Parameter(torch.empty_like(parts.head.weight))
         return parts

@@ -169,7 +169,7 @@ def _layout(shards: list[Shard]) -> list[tuple[str, tuple[int, ...], torch.dtype
 
 def _catalog(sources: list[Shard], mesh: Mesh) -> dict[str, _Stored]:
     catalog: dict[str, _Stored] = {}
-    for rank, layout in enumerate(mesh.gather(_layout(sources))):
+    for rank, layout in enumerate(mesh.all_gather_object(_layout(sources))):
         for index, (name, shape, dtype, bounds) in enumerate(layout):
             catalog.setdefault(name, _Stored(shape, dtype)).holders.setdefault(bounds, {})[rank] = index
     return catalog
@@ -221,7 +221,7 @@ def _plan(
                     receives[target.tensor.dtype, sender].append((index, bounds))
     except LookupError as error:
         problem = f"rank {mesh.rank} cannot get its weights: {error}"
-    problems, dtypes = zip(*mesh.gather((problem, {dtype for dtype, _ in orders})), strict=True)
+    problems, dtypes = zip(*mesh.all_gather_object((problem, {dtype for dtype, _ in orders})), strict=True)
     if any(problems):
         raise LookupError(next(filter(None, problems)))
     routes = {}
@@ -229,7 +229,7 @@ def _plan(
         sent = _swap([orders[dtype, rank] for rank in range(mesh.size)], mesh)
         received = [receives[dtype, rank] for rank in range(mesh.size)]
         load = max(sum(map(_elements, sent)), sum(map(_elements, received)))
-        routes[dtype] = _Route(sent, received, max(mesh.gather(load)))
+        routes[dtype] = _Route(sent, received, max(mesh.all_gather_object(load)))
     return copies, routes
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
@@ -59,14 +59,14 @@ class WeightLoader:
         return self.mesh.traffic.bytes.get("reshard", 0) - before
 
     def _agree_on_layout(self, shards: list[Shard]) -> Placement:
-        held = self.mesh.gather({shard.name: shard.shape for shard in shards})
+        held = self.mesh.all_gather_object({shard.name: shard.shape for shard in shards})
         shapes = {name: shape for part in held for name, shape in part.items()}
         layout = trace(self.model, shapes, self.dtype)
-        layout.whole = set().union(*self.mesh.gather(layout.whole))
+        layout.whole = set().union(*self.mesh.all_gather_object(layout.whole))
         layout.targets = [target for target in layout.targets if target.name not in layout.whole]
         used = layout.whole | {target.name for target in layout.targets}
         unused = np.packbits([name not in used for name in shapes])  # as bits: every rank sends this list
-        nowhere = np.unpackbits(np.bitwise_and.reduce(self.mesh.gather(unused)))
+        nowhere = np.unpackbits(np.bitwise_and.reduce(self.mesh.all_gather_object(unused)))
         if ignored := [name for name, bit in zip(shapes, nowhere, strict=False) if bit]:
             raise UserError(
                 f"{self.engine} has no place for the actor's {_some(ignored)}. Set rollout.engine=torch."
@@ -123,14 +123,14 @@ def trace(model: Any, shapes: dict[str, tuple[int, ...]], dtype: torch.dtype) ->
     return tracer.layout
 
 
-class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
+class _Tracer(private_api.dispatch_mode()):  # type: ignore[misc]
     """Sees every operator that the loader calls."""
 
     def __init__(self, model: nn.Module, blanks: dict[str, Tensor]) -> None:
         super().__init__()
         self.blanks, self.layout = blanks, Placement()
-        self.names = {internals.storage_id(blank): name for name, blank in blanks.items()}
-        self.parameters = {internals.storage_id(parameter) for parameter in model.parameters()}
+        self.names = {private_api.storage_id(blank): name for name, blank in blanks.items()}
+        self.parameters = {private_api.storage_id(parameter) for parameter in model.parameters()}
         self.current: list[str] = []
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -141,8 +141,8 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         storages = [
-            internals.storage_id(leaf)
-            for leaf in internals.leaves((args, kwargs))
+            private_api.storage_id(leaf)
+            for leaf in private_api.leaves((args, kwargs))
             if isinstance(leaf, Tensor)
         ]
         read = [self.names[key] for key in storages if key in self.names]

@@ -11,25 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from shardline import cpu
 from shardline.config.models import engine_shares_base
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
-from shardline.device import capacity, empty_cache
 from shardline.engine.builtin.generation import Generation
 from shardline.engine.builtin.kv_cache import LayerShape, Pages
 from shardline.engine.builtin.own_cache import find_batching, generate_with, next_batch
 from shardline.engine.builtin.phases import ATTENTION, Survey
 from shardline.engine.builtin.residents import Residents
-from shardline.engine.drafts import Draft, Drafts
-from shardline.engine.interface import Feed
+from shardline.engine.interface import RequestSource
+from shardline.engine.requests import RequestState, RequestTracker
 from shardline.errors import UserError
-from shardline.heartbeat import Interrupted
-from shardline.model.replay import Recorder
-from shardline.model.routes import find_route
-from shardline.model.work import heads_of
+from shardline.model.flops import heads_of
+from shardline.model.probe.capabilities import probe_model
+from shardline.model.routing_replay import RoutingRecorder
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard, held_shards
+from shardline.runtime import cpu
+from shardline.runtime.device import capacity, empty_cache
+from shardline.runtime.heartbeat import Interrupted
 from shardline.weights.building import materialize, stored_tensors
 from shardline.weights.loading import StoredModel
 from shardline.weights.reshard import Resharder
@@ -50,13 +50,15 @@ class TorchEngine:
         )
         self.shares = engine_shares_base(config, mesh.size)
         stored, self.dtype = StoredModel(config.model.path), mesh.kind.compute_dtype(config.model.dtype)
-        route = find_route(stored.config)
-        self.paged = route.packs and not route.stateful
+        capabilities = probe_model(stored.config)
+        self.paged = capabilities.supports_packing and not capabilities.recurrent
         if not self.paged:
-            route = replace(route, attention=None) if route.packs else route
-            self.batching = find_batching(route)
-        parts = self.parts = stored.empty(self.dtype, ATTENTION if self.paged else route.attention)
-        if route.plain_head:
+            capabilities = (
+                replace(capabilities, attention=None) if capabilities.supports_packing else capabilities
+            )
+            self.batching = find_batching(capabilities)
+        parts = self.parts = stored.empty(self.dtype, ATTENTION if self.paged else capabilities.attention)
+        if capabilities.plain_head:
             parts.keep_only(parts.prefix, parts.head_name)
         self.model: Any = parts.model.requires_grad_(False)
         self.shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
@@ -68,10 +70,10 @@ class TorchEngine:
         self.context = (
             sys.maxsize if rotates else parts.layer_setting(0, "max_position_embeddings") or sys.maxsize
         )
-        self.recorder = Recorder(parts) if config.algorithm.routing_replay else None
+        self.recorder = RoutingRecorder(parts) if config.algorithm.routing_replay else None
         self.awake = False
 
-    def refresh(self, shards: list[Shard]) -> int:
+    def update_weights(self, shards: list[Shard]) -> int:
         self._free_weights()
         lent = {shard.name: shard for shard in shards if self.shares and self._can_borrow(shard)}
         for name, parameter in self.model.named_parameters():
@@ -95,20 +97,20 @@ class TorchEngine:
         return self.shapes.get(shard.name) == shard.tensor.shape and (not shard.update or beside)
 
     @torch.no_grad()
-    def run(self, feed: Feed) -> None:
+    def run(self, feed: RequestSource) -> None:
         if not self.awake:
             raise RuntimeError("the engine has no weights: call refresh first")
-        drafts = Drafts(feed, self.config.max_sequences, self.context, self.tokenizer)
+        drafts = RequestTracker(feed, self.config.max_sequences, self.context, self.tokenizer)
         (self._run_paged if self.paged else self._run_with_own_cache)(drafts)
 
-    def _poll(self, drafts: Drafts, advanced: list[Draft]) -> list[list[Draft]]:
+    def _poll(self, drafts: RequestTracker, advanced: list[RequestState]) -> list[list[RequestState]]:
         groups = drafts.poll(advanced)
-        if drafts.open and self.mesh.heartbeat.hurry:
+        if drafts.open and self.mesh.heartbeat.shutdown_requested:
             raise Interrupted
         self.mesh.heartbeat.beat()
         return groups
 
-    def _run_paged(self, drafts: Drafts) -> None:
+    def _run_paged(self, drafts: RequestTracker) -> None:
         like = torch.empty(0, dtype=self.dtype, device=self.mesh.device)
         lengths = self.lengths
         prompts, own = (Pages(self._layers, longest, like) for longest in lengths)
@@ -129,13 +131,13 @@ class TorchEngine:
                 residents.kept.pop(drafts.ended.pop(), None)
             groups = self._poll(drafts, generation.advance())
 
-    def _run_with_own_cache(self, drafts: Drafts) -> None:
+    def _run_with_own_cache(self, drafts: RequestTracker) -> None:
         """A batch cannot be joined. Once half of it is done, the rest starts again with those that wait."""
         heads = [heads_of(self.parts, layer) for layer in range(len(self.parts.blocks))]
         token_bytes = (
             2 * self.dtype.itemsize * sum(each.kv * (each.width + each.value_width) for each in heads)
         )
-        waiting, batch = deque[Draft](), list[Draft]()
+        waiting, batch = deque[RequestState](), list[RequestState]()
 
         def poll() -> bool:
             waiting.extend(draft for group in self._poll(drafts, batch) for draft in group)
@@ -148,7 +150,7 @@ class TorchEngine:
             batch = next_batch(waiting, self.batching, partial(self._fitting, token_bytes=token_bytes))
             generate_with(self.model, batch, self.batching, poll, self.recorder)
 
-    def release(self) -> None:
+    def sleep(self) -> None:
         """The KV cache lives only during `run`."""
         if self.config.release:
             self._free_weights()

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.data.batch import Rows
-from shardline.device import kind_of
+from shardline.data.batch import TokenRows
 from shardline.engine.builtin.graphs import Graphs
 from shardline.engine.builtin.guesses import Guesser
 from shardline.engine.builtin.kv_cache import aligned
@@ -17,11 +16,12 @@ from shardline.engine.builtin.phases import Addition, Decode, Extension, Prefill
 from shardline.engine.builtin.residents import Residents
 from shardline.engine.builtin.rows import lay_out
 from shardline.engine.builtin.token_sampler import draw_tokens
-from shardline.engine.drafts import Draft
-from shardline.engine.interface import Sampling, way_of_drawing
-from shardline.model.replay import Recorder
-from shardline.model.routes import plain_head
-from shardline.weights.building import Parts
+from shardline.engine.interface import SamplingParams, way_of_drawing
+from shardline.engine.requests import RequestState
+from shardline.model.probe.capabilities import plain_head
+from shardline.model.routing_replay import RoutingRecorder
+from shardline.runtime.device import kind_of
+from shardline.weights.building import ModelParts
 
 T = TypeVar("T")
 MOST_GUESSES = 3
@@ -38,12 +38,12 @@ class Generation:
 
     def __init__(
         self,
-        parts: Parts,
+        parts: ModelParts,
         residents: Residents,
         prefill_tokens: int,
         burst: int,
         spare_rows: int,
-        recorder: Recorder | None,
+        recorder: RoutingRecorder | None,
     ) -> None:
         self.parts, self.residents, self.pools = parts, residents, residents.pools
         self.head, self.recorder = plain_head(parts.config), recorder
@@ -56,7 +56,7 @@ class Generation:
         self.graphs = Graphs() if kind_of(self.device).fast_path else None
         self.buffers: dict[Hashable, dict[str, Tensor]] = {}
 
-    def advance(self) -> list[Draft]:
+    def advance(self) -> list[RequestState]:
         """Returns the drafts that have new tokens."""
         self._admit()
         depth = max(1, min(MOST_GUESSES + 1, self.spare_rows // len(self.residents.running)))
@@ -91,7 +91,9 @@ class Generation:
             for row, routes in self._routes(some, [len(additions[row].ids) for row in some], slice(None)):
                 row.draft.routed.append((row.shared + additions[row].cached, routes))
 
-    def _routes(self, owners: list[T], lengths: list[int], places: Tensor | slice) -> list[tuple[T, Rows]]:
+    def _routes(
+        self, owners: list[T], lengths: list[int], places: Tensor | slice
+    ) -> list[tuple[T, TokenRows]]:
         """Of the last pass, in which the owners' tokens stood at these places."""
         if not self.recorder:
             return []
@@ -104,7 +106,7 @@ class Generation:
         )
 
     @torch.inference_mode()  # not the prefill: its masks are cached, and training may come to use them
-    def _decode(self, depth: int) -> list[Draft]:
+    def _decode(self, depth: int) -> list[RequestState]:
         residents = self.residents
         if residents.changed or depth != self.depth:
             self.layout = lay_out(residents.running, self.pools, depth, rounded=self.burst > 1)
@@ -169,7 +171,7 @@ class Generation:
             self.buffers[shape] = buffers
         return buffers
 
-    def _step(self, state: dict[str, Tensor], widths: tuple[int, ...], sampling: Sampling) -> None:
+    def _step(self, state: dict[str, Tensor], widths: tuple[int, ...], sampling: SamplingParams) -> None:
         """Draws a token for each row. Touches nothing on the host, so that a graph can replay it."""
         tokens, shared, lengths, last, seeds, indices = (state[name] for name in STATE)
         hidden = self.parts.backbone(
@@ -180,7 +182,7 @@ class Generation:
         ).last_hidden_state[0]
         drawn = draw_tokens(self.head.logits(self.parts.head(hidden)), seeds, indices, sampling)
         results = dict(zip(RESULTS, drawn, strict=False))
-        if self.recorder and sampling.routes:
+        if self.recorder and sampling.return_routed_experts:
             results["routes"] = self.recorder.last()
         for name, result in results.items():
             if name not in state:  # in a shape's first step, which no graph captures

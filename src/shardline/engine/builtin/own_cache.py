@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from shardline.engine.builtin.token_sampler import draw_tokens
-from shardline.engine.drafts import Draft
-from shardline.engine.interface import Request, Sampling, draws_alike
-from shardline.model.replay import Recorder
-from shardline.model.routes import TOLERANCE, Route
-from shardline.model.shrinking import random_model, trying_out
+from shardline.engine.interface import Request, SamplingParams, draws_alike
+from shardline.engine.requests import RequestState
+from shardline.model.probe.capabilities import TOLERANCE, Capabilities
+from shardline.model.probe.tiny_model import random_model, trying_out
+from shardline.model.routing_replay import RoutingRecorder
 
 
 class Batching(NamedTuple):
@@ -26,15 +26,18 @@ class Batching(NamedTuple):
 BATCHINGS = Batching(True, True), Batching(False, True), Batching(False, True, 1), Batching(False, False)
 
 
-def find_batching(route: Route) -> Batching:
+def find_batching(capabilities: Capabilities) -> Batching:
     """The fastest with which the model's small copy samples what its plain forward pass gives."""
-    if route.shrunken is None:
+    if capabilities.tiny_config is None:
         return BATCHINGS[2]
-    with trying_out(route.shrunken), torch.no_grad():
-        model, ids = random_model(route.shrunken, route.attention).model, np.arange(3, 40, dtype=np.int32)
+    with trying_out(capabilities.tiny_config), torch.no_grad():
+        model, ids = (
+            random_model(capabilities.tiny_config, capabilities.attention).model,
+            np.arange(3, 40, dtype=np.int32),
+        )
         for batching in BATCHINGS[:-1]:
             prompts = (ids[:11], ids[20 : 23 if batching.padded else 31])[: batching.most]
-            drafts = [Draft(Request(0, each, 0, Sampling(10)), 1 << 30, str) for each in prompts]
+            drafts = [RequestState(Request(0, each, 0, SamplingParams(10)), 1 << 30, str) for each in prompts]
             try:
                 generate_with(model, drafts, batching, lambda: False)
             except Exception:
@@ -44,7 +47,7 @@ def find_batching(route: Route) -> Batching:
     return BATCHINGS[-1]
 
 
-def _is_right(model: Any, draft: Draft) -> bool:
+def _is_right(model: Any, draft: RequestState) -> bool:
     row = torch.tensor([[*draft.request.ids, *draft.ids]])
     table = model(input_ids=row[:, :-1], use_cache=False).logits[0, -len(draft.ids) :].log_softmax(-1)
     return torch.allclose(
@@ -52,10 +55,12 @@ def _is_right(model: Any, draft: Draft) -> bool:
     )
 
 
-def next_batch(waiting: deque[Draft], batching: Batching, fits: Callable[[int], int]) -> list[Draft]:
+def next_batch(
+    waiting: deque[RequestState], batching: Batching, fits: Callable[[int], int]
+) -> list[RequestState]:
     """Takes the first that can run together. `fits(tokens)` is how many sequences of that length do."""
 
-    def length(draft: Draft) -> int:
+    def length(draft: RequestState) -> int:
         return len(draft.request.ids) + len(draft.ids)
 
     first = waiting[0]
@@ -70,10 +75,10 @@ def next_batch(waiting: deque[Draft], batching: Batching, fits: Callable[[int], 
 
 def generate_with(
     model: Any,
-    drafts: list[Draft],
+    drafts: list[RequestState],
     batching: Batching,
     ends: Callable[[], bool],
-    recorder: Recorder | None = None,
+    recorder: RoutingRecorder | None = None,
 ) -> None:
     """Extends the drafts until all are done, or until `ends`, which is asked after each token."""
     device, sampling = next(model.parameters()).device, drafts[0].request.sampling

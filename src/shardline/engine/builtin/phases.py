@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from shardline import internals
-from shardline.data.batch import Branch, TokenIds
+from shardline.compat import private_api
+from shardline.data.batch import TokenIds, TokenSequence
 from shardline.data.packing import Pack
-from shardline.device import is_gpu
 from shardline.engine.builtin.kv_cache import Held, LayerShape, Pages
-from shardline.model.attention import attend_pack, sliding_window
+from shardline.model.kernels.attention import attend_pack, sliding_window
+from shardline.runtime.device import is_gpu
 
 ATTENTION = "shardline_cached"
 HIDDEN = -1e9  # finite, so that a page with nothing to see gets a weight of 0 and not NaN
@@ -85,13 +85,13 @@ class Prefill(Phase):
     """The trainer's packed attention over some prompts. It also writes them to their pages."""
 
     def __init__(self, pages: Pages, prompts: list[tuple[Held, TokenIds]]) -> None:
-        pack = self.pack = Pack([Branch(ids) for _, ids in prompts], pages.device)
+        pack = self.pack = Pack([TokenSequence(ids) for _, ids in prompts], pages.device)
         self.pages, self.ids, self.positions = pages, pack.ids, pack.positions
         # A prompt is whatever the segment with its last token sees.
         everything = torch.arange(pack.length, device=pages.device)
-        seen = (everything if pack.key_places is None else pack.key_places).split(pack.keys)
-        by_end = dict(zip(accumulate(pack.queries), seen, strict=True))
-        self.sources = torch.cat([by_end[last + 1] for last in pack.sources.tolist()])
+        seen = (everything if pack.key_indices is None else pack.key_indices).split(pack.seqlens_k)
+        by_end = dict(zip(accumulate(pack.seqlens_q), seen, strict=True))
+        self.sources = torch.cat([by_end[last + 1] for last in pack.prediction_indices.tolist()])
         self.page, self.place = pages.locate((held, 0, len(ids)) for held, ids in prompts)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
@@ -131,11 +131,11 @@ class Extension(Phase):
         self.ids = tensor(np.concatenate([each.ids for each in additions]))
         self.positions = tensor(np.concatenate(positions))
         self.pack = SimpleNamespace(
-            queries=new.tolist(),
-            keys=(shared + own).tolist(),
-            key_places=tensor(owners.argsort(kind="stable")),
-            query_bounds=tensor(np.cumsum([0, *new]), torch.int32),
-            key_bounds=tensor(np.cumsum([0, *(shared + own)]), torch.int32),
+            seqlens_q=new.tolist(),
+            seqlens_k=(shared + own).tolist(),
+            key_indices=tensor(owners.argsort(kind="stable")),
+            cu_seqlens_q=tensor(np.cumsum([0, *new]), torch.int32),
+            cu_seqlens_k=tensor(np.cumsum([0, *(shared + own)]), torch.int32),
         )
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
@@ -154,9 +154,9 @@ def _attend_with_totals(
 ) -> tuple[Tensor, Tensor]:
     """Attention over [batch, heads, tokens, size] tensors, and each query's log-sum-exp."""
     if not softcap and is_gpu(query.device) and query.shape[-1] % 8 == value.shape[-1] % 8 == 0:
-        return internals.efficient_attention(query, key, value, bias, scale)
+        return private_api.efficient_attention(query, key, value, bias, scale)
     if not softcap and not is_gpu(query.device) and query.shape[-1] == value.shape[-1]:
-        return internals.cpu_attention(query, key, value, bias, scale)
+        return private_api.cpu_attention(query, key, value, bias, scale)
     scores = (query @ key.mT).float() * scale
     if softcap:
         scores = (scores / softcap).tanh() * softcap

@@ -6,8 +6,8 @@ import numpy as np
 
 from shardline.engine.builtin.kv_cache import Pages
 from shardline.engine.builtin.rows import Prefix, Row
-from shardline.engine.drafts import Draft
 from shardline.engine.interface import draws_alike
+from shardline.engine.requests import RequestState
 
 
 class Residents:
@@ -19,7 +19,7 @@ class Residents:
         self.stored: list[Prefix] = []
         self.changed = True  # since the last layout
 
-    def add(self, groups: list[list[Draft]]) -> None:
+    def add(self, groups: list[list[RequestState]]) -> None:
         paused: dict[bytes, Prefix] = {}
         for group in groups:
             request = group[0].request
@@ -29,7 +29,7 @@ class Residents:
                 self.waiting.append(self._continued(draft) or Row(draft, prefix, len(prefix.ids)))
                 prefix.drafts.append(draft)
 
-    def _continued(self, draft: Draft) -> Row | None:
+    def _continued(self, draft: RequestState) -> Row | None:
         """With as much of its last turn's cache as it still begins with."""
         if not (last := self.kept.pop(draft.request.key, None)):
             return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.data.batch import TokenIds
 from shardline.engine.builtin.kv_cache import Held, Pages
-from shardline.engine.drafts import Draft
+from shardline.engine.requests import RequestState
 
 NO_PAGE = 1 << 40  # as a page's start, it hides all its tokens
 
@@ -20,12 +20,12 @@ class Prefix:
 
     ids: TokenIds
     pages: Held = field(default_factory=list)
-    drafts: list[Draft] = field(default_factory=list)
+    drafts: list[RequestState] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Row:
-    draft: Draft
+    draft: RequestState
     prefix: Prefix
     shared: int  # how many of the prefix's tokens it begins with
     cached: int = 0  # of the tokens after those

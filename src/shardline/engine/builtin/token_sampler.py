@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.engine.interface import Sampling
+from shardline.engine.interface import SamplingParams
 
 
-def draw_tokens(logits: Tensor, seeds: Tensor, indices: Tensor, sampling: Sampling) -> tuple[Tensor, ...]:
+def draw_tokens(
+    logits: Tensor, seeds: Tensor, indices: Tensor, sampling: SamplingParams
+) -> tuple[Tensor, ...]:
     """Each row's token, and its log-prob before top-p and top-k. With `masks`: after, and the ids they left.
 
     Candidates race, each with its probability over an exponential number (Gumbel-max). Rounding then
@@ -26,7 +28,7 @@ def draw_tokens(logits: Tensor, seeds: Tensor, indices: Tensor, sampling: Sampli
     else:
         side = math.isqrt(vocabulary - 1) + 1
         probs = _truncate(log_probs.exp(), sampling)
-        if sampling.masks:
+        if sampling.return_sampling_mask:
             shares, kept = probs.topk(sampling.top_k)
             probs = probs.zero_().scatter_(1, kept, shares)  # a tie for the last place has no room
             log_probs -= shares.sum(-1, keepdim=True).log()
@@ -36,10 +38,10 @@ def draw_tokens(logits: Tensor, seeds: Tensor, indices: Tensor, sampling: Sampli
         members = blocks[torch.arange(rows, device=block.device), block]
         tokens = block * side + (members / noise[:, side:]).argmax(-1)
     drawn = tokens, log_probs.gather(1, tokens[:, None])[:, 0]
-    return (*drawn, kept.where(shares > 0, tokens[:, None])) if sampling.masks else drawn
+    return (*drawn, kept.where(shares > 0, tokens[:, None])) if sampling.return_sampling_mask else drawn
 
 
-def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
+def _truncate(probs: Tensor, sampling: SamplingParams) -> Tensor:
     """Zeroes what top-k or top-p leaves out. Both look at the whole distribution, and ties stay."""
     by_rank = 0 < sampling.top_k < probs.shape[1]
     if not by_rank and sampling.top_p == 1:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardline.data.batch import Rows, TokenIds
-from shardline.engine.drafts import Draft, Drafts
-from shardline.engine.interface import Sampling
+from shardline.data.batch import TokenIds, TokenRows
+from shardline.engine.interface import SamplingParams
+from shardline.engine.requests import RequestState, RequestTracker
 from shardline.errors import UserError
-from shardline.heartbeat import Interrupted
+from shardline.runtime.heartbeat import Interrupted
 
 TURNS_PER_POLL = 8  # of an engine's loop, unless it is idle
 MORE_CACHE = "Raise rollout.memory_fraction or rollout.tensor_parallel"
@@ -23,7 +23,7 @@ class Job(NamedTuple):
     name: str
     ids: TokenIds
     seed: int
-    sampling: Sampling  # its limit counts from `ids` on
+    sampling: SamplingParams  # its limit counts from `ids` on
 
 
 class Output(NamedTuple):
@@ -42,12 +42,12 @@ Orders = tuple[list[Job], list[str]]  # the jobs to start, and the names of thos
 
 
 class Dispatch:
-    def __init__(self, drafts: Drafts, engine: str, primes: bool) -> None:
+    def __init__(self, drafts: RequestTracker, engine: str, primes: bool) -> None:
         """`primes`: a prompt that several jobs share gets a job of its own first, to enter the cache."""
         self.drafts, self.engine, self.primes = drafts, engine, primes
         self.names = map("{:012}".format, itertools.count())  # of one length, as SGLang aborts by prefix
-        self.running: dict[str, Draft] = {}
-        self.priming: dict[str, list[Draft]] = {}
+        self.running: dict[str, RequestState] = {}
+        self.priming: dict[str, list[RequestState]] = {}
 
     def __call__(self, outputs: list[Output]) -> Orders:
         ready, advanced, jobs = [], [], []
@@ -60,7 +60,11 @@ class Dispatch:
                     tokens = len(draft.request.ids) + len(draft.ids) + len(ids) - 1
                     draft.routed.append((0, np.asarray(routes).reshape(tokens, -1) + 1))
                 sampling = draft.request.sampling
-                draft.extend(ids, log_probs, _filled(kept, ids, sampling.top_k) if sampling.masks else None)
+                draft.extend(
+                    ids,
+                    log_probs,
+                    _filled(kept, ids, sampling.top_k) if sampling.return_sampling_mask else None,
+                )
                 advanced.append(draft)
                 if end == "length" and not draft.done:
                     raise UserError(f"{self.engine}'s KV cache filled up with one sequence. {MORE_CACHE}.")
@@ -70,7 +74,7 @@ class Dispatch:
                 ready.append(self.running.pop(name))
         for group in self.drafts.poll(advanced):
             if self.primes and len(group) > 1:
-                jobs.append(Job(next(self.names), group[0].request.ids, 0, Sampling(0)))
+                jobs.append(Job(next(self.names), group[0].request.ids, 0, SamplingParams(0)))
                 self.priming[jobs[-1].name] = group
             else:
                 ready += group
@@ -79,10 +83,10 @@ class Dispatch:
             del self.running[name]
         return jobs + [self._start(draft) for draft in ready if not draft.done], aborts
 
-    def together(self, outputs: list[Output], group: dist.ProcessGroup, hurry: bool) -> Orders:
+    def together(self, outputs: list[Output], group: dist.ProcessGroup, shutdown_requested: bool) -> Orders:
         """The first rank's orders. All must act in one turn, or some would wait in an all-reduce."""
         orders = [self(outputs) if group.rank() == 0 else ([], [])]
-        votes = torch.tensor([hurry, any(orders[0])], dtype=torch.long, device="cpu")
+        votes = torch.tensor([shutdown_requested, any(orders[0])], dtype=torch.long, device="cpu")
         dist.all_reduce(votes, group=group)
         if votes[0]:
             raise Interrupted
@@ -90,7 +94,7 @@ class Dispatch:
             dist.broadcast_object_list(orders, group=group, group_src=0)
         return orders[0]
 
-    def _start(self, draft: Draft) -> Job:
+    def _start(self, draft: RequestState) -> Job:
         request, name = draft.request, next(self.names)
         self.running[name] = draft
         ids = np.append(request.ids, draft.ids) if draft.ids else request.ids
@@ -99,7 +103,7 @@ class Dispatch:
         )
 
 
-def _filled(kept: Sequence[Sequence[int]], ids: Sequence[int], width: int) -> Rows:
+def _filled(kept: Sequence[Sequence[int]], ids: Sequence[int], width: int) -> TokenRows:
     """Ties may make an engine's mask wider than top-k, and the token that was drawn must stay in it."""
     rows = np.repeat(np.array(ids, np.int32)[:, None], width, 1)
     for row, mask, token in zip(rows, kept, ids, strict=True):

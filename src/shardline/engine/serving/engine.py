@@ -9,14 +9,14 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import Config
-from shardline.device import empty_cache
-from shardline.engine.drafts import Drafts
-from shardline.engine.interface import Feed
+from shardline.engine.interface import RequestSource
+from shardline.engine.requests import RequestTracker
 from shardline.engine.serving.dispatch import Dispatch
 from shardline.engine.serving.text_model import TextModel
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
+from shardline.runtime.device import empty_cache
 
 WEIGHTS, CACHE = "weights", "kv_cache"
 CPU_CACHE_TOKENS = 16384  # left alone, the KV cache takes most of the host's memory
@@ -64,7 +64,7 @@ class ServingEngine:
         try:
             check()
             free_awake = free_memory(self.mesh.device)
-            self.release()
+            self.sleep()
             if self.releases and self.mesh.device.type == "cuda":
                 freed = free_memory(self.mesh.device) - free_awake
                 check_release(self.name, self.free_before - free_awake, freed, self.advice)
@@ -72,7 +72,7 @@ class ServingEngine:
             self.close()
             raise
 
-    def refresh(self, shards: list[Shard]) -> int:
+    def update_weights(self, shards: list[Shard]) -> int:
         self._wake(WEIGHTS)
         received = self.backend.load(self.text.stored(shards))
         if CACHE not in self.released:
@@ -80,14 +80,14 @@ class ServingEngine:
         self.loaded = True
         return received
 
-    def run(self, feed: Feed) -> None:
+    def run(self, feed: RequestSource) -> None:
         if not self.loaded:
             raise RuntimeError("the engine has no weights: refresh it before it generates")
         self._wake(CACHE)
-        drafts = Drafts(feed, self.slots, self.context, self.tokenizer)
+        drafts = RequestTracker(feed, self.slots, self.context, self.tokenizer)
         self.backend.serve(Dispatch(drafts, self.name, self.primes))
 
-    def release(self) -> None:
+    def sleep(self) -> None:
         if self.releases:
             self.backend.release()
             self.released, self.loaded = {WEIGHTS, CACHE}, False

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardline.device import synchronize
+from shardline.runtime.device import synchronize
 
 
 @contextmanager

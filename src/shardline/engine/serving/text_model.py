@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard
-from shardline.weights.building import Parts, empty_model, model_config
+from shardline.weights.building import ModelParts, empty_model, model_config
 from shardline.weights.formats import Format
 from shardline.weights.loading import StoredModel
 
@@ -24,7 +24,7 @@ MODEL_LISTS = {
 
 
 def _architecture(config: Any) -> str | None:
-    found = internals.model_class(AutoModelForCausalLM, config.get_text_config())
+    found = private_api.model_class(AutoModelForCausalLM, config.get_text_config())
     return found.__name__ if found else None
 
 
@@ -45,7 +45,7 @@ class TextModel:
         whole = stored.empty(torch.float32, None)
         self.config = stored.config.get_text_config()
         self.config.architectures, self.config.tie_word_embeddings = [architecture], whole.tied
-        text = Parts(empty_model(self.config, torch.float32, None))
+        text = ModelParts(empty_model(self.config, torch.float32, None))
         self.prefixes = {f"{whole.prefix}.": f"{text.prefix}.", f"{whole.head_name}.": f"{text.head_name}."}
         self.format = Format(text.model)
 

@@ -8,7 +8,6 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
-from shardline.device import capacity, local_ranks
 from shardline.engine.serving.dispatch import MORE_CACHE
 from shardline.engine.serving.engine import (
     CACHE_MARGIN,
@@ -21,6 +20,7 @@ from shardline.engine.sglang.in_child import InChild
 from shardline.engine.sglang.in_process import InProcess
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.device import capacity, local_ranks
 
 WINDOW_IGNORED = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")  # by SGLang's version of the model
 OWN_KEYS = {
@@ -46,7 +46,7 @@ class SglangEngine(ServingEngine):
         self.text.write_config(self.folder, _older_keys(model))
         if rollout.stop:
             tokenizer.save_pretrained(self.folder)
-        free = min(mesh.gather(self.free_before))
+        free = min(mesh.all_gather_object(self.free_before))
         arguments = server_arguments(config, mesh, resources.engine_fraction, free)
         arguments["model_path"] = str(self.folder)
         if "linear_attention" in (getattr(model, "layer_types", None) or ()):

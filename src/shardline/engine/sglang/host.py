@@ -54,13 +54,15 @@ class Host:
             input_ids=[job.ids.tolist() for job in jobs],
             sampling_params=[parameters(job, self.reads_text) for job in jobs],
             return_logprob=True,
-            return_routed_experts=any(job.sampling.routes for job in jobs),
+            return_routed_experts=any(job.sampling.return_routed_experts for job in jobs),
         )
         outputs = []
         for job, result in zip(jobs, results, strict=True):
             reason, tokens = (result["meta_info"][key] for key in ("finish_reason", "output_token_logprobs"))
             ids, log_probs = array("i", (x[1] for x in tokens)), array("f", (x[0] for x in tokens))
-            encoded = result["meta_info"].get("routed_experts") if job.sampling.routes else None
+            encoded = (
+                result["meta_info"].get("routed_experts") if job.sampling.return_routed_experts else None
+            )
             routes = np.frombuffer(b64decode(encoded), np.int32) if encoded else None
             outputs.append(Output(job.name, ids, log_probs, *ending(reason), routes=routes))
         return outputs

@@ -20,13 +20,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardline.device import local_ranks, synchronize
 from shardline.engine.serving.dispatch import Dispatch
 from shardline.engine.serving.engine import CACHE, WEIGHTS
 from shardline.engine.sglang.jobs import TAGS
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
+from shardline.runtime.device import local_ranks, synchronize
 from shardline.weights.tracing import whole_weights
 
 # With these, the engine's own process group would look for torchrun's store.

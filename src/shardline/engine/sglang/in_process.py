@@ -12,7 +12,6 @@ from typing import Any
 import torch.distributed as dist
 
 from shardline.config.engines import VERSIONS
-from shardline.device import local_ranks
 from shardline.engine.serving.dispatch import TURNS_PER_POLL, Dispatch, Job, Output
 from shardline.engine.serving.engine import CACHE, WEIGHTS
 from shardline.engine.serving.guest import engines_turn, replaced, trainer_state_kept
@@ -20,6 +19,7 @@ from shardline.engine.sglang.jobs import TAGS, ending, parameters
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
+from shardline.runtime.device import local_ranks
 from shardline.weights.tracing import WeightLoader
 
 KNOWN_VERSION = VERSIONS["sglang"]
@@ -63,7 +63,9 @@ class InProcess:
             if idle or next(turns) % TURNS_PER_POLL == 0:
                 messages, self.outbox = self.outbox, []
                 outputs = [output for message in messages for output in self._outputs(message)]
-                jobs, aborts = dispatch.together(outputs, scheduler.tp_cpu_group, self.heartbeat.hurry)
+                jobs, aborts = dispatch.together(
+                    outputs, scheduler.tp_cpu_group, self.heartbeat.shutdown_requested
+                )
                 aborting = [self.io.AbortReq(rid=name) for name in aborts]
                 scheduler.process_input_requests([*aborting, *map(self._request, jobs)])
                 scheduler.gracefully_exit = idle and not jobs
@@ -98,8 +100,8 @@ class InProcess:
             input_ids=array("q", job.ids.tolist()),
             sampling_params=sampling,
             return_logprob=True,
-            return_sampling_mask=job.sampling.masks,
-            return_routed_experts=job.sampling.routes,
+            return_sampling_mask=job.sampling.return_sampling_mask,
+            return_routed_experts=job.sampling.return_routed_experts,
             logprob_start_len=-1,
             top_logprobs_num=0,
             stream=False,

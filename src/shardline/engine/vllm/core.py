@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline import internals
+from shardline.compat import private_api
 from shardline.engine.serving.dispatch import MORE_CACHE, TURNS_PER_POLL, Dispatch, Job, Output
 from shardline.engine.serving.guest import engines_turn, trainer_state_kept
 from shardline.errors import UserError
@@ -46,7 +46,7 @@ class Core:
                 idle = not (core.scheduler.has_requests() or core.batch_queue)
                 if idle or turn % TURNS_PER_POLL == 0:
                     outputs = [_joined(name, pieces.pop(name)) for name in list(pieces)]
-                    jobs, aborts = dispatch.together(outputs, self.group, self.heartbeat.hurry)
+                    jobs, aborts = dispatch.together(outputs, self.group, self.heartbeat.shutdown_requested)
                     if idle and not jobs:
                         return
                     core.abort_requests(aborts)
@@ -109,7 +109,7 @@ def _start_core(arguments: dict[str, Any]) -> Any:
 
 
 def _request(job: Job) -> Any:
-    """vLLM's own front end is left out, so no EOS is set, and stop strings are for `Draft` to find."""
+    """vLLM's own front end is left out, so no EOS is set, and stop strings are for `RequestState` to find."""
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine import EngineCoreRequest
 
@@ -120,7 +120,7 @@ def _request(job: Job) -> Any:
         top_k=sampling.top_k,
         top_p=sampling.top_p,
         stop_token_ids=list(sampling.stop_ids),
-        logprobs=sampling.top_k if sampling.masks else 0,
+        logprobs=sampling.top_k if sampling.return_sampling_mask else 0,
         detokenize=False,
     )
     parameters.temperature = sampling.temperature  # the constructor would raise a low one to 0.01
@@ -157,7 +157,7 @@ def _sample_by_our_definition(sampler: Any) -> None:
 
     Only a request that asks for its mask gets them after. Also, vLLM's top-p looks at what top-k has left.
     """
-    draw = internals.vllm_draw(sampler)
+    draw = private_api.vllm_draw(sampler)
 
     def sample(logits: Tensor, *state: Any, **_: bool) -> tuple[Tensor, Tensor]:
         slots, host_slots, positions, top_k, top_p = state[:5]

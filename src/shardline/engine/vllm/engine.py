@@ -8,7 +8,6 @@ from transformers import PreTrainedTokenizerBase
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
-from shardline.device import capacity, local_ranks
 from shardline.engine.serving.engine import (
     CACHE_MARGIN,
     ServingEngine,
@@ -18,6 +17,7 @@ from shardline.engine.serving.engine import (
 )
 from shardline.engine.vllm.core import Core
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.device import capacity, local_ranks
 
 CPU_BLOCK = 16  # tokens
 OWN_KEYS = {
@@ -47,7 +47,7 @@ class VllmEngine(ServingEngine):
         self.text.write_config(self.folder, {"head_dtype": "float32"})  # as the trainer's logits
         arguments = {"model": str(self.folder), "max_model_len": self.context}
         arguments |= engine_arguments(
-            config, mesh, resources.engine_fraction, min(mesh.gather(self.free_before))
+            config, mesh, resources.engine_fraction, min(mesh.all_gather_object(self.free_before))
         )
         os.environ.update(environment(mesh.device, self.ranks))
         self.start(core := Core(arguments, mesh, self.bucket_bytes))

@@ -1,0 +1,1 @@
+"""Code that exists only for compatibility: with verl, with old checkpoints, and with private APIs."""

@@ -1,0 +1,1 @@
+"""Translates verl's config keys into shardline's."""

@@ -1,0 +1,1 @@
+"""Attention, log-probs and other kernels that work on packed sequences."""

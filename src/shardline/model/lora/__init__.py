@@ -1,0 +1,1 @@
+"""LoRA adapters on any parallel layout, stored in the PEFT format."""

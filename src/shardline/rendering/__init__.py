@@ -1,0 +1,1 @@
+"""Turns messages into token ids and back: chat templates and tool-call parsers."""
