@@ -10,51 +10,23 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardline.config.resources import Resources
-from shardline.config.schema import Config, ModelConfig, ParallelConfig, RolloutConfig
-from shardline.engine.builtin.engine import TorchEngine
+from shardline.config.schema import Config
 from shardline.engine.builtin.phases import Decode, Extension
 from shardline.engine.interface import SamplingParams
 from shardline.errors import UserError
-from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import held_shards
 from shardline.runtime import cpu
 from shardline.runtime.device import capacity
 from support.engine_contract import check_pause_across_ranks, check_requests
-from support.engines import Group, generate
+from support.engines import generate
 from support.models import sharded
 from support.plain import random_batch
 from support.ranks import on_ranks
 from support.tiny import FAMILIES
+from support.torch_engine import PREFIX, PROMPTS, requests_for, shards_of, start
 
-PREFIX = [1, 9, 8, 7, 6, 5, 4, 3, 9]
-PROMPTS = [[*PREFIX, 5, 2, 6], PREFIX, [*PREFIX, *range(10, 35)], [4], [*PREFIX, 5, 2, 6], [3, 3]]
 STOPS = tuple(range(2, 8))  # ends about one token in ten
-
-
-def requests_for(prompts=PROMPTS, samples=(3, 1, 4, 2, 3, 1)):
-    return [
-        Group(np.array(prompt, dtype=np.int32), tuple(2**63 - 1 - 100 * row - i for i in range(count)))
-        for row, (prompt, count) in enumerate(zip(prompts, samples, strict=True))
-    ]
-
-
-def shards_of(model):
-    stored = model.state_dict()
-    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
-    return held_shards([*model.named_parameters(), *buffers])
-
-
-def start(path, dtype="float32", resources=None, burst=1, **rollout):
-    plain = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").eval()
-    config = Config(model=ModelConfig(path, dtype), rollout=RolloutConfig(**rollout))
-    tokenizer = AutoTokenizer.from_pretrained(path)
-    engine = TorchEngine(config, Mesh(ParallelConfig()), tokenizer, resources or Resources())
-    engine.burst = burst
-    engine.update_weights(shards_of(plain))
-    return engine, plain
 
 
 @torch.no_grad()
