@@ -1,0 +1,9 @@
+"""Overrides what the start-up probe finds."""
+
+from shardline.model.probe import capabilities
+
+
+def disable_packing():
+    """Makes every model run one sequence at a time. Nothing undoes this, so call it in a rank's process."""
+    capabilities._find.cache_clear()
+    capabilities._Trial._packed = lambda *_: None
