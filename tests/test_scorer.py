@@ -20,6 +20,7 @@ from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig, RewardConfig
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
+from shardline.reward.interface import Score
 from shardline.reward.model import ModelReward
 from shardline.reward.responses import ResponseText
 from shardline.reward.scorer import Scorer, find_functions, mean_extras, reward_metrics
@@ -30,7 +31,7 @@ from support.models import sharded
 from support.ranks import CONTEXT, on_ranks
 from support.tiny import TOKENS, save_tiny_model, tiny_tokenizer
 
-ALONE = SimpleNamespace(rank=0, size=1, gather=lambda item: [item], heartbeat=Heartbeat())
+ALONE = SimpleNamespace(rank=0, size=1, all_gather_object=lambda item: [item], heartbeat=Heartbeat())
 
 
 def scorer_for(functions=(), /, mesh=ALONE, columns=(), tokenizer=None, **settings):
@@ -314,6 +315,32 @@ def test_functions_add_by_weight_and_none_means_does_not_apply():
         {"rewards/length": 0.875, "rewards/longest": 2 / 3, "rewards/length_2": 0.875}
     )
     assert batch.reward_extras[0] == {"acc": 1, "longest/acc": 0.5, "length_2/acc": 1}
+
+
+@pytest.mark.parametrize("name", ["environment", "model"])
+def test_a_function_with_the_name_of_a_built_in_reward_keeps_its_own_part_and_weight(name):
+    def function():
+        return 1
+
+    function.__name__ = name
+    built_in = SimpleNamespace(name=name, weight=1.0, start=lambda groups: lambda: [Score(5.0, {})])
+    batch = batch_of(["a"])
+    with scorer_for(function, weights=(3,)) as scorer:
+        assert scorer.weights == {name: 3}
+        scorer.rewards.append(built_in)
+        scorer.start(batch)()
+        assert scorer.weights == {f"{name}_2": 3, name: 1}
+    assert batch.reward_parts == [{f"{name}_2": 1, name: 5}] and batch.scores.tolist() == [8]
+
+
+def test_a_numbered_name_does_not_replace_a_function_that_already_has_it():
+    def length():
+        return 1
+
+    def length_2():
+        return 2
+
+    assert list(find_functions(Config(), [length, length_2, length])) == ["length", "length_2", "length_3"]
 
 
 def test_chat_prompts_give_trls_functions_messages():

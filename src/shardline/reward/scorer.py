@@ -1,7 +1,7 @@
 """A run's rewards together: finding its functions, and adding up each sample's score."""
 
 import inspect
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
 from statistics import fmean
@@ -32,12 +32,22 @@ def find_functions(config: Config, given: Sequence[Callable[..., Any]] = ()) -> 
         raise UserError(
             f"reward.weights has {len(config.reward.weights)} entries for {len(found)} functions."
         )
-    functions, seen = {}, Counter({"model": int(bool(config.reward.model))})
+    functions: Functions = {}
+    reserved = {"model"} if config.reward.model else set()
     for function in found:
         name = getattr(getattr(function, "func", function), "__name__", type(function).__name__).strip("<>")
-        seen[name] += 1
-        functions[name if seen[name] == 1 else f"{name}_{seen[name]}"] = function
+        functions[_unique_name(name, {*reserved, *functions})] = function
     return functions
+
+
+def _unique_name(name: str, taken: Collection[str]) -> str:
+    """Returns the first of `name`, `name_2`, `name_3` and so on that is not taken."""
+    candidate = name
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
 
 
 def row_check(config: Config, functions: Functions) -> Callable[[str, Any], None] | None:
@@ -84,6 +94,23 @@ class Scorer:
         self.rewards: list[Reward] = [*self.functions]
         self.text = text
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each reward, under the name that it has in `Batch.reward_parts`."""
+        return {name: reward.weight for name, reward in self._rewards_by_name().items()}
+
+    def _rewards_by_name(self) -> dict[str, Reward]:
+        """Names every reward. A function that has the name of a built-in reward gets a number."""
+        built_in_names = {reward.name for reward in self.rewards if not isinstance(reward, FunctionReward)}
+        all_names = {reward.name for reward in self.rewards}
+        rewards = {}
+        for reward in self.rewards:
+            name = reward.name
+            if isinstance(reward, FunctionReward) and name in built_in_names:
+                name = _unique_name(name, all_names)
+            rewards[name] = reward
+        return rewards
+
     def enter_step(self, done: int, epoch: int) -> None:
         for reward in self.functions:
             reward.function.state.global_step, reward.function.state.epoch = done, epoch
@@ -101,14 +128,14 @@ class Scorer:
         def finish() -> None:
             batch.reward_extras, batch.reward_parts = [{} for _ in batch.samples], [{} for _ in batch.samples]
             batch.scores = torch.zeros(len(batch))
-            for reward, wait in zip(self.rewards, waits, strict=True):
+            for (name, reward), wait in zip(self._rewards_by_name().items(), waits, strict=True):
                 scores, named = wait(), set().union(*batch.reward_extras) - {TIMED_OUT, FAILED}
                 batch.scores += reward.weight * torch.tensor([score.value or 0.0 for score in scores])
                 for extras, parts, (value, more) in zip(
                     batch.reward_extras, batch.reward_parts, scores, strict=True
                 ):
-                    extras |= {f"{reward.name}/{key}" if key in named else key: x for key, x in more.items()}
-                    parts[reward.name] = value
+                    extras |= {f"{name}/{key}" if key in named else key: x for key, x in more.items()}
+                    parts[name] = value
             for sample, extras, parts, total in zip(
                 batch.samples, batch.reward_extras, batch.reward_parts, batch.scores.tolist(), strict=True
             ):
