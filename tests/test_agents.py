@@ -18,6 +18,7 @@ from shardline.trainer import Trainer
 from shardline.trials import preview
 from support.agents import APPENDING, CALL, FORGETTING, Counting, plain_log_probs, save_agent_model
 from support.plain import plain_model
+from support.probe import disable_packing
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train, train_on
 
@@ -40,10 +41,7 @@ def step_against_plain(config, packs=True):
     """Returns the batch, and the tokens that the engine computed."""
     with ExitStack() as stack:
         if not packs:
-            from shardline.model.probe import capabilities
-
-            capabilities._find.cache_clear()
-            capabilities._Trial._packed = lambda *_: None
+            disable_packing()
         trainer, computed = Trainer(config, Mesh(config.parallel), stack), []
         if config.rollout.engine == "torch":
             trainer.engine.parts.embedding.register_forward_hook(

@@ -12,7 +12,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from test_models import case, check_cases
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.testing import assert_close
 from transformers import PreTrainedTokenizerFast
@@ -26,17 +25,17 @@ from shardline.data.batch import Batch, Fork, Prompt, Sample
 from shardline.errors import UserError
 from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
-from shardline.rendering.tokenizer import load_tokenizer, require_faithful
+from shardline.rendering.tokenizer import load_tokenizer
 from shardline.training.gap import band_gaps
 from shardline.weights.building import materialize, stored_tensors
 from shardline.weights.loading import StoredModel
 from support.agents import plain_log_probs
 from support.families import load_plain, save_small_model, try_type
+from support.model_cases import case, check_cases
 from support.models import sharded
 from support.plain import plain_model
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train, train_each, train_on
-from support.tiny import TOKENS, tiny_tokenizer
 
 PACKED = {
     "qwen3_5": "packs with state",
@@ -225,7 +224,7 @@ def test_a_tower_takes_no_memory_and_is_exported_unchanged(tmp_path):
         export_checkpoint(Path(config.output.dir), tmp_path / "again")
 
 
-def test_a_tokenizer_that_garbles_text_is_mended_or_refused(tiny, tmp_path):
+def test_a_tokenizer_that_garbles_text_is_repaired(tiny, tmp_path):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({token: at for at, token in enumerate([*alphabet, "Ġt"])}, [("Ġ", "t")]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -236,8 +235,6 @@ def test_a_tokenizer_that_garbles_text_is_mended_or_refused(tiny, tmp_path):
     )
     tokenizer, text = load_tokenizer(str(tmp_path)), "a  tree\n\tend"
     assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
-    with pytest.raises(UserError, match="does not give its text back"):
-        require_faithful(tiny_tokenizer([token for token in TOKENS if token != " "]))
 
 
 def with_a_wrong_engine(configs):

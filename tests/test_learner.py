@@ -223,7 +223,7 @@ def interleaved_batch():
         ids = random.integers(3, 50, len(loss_mask), dtype=np.int32)
         ids[loss_mask] = sample.ids
         samples.append(replace(sample, ids=ids, loss_mask=loss_mask))
-    return replace(batch, samples=samples)
+    return Batch(samples, **{name: batch[name] for name in batch.columns})
 
 
 def learn_interleaved(configs):

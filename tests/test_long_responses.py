@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from test_agents import assert_same_run, stop_after
-from test_torch_engine import requests_for, start
 from torch.testing import assert_close
 
 from shardline.algorithm.advantages import grpo
@@ -22,6 +21,7 @@ from support.engines import generate
 from support.plain import plain_model, plain_policy
 from support.ranks import on_ranks
 from support.runs import tiny_config, train_on
+from support.torch_engine import requests_for, start
 
 GRPO = {"algorithm.advantage": "grpo", "kl.coef": 0, "train.prompts_per_update": None}
 LONG = GRPO | {"rollout.max_new_tokens": 128, "rollout.stop": ["q"], "train.steps": 5}

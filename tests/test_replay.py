@@ -99,7 +99,7 @@ def replayed_in_bfloat16(config):
     with ExitStack() as stack:
         trainer = Trainer(config, Mesh(config.parallel), stack)
         trainer.refresh_engine()
-        batch, recorder = trainer.sampler.sample(trainer.stream)[0], RoutingRecorder(trainer.actor.base.parts)
+        batch, recorder = trainer.sampler.rollout(), RoutingRecorder(trainer.actor.base.parts)
         gaps, agreeing = {True: 0.0, False: 0.0}, {True: 0, False: 0}
         for at, sample in enumerate(batch.samples):
             one = batch.select([at])

@@ -9,6 +9,7 @@ from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.prompts import load_prompts
 from shardline.data.sources import ReadOptions
+from shardline.data.stream import PromptStream
 from shardline.engine.start import start_engine, with_chosen_engine
 from shardline.errors import UserError
 from shardline.model.classifier import Classifier
@@ -20,7 +21,7 @@ from shardline.monitor.clock import PhaseTimer
 from shardline.parallel.mesh import Mesh
 from shardline.plan.planner import plan_resources
 from shardline.rendering.renderer import Renderer
-from shardline.rendering.tokenizer import load_tokenizer, require_faithful, stop_ids
+from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from shardline.reward.model import ModelReward
 from shardline.reward.responses import ResponseText
 from shardline.reward.scorer import Scorer, find_functions, row_check
@@ -43,7 +44,6 @@ class Inputs:
         format_1: bool = False,
     ) -> None:
         self.tokenizer = tokenizer = load_tokenizer(config.model.path, config.data.template)
-        require_faithful(tokenizer)
         self.functions = find_functions(config, given.rewards)
         reading = ReadOptions(given.rows, row_check(config, self.functions), format_1)
         self.train, self.validation = (
@@ -83,7 +83,12 @@ def _in_steps(config: Config, prompts: int) -> Config:
 
 
 def assemble(
-    inputs: Inputs, mesh: Mesh, stack: ExitStack, training: bool, engine_so_far: str | None = None
+    inputs: Inputs,
+    mesh: Mesh,
+    stack: ExitStack,
+    training: bool,
+    engine_so_far: str | None = None,
+    stream: PromptStream | None = None,
 ) -> tuple[dict[str, ShardedModel], Offloader, RolloutManager]:
     config, tokenizer = inputs.config, inputs.tokenizer
     runnable = with_chosen_engine(with_working_fusion(config, mesh), mesh, engine_so_far)
@@ -106,6 +111,6 @@ def assemble(
     engine = stack.enter_context(closing(start_engine(runnable, mesh, tokenizer, resources)))
     prepare_kernels(mesh, list(models.values()), runnable.rollout.engine)
     sampler = RolloutManager(
-        config, mesh, tokenizer, engine, inputs.scorer, PhaseTimer(config, mesh), inputs.agent
+        config, mesh, tokenizer, engine, inputs.scorer, PhaseTimer(config, mesh), inputs.agent, stream
     )
     return models, offloader, stack.enter_context(closing(sampler))

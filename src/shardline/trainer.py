@@ -30,7 +30,6 @@ from shardline.monitor.jsonl import read_lines
 from shardline.monitor.logger import RunLogger
 from shardline.parallel.mesh import Mesh
 from shardline.plugins import source_digests, user_traceback
-from shardline.rollout.manager import InFlight
 from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
 from shardline.runtime.heartbeat import Interrupted
 from shardline.runtime.supervisor import Supervisor, supervised
@@ -58,11 +57,11 @@ class Trainer:
         code = source_digests(theirs + (inputs.agent.code if inputs.agent else []))
         self.folder = stack.enter_context(closing(RunFolder(config, mesh, inputs.train, code)))
 
-        self.models, self.offloader, self.sampler = assemble(inputs, mesh, stack, True, engine)
+        self.models, self.offloader, self.sampler = assemble(inputs, mesh, stack, True, engine, self.stream)
         self.actor, self.engine, self.clock = self.models["actor"], self.sampler.engine, self.sampler.clock
         self.learner, self.health = Learner(config, self.actor, self.models.get("critic")), Health(config)
         parts = {"prompts": self.stream, "learner": self.learner, "health": self.health}
-        parts["in_flight"] = InFlight(self.sampler, self.stream)
+        parts["in_flight"] = self.sampler
         self.checkpoints = Checkpoints(self.folder, mesh, self.models.values(), parts)
         stack.callback(self.checkpoints.close)
         self.done = self.checkpoints.resume()
@@ -79,7 +78,7 @@ class Trainer:
 
         self.refresh_engine()
         self.sampler.scorer.enter_step(step - 1, self.stream.epoch)
-        batch, scoring = self.sampler.sample(self.stream)  # reward functions run on in the background
+        batch = self.sampler.rollout()  # reward functions run on in the background
         with droppable("gen"):
             self.engine.sleep()
         if reference:
@@ -95,7 +94,7 @@ class Trainer:
             with droppable("gen"), onloaded(actor, stay=True):
                 check_gap(self.config, actor, batch, resumed=step > 1)
         with droppable("reward"):
-            metrics = scoring()
+            metrics = self.sampler.score(batch)
         if critic and learner.needs_values:
             with droppable("values"), onloaded(critic, stay=True):
                 batch.values = critic.forward(batch)

@@ -2,21 +2,17 @@
 
 import json
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
 from shardline.assembly import Inputs, assemble
 from shardline.config.schema import Config
 from shardline.config.user_objects import NO_USER_OBJECTS
-from shardline.data.batch import Batch, Sample, TokenIds
 from shardline.data.stream import PromptStream
-from shardline.engine.interface import Engine, RequestSource, Response, SamplingParams
 from shardline.engine.start import prepare_environment
 from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
-from shardline.rollout.carried import OpenGroup
-from shardline.rollout.rounds import Rounds
+from shardline.rollout.preview import stand_in_batch
 from shardline.runtime.supervisor import supervised
 from shardline.text import escape_control_codes
 
@@ -38,22 +34,6 @@ def validate(config: Config) -> dict[str, float]:
     return metrics
 
 
-class _StandIn:
-    """In place of an engine: it answers every turn with the same ids."""
-
-    ranks = 1
-
-    def __init__(self, ids: TokenIds) -> None:
-        self.ids = ids
-
-    def run(self, feed: RequestSource) -> None:
-        answers: list[Response] = []
-        while requests := feed.poll(answers, {}, 1)[0]:
-            answers = [
-                Response(each.key, self.ids, np.zeros(len(self.ids), np.float32), "stop") for each in requests
-            ]
-
-
 def preview(config: Config) -> str:
     """The first prompts as the model will read them, and what the reward functions make of a stand-in."""
     config = replace(config, parallel=type(config.parallel)())
@@ -64,13 +44,7 @@ def preview(config: Config) -> str:
         ids = np.array(inputs.tokenizer.encode(STAND_IN, add_special_tokens=False), np.int32)
         group = range(config.rollout.samples_per_prompt)
         prompts = stream.take(min(PREVIEWED, len(inputs.train)))
-        batch = Batch([Sample(prompt, index, ids) for prompt in prompts for index in group])
-        if inputs.agent:
-            sampling, engine = SamplingParams(len(ids)), cast(Engine, _StandIn(ids))
-            rounds = Rounds("training", config.seed, len(group), sampling, engine, mesh, lambda _: None)
-            batch, _ = rounds.fly(
-                [OpenGroup(prompt, []) for prompt in prompts], len(prompts), inputs.agent, len(group)
-            )
+        batch = stand_in_batch(prompts, len(group), ids, inputs.agent, config.seed, mesh)
         if inputs.scorer.rewards and (inputs.functions or not config.reward.model):
             inputs.scorer.start(batch)()
     lines = [f"{len(inputs.train):,} prompts to train on, {len(inputs.validation):,} to validate on."]

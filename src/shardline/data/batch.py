@@ -1,291 +1,327 @@
-"""Prompts, samples and the batch of one step."""
+"""`Batch`: a list of samples with named columns.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+Every rank holds the same batch, in host memory. A column has one entry per sample or one per sampled
+token. Per-token columns are flat, without padding and without a mask: they hold the sampled tokens of all
+samples end to end, and `lengths` says how many belong to each sample. Prompt tokens and tool results have
+no entry.
+
+    batch["lengths"]     # [2, 3]           two samples
+    batch["scores"]      # [1, 0]           per sample
+    batch["advantages"]  # [1, 1, -1, -1, -1]   per token
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-TokenIds = NDArray[np.int32]
-TokenRows = NDArray[np.integer]  # one for each token
-# "stop": a stop token or string. "length": a token limit. "abort": cancelled, so it can still be continued.
-FinishReason = Literal["stop", "length", "abort"]
-NO_TOKENS: TokenIds = np.zeros(0, np.int32)
+from shardline.algorithm.ragged import on_last_token
+from shardline.data.samples import Episode, FinishReason, Prompt, Sample
+from shardline.data.sequences import NO_TOKENS, RoutedExperts, TokenRows, TokenSequence
+from shardline.errors import UserError
+from shardline.rendering.types import Fork, TokenIds, as_messages
+from shardline.text import did_you_mean
+
+__all__ = [
+    "NO_TOKENS",
+    "Batch",
+    "Episode",
+    "FinishReason",
+    "Fork",
+    "Prompt",
+    "RoutedExperts",
+    "Sample",
+    "TokenIds",
+    "TokenRows",
+    "TokenSequence",
+    "as_messages",
+]
+
 CHUNK_TOKENS = 1 << 17
+DERIVED_COLUMNS = ("lengths", "groups")  # These are computed from the samples, and cannot be set.
+
+Level = Literal["sample", "token"]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    position: int  # in the prompt stream: names the group and keys its randomness
-    row: int  # in the file, from 0
-    ids: TokenIds
-    text: str = ""  # what the model reads, template included
-    content: str | list[dict[str, Any]] = ""  # before the template: text, or chat messages
-    answer: Any = None
-    source: str = ""
-    extra: dict[str, Any] = field(default_factory=dict)
-    file: str = ""  # its entry of data.train, where there are several
-    tools: list[dict[str, Any]] | None = None  # the schemas in its row
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        return as_messages(self.content)
-
-    def answered(self, response: str) -> list[dict[str, Any]]:
-        """The conversation with this response, which continues a last message of the assistant's."""
-        *earlier, last = self.messages
-        if last["role"] == "assistant" and not last.get("tool_calls"):
-            return [*earlier, last | {"content": last["content"] + response}]
-        return [*earlier, last, {"role": "assistant", "content": response}]
+class Column(NamedTuple):
+    values: Any  # A tensor. A per-sample column may also be a list.
+    per: Level
 
 
-def as_messages(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+class BuiltInColumn(Generic[T]):
+    """Declares a column that shardline fills or reads. As an attribute, it is None until it is set."""
+
+    def __init__(self, per: Level) -> None:
+        self.per = per
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, batch: "Batch", owner: type) -> T | None:
+        return batch.get(self.name)
+
+    def __set__(self, batch: "Batch", values: T | None) -> None:
+        if values is None:
+            batch.columns.pop(self.name, None)
+        else:
+            batch.add(self.name, values, self.per)
 
 
-class Fork(NamedTuple):
-    """Where a chat template has rewritten a conversation's history."""
-
-    start: int  # among the ids after the prompt: the first that has another context. It is never trained
-    prefix_length: int  # that context is so many of the first tokens of the last one, prompt included
-
-
-class RoutedExperts(NamedTuple):
-    """The experts that an engine chose, in a row for each token (see model/routing_replay.py)."""
-
-    prompt: TokenRows  # one array for a whole group
-    rest: TokenRows
-
-
-class TokenSequence(NamedTuple):
-    """One sequence as a model computes it. Each token that is read predicts the next."""
-
-    prompt: TokenIds  # a pack holds it once, however many branches share it
-    continuation: TokenIds = NO_TOKENS
-    loss_mask: NDArray[np.bool_] | None = None  # of the prompt's last token and the tail; None: all
-    targets: TokenIds | None = None  # whose log-probs are wanted, one per prediction
-    forks: tuple[Fork, ...] = ()  # within the tail
-    sampling_mask: TokenRows | None = None  # for each prediction, the ids that it may choose from
-    routed_experts: RoutedExperts | None = None
-
-    @property
-    def predictions(self) -> int:
-        return len(self.continuation) + 1 if self.loss_mask is None else int(np.count_nonzero(self.loss_mask))
-
-    def segments(self) -> list[tuple[int, slice]]:
-        """The stretches of the tail between its forks, each with how many tokens it keeps of its context."""
-        forks = [Fork(0, len(self.prompt)), *self.forks, Fork(len(self.continuation), 0)]
-        return [
-            (fork.prefix_length, slice(fork.start, following.start)) for fork, following in pairwise(forks)
-        ]
-
-    def unforked(self) -> list["TokenSequence"]:
-        """Plain sequences that make the same predictions, in the same order."""
-        if not self.forks:
-            return [self]
-        assert self.loss_mask is not None and self.targets is not None
-        sequences, context, done = list[TokenSequence](), self.prompt, 0
-        routed_experts = self.routed_experts
-        for kept, stretch in self.segments():
-            if routed_experts and self.routed_experts:
-                rows = np.concatenate(
-                    [np.concatenate(routed_experts)[:kept], self.routed_experts.rest[stretch]]
-                )
-                routed_experts = RoutedExperts(rows[:1], rows[1:])
-            context = np.concatenate([context[:kept], self.continuation[stretch]])
-            flags = self.loss_mask[stretch.start + bool(sequences) : stretch.stop + 1]
-            loss_mask, count = np.pad(flags, (len(context) - len(flags), 0)), int(np.count_nonzero(flags))
-            own = slice(done, done + count)
-            targets, masks = (
-                self.targets[own],
-                None if self.sampling_mask is None else self.sampling_mask[own],
-            )
-            sequences.append(
-                TokenSequence(context[:1], context[1:], loss_mask, targets, (), masks, routed_experts)
-            )
-            done += count
-        return sequences
-
-
-@dataclass
-class Episode:
-    """What a sample of many turns has besides its tokens."""
-
-    messages: list[dict[str, Any]] = field(default_factory=list)  # the prompt's too
-    turns: int = 0  # of the policy
-    calls: int = 0
-    errors: int = 0
-    timeouts: int = 0
-    steps: list[tuple[int, float]] = field(
-        default_factory=list
-    )  # each reward, after its trained token's index
-    score: float | None = None  # for the whole episode
-    tool_rewards: list[float] = field(default_factory=list)  # verl's tools give them, for a reward function
-    environment: Any = None  # its attributes at the end
-    visible_ids: TokenIds | None = (
-        None  # after a fork: the last turn's context and tokens, without the prompt
-    )
-
-    @property
-    def reward(self) -> float | None:
-        if self.score is None and not self.steps:
-            return None
-        return (self.score or 0.0) + sum(reward for _, reward in self.steps)
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    prompt: Prompt
-    index: int  # among its prompt's samples
-    ids: TokenIds  # all after the prompt, with the stop token if one was sampled
-    finish_reason: FinishReason = "stop"
-    loss_mask: NDArray[np.bool_] | None = None  # which of the ids the policy sampled; None: all
-    forks: tuple[Fork, ...] = ()
-    episode: Episode | None = None
-    off_policy_tokens: int = 0  # so many of its first trained tokens were sampled by older weights
-    sampling_mask: TokenRows | None = None  # for each trained token, the ids that top-k and top-p left
-    routed_experts: RoutedExperts | None = None
-
-    def __str__(self) -> str:
-        return f"row {self.prompt.row}, sample {self.index}"
-
-    @property
-    def visible_ids(self) -> TokenIds:
-        """The ids whose text is its response."""
-        return (
-            self.ids if self.episode is None or self.episode.visible_ids is None else self.episode.visible_ids
-        )
-
-    def conversation(self, response: str) -> list[dict[str, Any]]:
-        return self.episode.messages if self.episode else self.prompt.answered(response)
-
-    @cached_property
-    def sequence(self) -> TokenSequence:
-        if self.loss_mask is None and len(self.ids):
-            return TokenSequence(
-                self.prompt.ids, self.ids[:-1], None, self.ids, (), self.sampling_mask, self.routed_experts
-            )
-        if self.loss_mask is None or not self.loss_mask.any():
-            return TokenSequence(self.prompt.ids, NO_TOKENS, np.zeros(1, bool), NO_TOKENS)
-        last = np.flatnonzero(self.loss_mask)[-1]
-        forks = tuple(fork for fork in self.forks if fork.start < last)
-        return TokenSequence(
-            self.prompt.ids,
-            self.ids[:last],
-            self.loss_mask[: last + 1],
-            self.ids[self.loss_mask],
-            forks,
-            self.sampling_mask,
-            self.routed_experts,
-        )
-
-
-def _column(per: str) -> Any:
-    return field(default=None, metadata={"per": per})
-
-
-@dataclass(eq=False)
 class Batch:
-    """A step's samples and what is known of them. Every rank holds the same one, in host memory.
+    """Samples with any named columns. Read and write a column as `batch["name"]`."""
 
-    Per-token fields are flat: the samples' trained tokens end to end, in the order of `samples`.
-    """
+    scores = BuiltInColumn[Tensor]("sample")  # The weighted sum of all rewards.
+    totals = BuiltInColumn[Tensor]("sample")  # The score minus the KL penalty.
+    reward_parts = BuiltInColumn[list[dict[str, Any]]]("sample")  # Each reward's score, before its weight.
+    reward_extras = BuiltInColumn[list[dict[str, Any]]]("sample")  # What else the rewards returned.
+    sampler_log_probs = BuiltInColumn[Tensor]("token")  # From the engine.
+    off_policy_mask = BuiltInColumn[Tensor]("token")  # With carry-over: True if older weights sampled it.
+    old_log_probs = BuiltInColumn[Tensor]("token")  # From the actor, before the step's first update.
+    entropy = BuiltInColumn[Tensor]("token")  # From the same pass.
+    ref_log_probs = BuiltInColumn[Tensor]("token")
+    teacher_log_probs = BuiltInColumn[Tensor]("token")
+    values = BuiltInColumn[Tensor]("token")  # From the critic, before the step's first update.
+    rewards = BuiltInColumn[Tensor]("token")  # The score on the last token, minus each token's KL penalty.
+    advantages = BuiltInColumn[Tensor]("token")
+    returns = BuiltInColumn[Tensor]("token")  # The critic's targets.
 
-    samples: list[Sample]
-    scores: Tensor | None = _column("sample")
-    reward_parts: list[dict[str, Any]] | None = _column(
-        "sample"
-    )  # each reward's own score, before its weight
-    reward_extras: list[dict[str, Any]] | None = _column("sample")  # a reward function's other results
-    sampler_log_probs: Tensor | None = _column("token")
-    off_policy_mask: Tensor | None = _column("token")  # with carry-over: whether older weights sampled it
-    old_log_probs: Tensor | None = _column("token")
-    ref_log_probs: Tensor | None = _column("token")
-    teacher_log_probs: Tensor | None = _column("token")
-    entropy: Tensor | None = _column("token")
-    values: Tensor | None = _column("token")
-    rewards: Tensor | None = _column("token")
-    advantages: Tensor | None = _column("token")
-    returns: Tensor | None = _column("token")
+    def __init__(self, samples: list[Sample], scores: Tensor | None = None, **columns: Any) -> None:
+        self.samples = samples
+        self.columns: dict[str, Column] = {}
+        # How many updates the actor had received when these samples were drawn. None if that is unknown.
+        self.policy_version: int | None = None
+        self.scores = scores
+        for name, values in columns.items():
+            if values is not None:
+                self[name] = values
 
     def __len__(self) -> int:
         return len(self.samples)
 
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} samples, {self.tokens} sampled tokens, columns: {', '.join(self.keys())})"
+
+    # Columns
+
+    def keys(self) -> list[str]:
+        return [*DERIVED_COLUMNS, *self.columns]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns or name in DERIVED_COLUMNS
+
+    def __getitem__(self, name: str) -> Any:
+        if name in DERIVED_COLUMNS:
+            return getattr(self, name)
+        if name not in self.columns:
+            raise KeyError(
+                f"The batch has no column {name!r}. It has: {', '.join(self.keys())}."
+                + did_you_mean(str(name), self.keys())
+            )
+        return self.columns[name].values
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 - this is that method
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        self.add(name, values)
+
+    def __delitem__(self, name: str) -> None:
+        del self.columns[name]
+
+    def add(self, name: str, values: Any, per: Level | None = None) -> None:
+        """Sets a column. Without `per`, its length shows whether it is per sample or per token."""
+        if name in DERIVED_COLUMNS:
+            raise UserError(f"The column {name!r} is computed from the samples, and cannot be set.")
+        if isinstance(values, np.ndarray):
+            values = torch.from_numpy(values)
+        if isinstance(values, Tensor) and values.ndim > 0:
+            values = values.cpu()
+        elif not isinstance(values, list):
+            raise UserError(
+                f"The column {name!r} must be a tensor or a list, with one entry per sample or per token."
+            )
+        per = per or self._level_of(name, len(values))
+        expected = len(self) if per == "sample" else self.tokens
+        if len(values) != expected:
+            raise UserError(
+                f"The column {name!r} needs one entry per {per}, which makes {expected}, but it has "
+                f'{len(values)}. values.repeat_interleave(batch["lengths"]) repeats one number per sample '
+                "for all of the sample's tokens."
+            )
+        if per == "token" and isinstance(values, list):
+            values = torch.tensor(values)
+        self.columns[name] = Column(values, per)
+
+    def _level_of(self, name: str, size: int) -> Level:
+        if isinstance(vars(Batch).get(name), BuiltInColumn):
+            return vars(Batch)[name].per
+        if size not in (len(self), self.tokens):
+            raise UserError(
+                f"The column {name!r} has {size} entries, but the batch has {len(self)} samples and "
+                f"{self.tokens} sampled tokens. A column needs one entry per sample or one per token."
+            )
+        if len(self) == self.tokens and (self.lengths != 1).any():
+            raise UserError(
+                f"The batch has as many samples as tokens, so the column {name!r} could belong to either. "
+                f'Use batch.add({name!r}, values, per="token") or per="sample".'
+            )
+        return "sample" if size == len(self) else "token"
+
     @cached_property
     def lengths(self) -> Tensor:
+        """[samples]: the number of sampled tokens in each sample."""
         return torch.tensor([sequence.predictions for sequence in self.sequences], dtype=torch.long)
+
+    @cached_property
+    def groups(self) -> Tensor:
+        """[samples]: an id that is equal for the samples of one prompt."""
+        return torch.tensor([sample.prompt.position for sample in self.samples], dtype=torch.long)
 
     @property
     def sequences(self) -> list[TokenSequence]:
         return [sample.sequence for sample in self.samples]
 
     @cached_property
-    def groups(self) -> Tensor:
-        return torch.tensor([sample.prompt.position for sample in self.samples], dtype=torch.long)
-
-    @cached_property
-    def _starts(self) -> Tensor:
-        """Of each sample's tokens, and of what would follow the last."""
+    def _token_offsets(self) -> Tensor:
+        """[samples + 1]: where each sample starts in a per-token column, followed by the total."""
         return torch.cat([self.lengths.new_zeros(1), self.lengths.cumsum(0)])
 
     @property
     def tokens(self) -> int:
-        return int(self._starts[-1])
+        """The number of sampled tokens, which is the length of a per-token column."""
+        return int(self._token_offsets[-1])
+
+    def token_rewards(self, scores: Tensor) -> Tensor:
+        """Turns one score per sample into one reward per token.
+
+        A score lands on its sample's last token. The part of it that an environment gave for an earlier
+        turn lands on that turn's last token instead.
+        """
+        rewards = on_last_token(scores.float(), self.lengths)
+        for index, sample in enumerate(self.samples):
+            if sample.episode and sample.episode.steps:
+                sample_rewards = rewards[self.token_slice(range(index, index + 1))]
+                for token, step_reward in sample.episode.steps:
+                    sample_rewards[-1] -= step_reward
+                    sample_rewards[token] += step_reward
+        return rewards
+
+    # Selecting and joining
 
     def token_index(self, samples: Sequence[int]) -> Tensor:
-        """Where these samples' tokens stand in the per-token fields."""
+        """Returns the indices of these samples' tokens in a per-token column."""
         chosen = torch.as_tensor(samples, dtype=torch.long)
         lengths = self.lengths[chosen]
-        shifts = self._starts[chosen + 1] - lengths.cumsum(0)
+        # For each chosen sample: where its tokens end in the batch, minus where they end in the result.
+        shifts = self._token_offsets[chosen + 1] - lengths.cumsum(0)
         return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
 
     def token_slice(self, samples: range) -> slice:
-        return slice(int(self._starts[samples.start]), int(self._starts[samples.stop]))
+        """Returns the slice of a per-token column that belongs to consecutive samples."""
+        return slice(int(self._token_offsets[samples.start]), int(self._token_offsets[samples.stop]))
+
+    def select(self, samples: Sequence[int] | Tensor) -> "Batch":
+        """Returns a batch of the samples with these indices, or of those where a mask is true.
+
+        If the samples are consecutive, its per-token columns are views of this batch's.
+        """
+        if isinstance(samples, Tensor):
+            samples = (samples.nonzero().flatten() if samples.dtype == torch.bool else samples).tolist()
+        indices = [range(len(self))[index] for index in samples]  # This resolves negative indices.
+        first = indices[0] if indices else 0
+        consecutive = range(first, first + len(indices))
+        tokens = self.token_slice(consecutive) if indices == list(consecutive) else self.token_index(indices)
+
+        selected = Batch([self.samples[index] for index in indices])
+        selected.policy_version = self.policy_version
+        selected.lengths = self.lengths[indices]
+        for name, (values, per) in self.columns.items():
+            if isinstance(values, list):
+                selected.columns[name] = Column([values[index] for index in indices], per)
+            else:
+                selected.columns[name] = Column(values[tokens if per == "token" else indices], per)
+        return selected
+
+    def group_members(self) -> list[list[int]]:
+        """Returns the sample indices of each group, with the groups in order of first appearance."""
+        members = defaultdict(list)
+        for index, sample in enumerate(self.samples):
+            members[sample.prompt.position].append(index)
+        return list(members.values())
+
+    def minibatches(self, count: int = 1, *, prompts: int | None = None) -> Iterator["Batch"]:
+        """Splits the batch into `count` mini-batches, or into mini-batches of `prompts` groups each.
+
+        A group is never split, and the result does not depend on the parallel layout. If the groups do
+        not divide evenly by `count`, the mini-batches differ by at most one group.
+        """
+        groups = self.group_members()
+        if prompts is None and not 1 <= count <= len(groups):
+            raise UserError(f"A batch of {len(groups)} groups cannot be split into {count} mini-batches.")
+        if prompts is None:
+            bounds = [len(groups) * number // count for number in range(count + 1)]
+        elif prompts >= 1:
+            bounds = [*range(0, len(groups), prompts), len(groups)]
+        else:
+            raise UserError(f"A mini-batch needs at least one prompt, not {prompts}.")
+        if len(bounds) == 2:
+            yield self
+            return
+        for start, stop in pairwise(bounds):
+            yield self.select([index for group in groups[start:stop] for index in group])
+
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        """Concatenates batches. The result has the columns that all of them have."""
+        joined = Batch([sample for batch in batches for sample in batch.samples])
+        versions = [batch.policy_version for batch in batches if batch.policy_version is not None]
+        joined.policy_version = min(versions, default=None)
+        for name, (first_values, per) in batches[0].columns.items():
+            if not all(name in batch for batch in batches):
+                continue
+            parts = [batch[name] for batch in batches]
+            if isinstance(first_values, Tensor):
+                joined.add(name, torch.cat(parts), per)
+            else:
+                joined.add(name, [entry for part in parts for entry in part], per)
+        if "off_policy_mask" not in joined and any("off_policy_mask" in batch for batch in batches):
+            joined.mark_off_policy_tokens()
+        return joined
+
+    def mark_off_policy_tokens(self) -> None:
+        """Fills the column `off_policy_mask` from the samples."""
+        masks = [
+            torch.arange(length) < sample.off_policy_tokens
+            for sample, length in zip(self.samples, self.lengths.tolist(), strict=True)
+        ]
+        self.off_policy_mask = torch.cat(masks)
+
+    # Working through a large batch
 
     def chunks(self) -> list[range]:
-        """The samples in runs of about `CHUNK_TOKENS`. Work done by chunks stays in the cache, and its
-        temporaries stay small. A chunk has no tokens only if the batch has none.
+        """Splits the samples into consecutive ranges of about `CHUNK_TOKENS` tokens.
+
+        A batch can have tens of millions of tokens. Work that is done a chunk at a time stays in the CPU's
+        cache, and its temporary tensors stay small. A chunk has no tokens only if the batch has none.
         """
-        _, counts = ((self._starts[1:] - 1).clamp(min=0) // CHUNK_TOKENS).unique_consecutive(
-            return_counts=True
-        )
-        ends = [end for end in counts.cumsum(0).tolist() if self._starts[end] or end == len(self)]
-        return [range(*pair) for pair in pairwise([0, *ends])]
+        last_tokens = (self._token_offsets[1:] - 1).clamp(min=0)
+        _, chunk_sizes = (last_tokens // CHUNK_TOKENS).unique_consecutive(return_counts=True)
+        ends = chunk_sizes.cumsum(0).tolist()
+        ends = [end for end in ends if self._token_offsets[end] > 0 or end == len(self)]
+        return [range(start, end) for start, end in pairwise([0, *ends])]
 
     def by_chunks(self, compute: Callable[["Batch"], Tensor]) -> Tensor:
-        """A per-token column, of which `compute` gives each chunk's part."""
+        """Builds a per-token column by calling `compute` on one chunk of the batch at a time."""
         column = torch.empty(self.tokens)
         for samples in self.chunks():
             column[self.token_slice(samples)] = compute(self.select(samples))
         return column
-
-    def select(self, samples: Sequence[int]) -> "Batch":
-        """Of consecutive samples, the per-token fields are views."""
-        first = samples[0] if samples else 0
-        run = range(first, first + len(samples))
-        tokens = self.token_slice(run) if list(run) == list(samples) else self.token_index(samples)
-        index = {"sample": torch.as_tensor(samples, dtype=torch.long), "token": tokens}
-        columns: dict[str, Any] = {}
-        for column in fields(self):
-            value = getattr(self, column.name)
-            if isinstance(value, Tensor):
-                columns[column.name] = value[index[column.metadata["per"]]]
-            elif value is not None:
-                columns[column.name] = [value[i] for i in samples]
-        return Batch(**columns)
-
-    @staticmethod
-    def join(batches: Sequence["Batch"]) -> "Batch":
-        columns: dict[str, Any] = {}
-        for column in fields(Batch):
-            parts = [getattr(batch, column.name) for batch in batches]
-            if isinstance(parts[0], Tensor):
-                columns[column.name] = torch.cat(parts)
-            elif parts[0] is not None:
-                columns[column.name] = [item for part in parts for item in part]
-        return Batch(**columns)

@@ -8,10 +8,9 @@ from shardline.data.batch import Batch
 from shardline.errors import StepFailed
 from shardline.reward.function import FAILED, TIMED_OUT
 from shardline.reward.scorer import reward_metrics
-from shardline.training.updates import Metrics
 
 
-def sample_varied_groups(config: Config, scored: Callable[[int], Batch]) -> tuple[Batch, Metrics]:
+def sample_varied_groups(config: Config, scored: Callable[[int], Batch]) -> tuple[Batch, dict[str, float]]:
     """`scored(count)` samples and scores the next prompts. Rounds go on until the step is full."""
     algorithm, wanted = config.algorithm, config.train.prompts_per_step
     key, per_round = str(algorithm.filter_groups), algorithm.filter_prompts or wanted

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from shardline.agent.start import Agent, episode_metrics
 from shardline.config.schema import Config
 from shardline.data.batch import Batch, Prompt
@@ -25,7 +23,10 @@ from shardline.rollout.dynamic import sample_varied_groups
 from shardline.rollout.rounds import Rounds
 from shardline.rollout.validation import validation_metrics
 from shardline.runtime.cpu import return_freed_memory
-from shardline.training.updates import Metrics
+
+Metrics = dict[str, float]
+# Prompts that a user's loop passes in are numbered from here, far from those of the prompt stream.
+FIRST_OWN_POSITION = 1 << 40
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,13 @@ class RolloutManager:
         engine: Engine,
         scorer: Scorer,
         clock: PhaseTimer,
-        agent: Agent | None = None,
+        agent: Agent | None,
+        stream: PromptStream | None,
     ) -> None:
+        self.stream = stream  # None in a run that only validates.
+        self.own_prompts_taken = 0
+        # For each batch that has not been scored yet, a collective that waits for its scores.
+        self.pending_scores: dict[Batch, Callable[[], Metrics]] = {}
         self.config, self.mesh, self.engine, self.scorer, self.clock = config, mesh, engine, scorer, clock
         rollout = config.rollout
         stops = () if rollout.ignore_eos else tuple(stop_ids(config.model.path, tokenizer))
@@ -70,26 +76,61 @@ class RolloutManager:
             )
             for purpose, section in (("training", rollout), ("validation", rollout.validation))
         }
+        self.rounds["own"] = Rounds(
+            "training",
+            config.seed,
+            rollout.samples_per_prompt,
+            self.settings["training"],
+            engine,
+            mesh,
+            scorer.offer,
+        )
         for purpose in ("training", "validation") if config.data.validation else ("training",):
             settings = (
                 f"{key}={value}" for key, value in vars(self.settings[purpose]).items() if value is not False
             )
             log.info(f"Sampling for {purpose}: {', '.join(settings)}")
 
-    def sample(self, stream: PromptStream) -> tuple[Batch, Callable[[], Metrics]]:
-        """A step's batch, and a collective that waits for its scores and returns their metrics."""
-        if self.config.algorithm.filter_groups:
+    def rollout(self, own_prompts: PromptSet | None = None) -> Batch:
+        """Samples the next prompts of the stream, or all of `own_prompts`. Collective.
+
+        Reward functions start in the background, and `score` waits for them.
+        """
+        if own_prompts is not None:
+            batch, wait = self._start(partial(self._generate_own, own_prompts))
+        elif self.config.algorithm.filter_groups:
             batch, metrics = sample_varied_groups(
-                self.config, lambda count: self._scored(partial(self._next, stream, count))
+                self.config, lambda count: self._scored(partial(self._next, count))
             )
-            return batch, lambda: metrics | self._finish(batch)
-        batch, wait = self._start(partial(self._next, stream, self.config.train.prompts_per_step))
+            metrics |= self._finish(batch)
+            self.pending_scores[batch] = lambda: metrics
+            return batch
+        else:
+            batch, wait = self._start(partial(self._next, self.config.train.prompts_per_step))
+        self.pending_scores[batch] = partial(self._wait_for_scores, batch, wait)
+        return batch
 
-        def scoring() -> Metrics:
-            wait()
-            return reward_metrics(batch) | self._finish(batch)
+    def score(self, batch: Batch) -> Metrics:
+        """Fills the batch's scores unless it has them, and returns the rollout's metrics. Collective."""
+        if batch in self.pending_scores:
+            return self.pending_scores.pop(batch)()
+        if batch.scores is not None:
+            return {}
+        return self._wait_for_scores(batch, self.scorer.start(batch))
 
-        return batch, scoring
+    def end_step(self) -> None:
+        """Forgets the batches whose scores nobody has asked for."""
+        self.pending_scores.clear()
+
+    def _wait_for_scores(self, batch: Batch, wait: Callable[[], None]) -> Metrics:
+        wait()
+        return reward_metrics(batch) | self._finish(batch)
+
+    def _generate_own(self, prompts: PromptSet) -> Batch:
+        first = FIRST_OWN_POSITION + self.own_prompts_taken
+        self.own_prompts_taken += len(prompts)
+        groups = _taken(lambda: [prompts.prompt(i, first + i) for i in range(len(prompts))])
+        return self._generate(groups, len(groups), "own")[0]
 
     def validate(self, prompts: PromptSet) -> tuple[Batch, Metrics]:
         def generate() -> Batch:
@@ -101,21 +142,18 @@ class RolloutManager:
             f"val-aux/{key}": x for key, x in episode_metrics(batch).items()
         }
 
-    def _next(self, stream: PromptStream, count: int) -> Batch:
+    def _next(self, count: int) -> Batch:
         """So many groups, from those that were carried over and new ones."""
+        assert self.stream is not None
         extra = math.ceil(count * self.config.rollout.carry_over - 1e-9)
-        groups = self.carried + _taken(partial(stream.take, max(0, count + extra - len(self.carried))))
+        groups = self.carried + _taken(partial(self.stream.take, max(0, count + extra - len(self.carried))))
         groups = [
             group._replace(waits=min(group.waits, 1)) if at >= count else group
             for at, group in enumerate(groups)
         ]
         batch, self.carried = self._generate(groups, count, "training")
         if self.config.rollout.carry_over or any(group.records for group in groups):
-            stale = [
-                torch.arange(length) < sample.off_policy_tokens
-                for sample, length in zip(batch.samples, batch.lengths, strict=True)
-            ]
-            batch.off_policy_mask = torch.cat(stale)
+            batch.mark_off_policy_tokens()
         return batch
 
     def _generate(self, groups: list[OpenGroup], wanted: int, purpose: str) -> tuple[Batch, list[OpenGroup]]:
@@ -149,6 +187,23 @@ class RolloutManager:
             }
         return metrics | {"rollout/idle_share": self.rounds["training"].idle}
 
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the work in flight as JSON that shares nothing with it. It is called after every step."""
+        return {
+            "groups": [group.to_json() for group in self.carried],
+            "own_prompts_taken": self.own_prompts_taken,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        assert self.stream is not None
+        sampling = self.settings["training"]
+        mask_width = sampling.top_k if sampling.return_sampling_mask else 0
+        self.carried = [
+            OpenGroup.from_json(group, self.stream.at(group["position"]), mask_width)
+            for group in state["groups"]
+        ]
+        self.own_prompts_taken = state["own_prompts_taken"]
+
     def close(self) -> None:
         self.rounds["training"].close()
 
@@ -170,22 +225,3 @@ def _taken(take: Callable[[], list[Prompt]]) -> list[OpenGroup]:
         return [OpenGroup(prompt, []) for prompt in take()]
     except UserError as error:
         raise StepFailed(error) from None
-
-
-class InFlight:
-    """The sampler's carried groups, as a part of a checkpoint."""
-
-    def __init__(self, sampler: RolloutManager, stream: PromptStream) -> None:
-        self.sampler, self.stream = sampler, stream
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"groups": [group.to_json() for group in self.sampler.carried]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        sampling = self.sampler.settings["training"]
-        self.sampler.carried = [
-            OpenGroup.from_json(
-                each, self.stream.at(each["position"]), sampling.top_k * sampling.return_sampling_mask
-            )
-            for each in state["groups"]
-        ]

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
 
 import torch
 from torch import Tensor
@@ -34,8 +33,7 @@ def mini_batches(batch: Batch, config: Config) -> Iterator[Batch]:
 
 def token_columns(batch: Batch) -> Columns:
     """The per-token fields that are known so far."""
-    names = [column.name for column in fields(batch) if column.metadata.get("per") == "token"]
-    return {name: getattr(batch, name) for name in names if getattr(batch, name) is not None}
+    return {name: column.values for name, column in batch.columns.items() if column.per == "token"}
 
 
 class Update:
