@@ -82,7 +82,7 @@ def check_critic(path, config, mesh, resources, batch, weights):
 
 
 def check_cases(cases, close=None):
-    """Checks an actor, a reference and a critic for each case. Every rank must call it with the same cases."""
+    """Checks an actor, a reference and a critic for each case. All ranks must pass the same cases."""
     CLOSE.update(close or {})
     for path, shape, resources, layout in cases:
         config = Config(
