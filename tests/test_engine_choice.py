@@ -6,18 +6,21 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from shardline.checkpoint.changes import run_so_far
 from shardline.config.load import load_config, to_yaml
-from shardline.engine.start import with_chosen_engine
+from shardline.config.resources import Resources
+from shardline.engine.start import start_engine, with_chosen_engine
 from shardline.engine.vllm.engine import engine_arguments
 from shardline.errors import UserError
 from shardline.runtime.device import GPU
-from support.engines import engine_config, installed
+from support.engines import engine_config, installed, needs_sglang
 from support.runs import tiny_config, train_on
 
 ASKS = "actor_rollout_ref.rollout.name=vllm"
 GB = 2**30
+GPU_MESH = SimpleNamespace(device=torch.device("cuda", 0), kind=GPU, is_rank0=True)
 
 
 def chosen(tiny, device, have, so_far=None, knowing=("sglang", "vllm")):
@@ -43,6 +46,32 @@ def test_a_resumed_run_keeps_its_engine_while_it_can(tiny, caplog):
     assert chosen(tiny, "cuda", ["vllm"], "auto") == "torch", "its release had no vLLM"
     assert chosen(tiny, "cuda", ["sglang"], "vllm") == "sglang"
     assert "goes on with the sglang engine, which draws other samples: vLLM is not installed" in caplog.text
+
+
+def float32_config(path, **rollout):
+    config = engine_config(path, **rollout)
+    return replace(config, model=replace(config.model, dtype="float32"))
+
+
+def test_auto_skips_an_engine_whose_gpu_kernels_lack_float32(tiny, tmp_path, caplog):
+    def choose(path, **rollout):
+        with installed("sglang", "vllm"), mock.patch("shardline.engine.start.knows", return_value=True):
+            return with_chosen_engine(float32_config(path, engine="auto", **rollout), GPU_MESH).rollout.engine
+
+    assert choose(tiny()) == "vllm"
+    assert choose(tiny(), sglang={"attention_backend": "fa3"}) == "vllm"
+    assert choose(tiny(), sglang={"decode_attention_backend": "triton"}) == "vllm"
+    assert choose(tiny(), sglang={"attention_backend": "triton"}) == "sglang"
+    assert choose(tiny("deepseek_v3")) == "torch"
+    assert "latent attention do not support model.dtype=float32" in caplog.text
+    AutoConfig.for_model("qwen3_next").save_pretrained(tmp_path)
+    assert choose(str(tmp_path)) == "torch"
+
+
+@needs_sglang
+def test_sglang_in_float32_on_a_gpu_is_refused_before_it_starts(tiny):
+    with installed("sglang"), pytest.raises(UserError, match=r"model\.dtype=float32.*rollout\.engine=torch"):
+        start_engine(float32_config(tiny()), GPU_MESH, None, Resources())
 
 
 def test_a_checkpoint_names_the_engine_that_auto_chose(tiny, tmp_path):

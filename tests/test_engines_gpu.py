@@ -13,7 +13,7 @@ from shardline.config.resources import Resources
 from shardline.engine.interface import SamplingParams
 from shardline.engine.serving.engine import check_release
 from shardline.engine.sglang.engine import SglangEngine, server_arguments
-from shardline.engine.sglang.in_process import _hook_memory_saver
+from shardline.engine.sglang.memory_saver import install_memory_saver
 from shardline.errors import UserError
 from shardline.runtime.device import GPU
 from support.engines import Group, engine_config, follows_updates, generate, shards_of, some_requests, start
@@ -73,8 +73,8 @@ def test_the_engines_share_is_of_the_device_not_of_what_is_free(tiny):
 def test_the_memory_saver_is_hooked_as_an_allocator_and_refuses_expandable_segments(monkeypatch):
     saver = SimpleNamespace()
     monkeypatch.setitem(sys.modules, "torch_memory_saver", SimpleNamespace(torch_memory_saver=saver))
-    _hook_memory_saver()
+    install_memory_saver()
     assert saver.hook_mode == "torch"
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     with pytest.raises(UserError, match="PYTORCH_ALLOC_CONF"):
-        _hook_memory_saver()
+        install_memory_saver()

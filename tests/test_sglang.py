@@ -11,12 +11,13 @@ from shardline.engine.interface import SamplingParams
 from shardline.engine.serving.text_model import knows
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard
-from shardline.runtime.heartbeat import Interrupted
 from support.engines import (
     Group,
+    adding_an_fp8_parameter,
     engine_config,
     follows_updates,
     generate,
+    leaves_together_when_one_rank_hurries,
     lose_weights_on_release,
     needs_sglang,
     on_sglang_ranks,
@@ -61,19 +62,6 @@ def family_follows_updates(config):
     engine.update_weights(shards_of(model))
     leaves_together_when_one_rank_hurries(engine)
     return ids
-
-
-def leaves_together_when_one_rank_hurries(engine):
-    turns, heartbeat = [], engine.mesh.heartbeat
-
-    def beat():
-        turns.append(None)
-        heartbeat.shutdown_requested = len(turns) >= 5 and engine.mesh.rank == 1
-
-    with mock.patch.object(heartbeat, "beat", beat), pytest.raises(Interrupted):
-        generate(engine, some_requests(samples=1), SamplingParams(64))
-    first, second = engine.mesh.all_gather_object(len(turns))
-    assert 5 <= first == second < 40
 
 
 @pytest.mark.parametrize(
@@ -168,6 +156,17 @@ def refusals(dense, windowed):
 
 def test_what_cannot_work_is_refused_by_name(tiny):
     on_sglang_ranks(1, refusals, tiny(), tiny("mistral"))
+
+
+def start_with_an_fp8_parameter(config):
+    from sglang.srt.model_loader.loader import DummyModelLoader
+
+    with adding_an_fp8_parameter(DummyModelLoader), pytest.raises(UserError, match="SGLang stores packed as"):
+        start(config)
+
+
+def test_a_model_that_turns_out_to_be_quantized_is_refused(tiny):
+    on_sglang_ranks(1, start_with_an_fp8_parameter, engine_config(tiny()))
 
 
 def gap_of_a_run(config):

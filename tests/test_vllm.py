@@ -1,22 +1,23 @@
 """What is particular to real vLLM. test_engines.py has what all engines share."""
 
+import os
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
-from test_agents import assert_same_run
-from test_sglang import leaves_together_when_one_rank_hurries
 
 from shardline.engine.interface import Request, SamplingParams
 from shardline.errors import UserError
 from shardline.rollout.feeds import OneTurn
 from support.engines import (
     Group,
+    adding_an_fp8_parameter,
     engine_config,
     follows_updates,
     gap,
     generate,
+    leaves_together_when_one_rank_hurries,
     lose_weights_on_release,
     needs_vllm,
     on_engine_ranks,
@@ -24,7 +25,8 @@ from support.engines import (
     some_requests,
     start,
 )
-from support.runs import tiny_config
+from support.runs import tiny_config, train
+from support.survival import assert_same_run
 
 pytestmark = [needs_vllm, pytest.mark.xdist_group("vllm")]
 
@@ -103,6 +105,37 @@ def test_shared_prompts_limits_and_mixed_requests(tiny):
     on_engine_ranks("vllm", 1, one_engine, config)
 
 
+def compile_key_and_batch_size(config, cache_home):
+    from vllm.compilation.caching import compute_env_and_config_hashes
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    os.environ["XDG_CACHE_HOME"] = cache_home
+    engine, _ = start(config)
+    vllm_config = engine.backend.config
+    default_tokens, _ = EngineArgs.get_batch_defaults(1)
+    assert vllm_config.scheduler_config.max_num_batched_tokens == default_tokens[UsageContext.LLM_CLASS]
+    engine.close()
+    return compute_env_and_config_hashes(vllm_config)
+
+
+def test_every_start_has_the_same_compile_cache_key_and_the_batch_size_of_vllms_own_class(tiny, tmp_path):
+    config = engine_config(tiny(), engine="vllm")
+    first = on_engine_ranks("vllm", 1, compile_key_and_batch_size, config, str(tmp_path))
+    assert on_engine_ranks("vllm", 1, compile_key_and_batch_size, config, str(tmp_path)) == first
+
+
+def start_with_an_fp8_parameter(config):
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    with adding_an_fp8_parameter(DummyModelLoader), pytest.raises(UserError, match="vLLM stores packed as"):
+        start(config)
+
+
+def test_a_model_that_turns_out_to_be_quantized_is_refused(tiny):
+    on_engine_ranks("vllm", 1, start_with_an_fp8_parameter, engine_config(tiny(), engine="vllm"))
+
+
 def refusals(dense, latent):
     def refused(message, path=dense, **rollout):
         with pytest.raises(UserError, match=message):
@@ -128,8 +161,6 @@ def test_what_cannot_work_is_refused_by_name(tiny):
 
 
 def train_until(config, steps):
-    from support.runs import train
-
     train(replace(config, train=replace(config.train, steps=steps)))
 
 
@@ -140,4 +171,4 @@ def test_a_run_with_carry_over_that_is_resumed_on_another_layout_is_the_same(tin
     on_engine_ranks("vllm", 1, train_until, one, 3)
     on_engine_ranks("vllm", 2, train_until, replace(two, rollout=replace(two.rollout, tensor_parallel=2)), 2)
     on_engine_ranks("vllm", 1, train_until, two, 3)
-    assert_same_run(one.output.dir, two.output.dir)
+    assert_same_run(one.output.dir, two.output.dir, 1e-4)

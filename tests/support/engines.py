@@ -21,6 +21,7 @@ from shardline.engine.start import start_engine
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import held_shards
 from shardline.rollout.feeds import OneTurn
+from shardline.runtime.heartbeat import Interrupted
 from support.ranks import on_ranks
 
 needs_sglang, needs_vllm = (
@@ -151,3 +152,28 @@ def follows_updates(engine, model, bound=1e-4, stale=1e-2):
         perturb(model, update)
         assert gap(model, requests, responses, 0.7) > stale, "a stale engine would pass too"
     return [response.ids.tolist() for response in responses]
+
+
+def leaves_together_when_one_rank_hurries(engine):
+    turns, heartbeat = [], engine.mesh.heartbeat
+
+    def beat():
+        turns.append(None)
+        heartbeat.shutdown_requested = len(turns) >= 5 and engine.mesh.rank == 1
+
+    with mock.patch.object(heartbeat, "beat", beat), pytest.raises(Interrupted):
+        generate(engine, some_requests(samples=1), SamplingParams(64))
+    first, second = engine.mesh.all_gather_object(len(turns))
+    assert 5 <= first == second < 40
+
+
+def adding_an_fp8_parameter(loader_class):
+    """Make an engine's model loader return a model with an FP8 parameter. A CPU has no quantized kernels."""
+    load_model = loader_class.load_model
+
+    def load_with_fp8_parameter(*args, **kwargs):
+        model = load_model(*args, **kwargs)
+        model.packed = torch.nn.Parameter(torch.zeros(2, dtype=torch.float8_e4m3fn), requires_grad=False)
+        return model
+
+    return mock.patch.object(loader_class, "load_model", load_with_fp8_parameter)

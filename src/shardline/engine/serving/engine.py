@@ -1,8 +1,6 @@
 """A serving library as an `Engine`: its turns in memory, and what it asks of a layout."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +10,7 @@ from shardline.config.schema import Config
 from shardline.engine.interface import RequestSource
 from shardline.engine.requests import RequestTracker
 from shardline.engine.serving.dispatch import Dispatch
+from shardline.engine.serving.model_folder import ModelFolder
 from shardline.engine.serving.text_model import TextModel
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
@@ -45,6 +44,7 @@ class ServingEngine:
     """A subclass checks its own settings, then calls `start`."""
 
     name: str
+    folder: ModelFolder
     advice: str  # on a release that frees nothing
     primes: bool  # jobs that start together share a prompt only if it is in the cache beforehand
 
@@ -56,8 +56,7 @@ class ServingEngine:
         self.text = TextModel(config.model.path, self.name)
         _check_layout(config, self.text.config, mesh)
         self.context: int = getattr(self.text.config, "max_position_embeddings", 1 << 30)
-        self.temporary = TemporaryDirectory(prefix="engine-model-")
-        self.folder, self.free_before = Path(self.temporary.name), free_memory(mesh.device)
+        self.free_before = free_memory(mesh.device)
 
     def start(self, backend: Backend, check: Callable[[], None] = lambda: None) -> None:
         self.backend = backend
@@ -100,7 +99,7 @@ class ServingEngine:
 
     def close(self) -> None:
         self.backend.close()
-        self.temporary.cleanup()
+        self.folder.close()
 
 
 def check_release(engine: str, taken: int, freed: int, advice: str) -> None:

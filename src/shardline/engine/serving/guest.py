@@ -1,5 +1,6 @@
 """Keeps an engine that was written to own its process from disturbing the trainer in it."""
 
+import ctypes
 import logging
 import random
 from collections.abc import Iterator
@@ -43,3 +44,11 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def keep_alive_forever(instance: object) -> None:
+    """Prevent `instance`, and all that it refers to, from being destroyed, even at interpreter shutdown.
+
+    A module-level variable would not do, because Python clears those when it exits.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))

@@ -49,10 +49,11 @@ class TextModel:
         self.prefixes = {f"{whole.prefix}.": f"{text.prefix}.", f"{whole.head_name}.": f"{text.head_name}."}
         self.format = Format(text.model)
 
-    def write_config(self, folder: Path, changes: dict[str, Any]) -> None:
+    def config_json(self) -> dict[str, Any]:
         settings = json.loads(self.config.to_json_string(use_diff=False))
         settings.pop("quantization_config", None)
-        (folder / "config.json").write_text(json.dumps(settings | changes))
+        settings.pop("_name_or_path", None)
+        return settings
 
     def stored(self, shards: list[Shard]) -> list[Shard]:
         """As a checkpoint of the text model would hold them."""

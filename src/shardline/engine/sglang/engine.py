@@ -16,6 +16,7 @@ from shardline.engine.serving.engine import (
     longest_sampled,
     refuse_own_keys,
 )
+from shardline.engine.serving.model_folder import ModelFolder
 from shardline.engine.sglang.in_child import InChild
 from shardline.engine.sglang.in_process import InProcess
 from shardline.errors import UserError
@@ -43,12 +44,12 @@ class SglangEngine(ServingEngine):
         refuse_own_keys("rollout.sglang", rollout.sglang, OWN_KEYS)
         super().__init__(config, mesh, tokenizer)
         _check_window(config, model := self.text.config)
-        self.text.write_config(self.folder, _older_keys(model))
-        if rollout.stop:
-            tokenizer.save_pretrained(self.folder)
+        self.folder = ModelFolder(
+            self.text.config_json() | _older_keys(model), tokenizer if rollout.stop else None
+        )
         free = min(mesh.all_gather_object(self.free_before))
         arguments = server_arguments(config, mesh, resources.engine_fraction, free)
-        arguments["model_path"] = str(self.folder)
+        arguments["model_path"] = str(self.folder.path)
         if "linear_attention" in (getattr(model, "layer_types", None) or ()):
             # SGLang would round the convolutions' states to bfloat16, and on a CPU take most of the memory.
             os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", arguments["dtype"])

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from shardline.engine.serving.dispatch import Job, Output
+from shardline.engine.serving.quantization import require_unquantized
 from shardline.engine.sglang.jobs import ending, parameters
 from shardline.errors import UserError
 from shardline.weights.tracing import mark_unwritten, require_written
@@ -35,6 +36,7 @@ def mark(model: torch.nn.Module, _: object) -> None:
 def prove(model: torch.nn.Module, named: list[tuple[str, object]]) -> None:
     """An exception would end the worker and a result is dropped, so the one name is a file to answer in."""
     try:
+        require_unquantized("SGLang", model)
         require_written("SGLang", model)
     except UserError as error:
         Path(named[0][0]).write_text(str(error))

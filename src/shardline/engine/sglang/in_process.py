@@ -15,7 +15,9 @@ from shardline.config.engines import VERSIONS
 from shardline.engine.serving.dispatch import TURNS_PER_POLL, Dispatch, Job, Output
 from shardline.engine.serving.engine import CACHE, WEIGHTS
 from shardline.engine.serving.guest import engines_turn, replaced, trainer_state_kept
+from shardline.engine.serving.quantization import require_unquantized
 from shardline.engine.sglang.jobs import TAGS, ending, parameters
+from shardline.engine.sglang.memory_saver import install_memory_saver
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
@@ -35,7 +37,7 @@ class InProcess:
                 f"Install sglang=={KNOWN_VERSION}, or set rollout.sglang_process=child."
             )
         if arguments.get("enable_memory_saver"):
-            _hook_memory_saver()
+            install_memory_saver()
         self.device, self.heartbeat = mesh.device, mesh.heartbeat
         self.reads_text = not arguments["skip_tokenizer_init"]
         with trainer_state_kept(mesh.device), engines_turn(self.device):
@@ -48,6 +50,7 @@ class InProcess:
             sender.send_output = lambda output, request=None: self.outbox.append(output)
         self.cache_tokens = self.scheduler.max_total_num_tokens
         self.model = self.scheduler.tp_worker.model_runner.model
+        require_unquantized("SGLang", self.model, self.scheduler.model_config.quantization)
         self.weights = WeightLoader(
             "SGLang", self.model, mesh, self.scheduler.model_config.dtype, bucket_bytes
         )
@@ -199,17 +202,3 @@ def _world_cut_into_engines(size: int) -> Iterator[None]:
         replaced(tp_worker, "broadcast_pyobj", lambda seed, *_, **__: seed),
     ):
         yield
-
-
-def _hook_memory_saver() -> None:
-    """A child scheduler gets the hook by LD_PRELOAD. For a running process it is a torch allocator."""
-    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
-        if "expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
-            raise UserError(
-                f"SGLang cannot release memory with expandable_segments: take it out of {name}, "
-                "or set rollout.sglang_process=child."
-            )
-    from torch_memory_saver import torch_memory_saver
-
-    if "torch_memory_saver" not in os.environ.get("LD_PRELOAD", ""):
-        torch_memory_saver.hook_mode = "torch"

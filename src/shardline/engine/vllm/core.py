@@ -15,6 +15,7 @@ from torch import Tensor
 from shardline.compat import private_api
 from shardline.engine.serving.dispatch import MORE_CACHE, TURNS_PER_POLL, Dispatch, Job, Output
 from shardline.engine.serving.guest import engines_turn, trainer_state_kept
+from shardline.engine.serving.quantization import require_unquantized
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
@@ -37,6 +38,7 @@ class Core:
         runner = self.core.model_executor.driver_worker.worker.model_runner
         _sample_by_our_definition(runner.sampler)
         self.model = runner.get_model()
+        require_unquantized("vLLM", self.model, self.config.model_config.quantization)
         self.weights = WeightLoader("vLLM", self.model, mesh, self.config.model_config.dtype, bucket_bytes)
 
     def serve(self, dispatch: Dispatch) -> None:
@@ -94,11 +96,13 @@ class Core:
 def _start_core(arguments: dict[str, Any]) -> Any:
     logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())  # also while it is imported
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor
 
     try:
-        config = EngineArgs(**arguments).create_engine_config()
+        # The usage context selects the default batch sizes. This is the one that `vllm.LLM` passes.
+        config = EngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
     except (TypeError, ValueError, AssertionError) as error:
         raise UserError(f"vLLM refused the model or its arguments (see rollout.vllm): {error}") from error
     try:

@@ -15,6 +15,7 @@ from shardline.engine.serving.engine import (
     longest_sampled,
     refuse_own_keys,
 )
+from shardline.engine.serving.model_folder import ModelFolder
 from shardline.engine.vllm.core import Core
 from shardline.parallel.mesh import Mesh
 from shardline.runtime.device import capacity, local_ranks
@@ -44,8 +45,10 @@ class VllmEngine(ServingEngine):
         super().__init__(config, mesh, tokenizer)
         # vLLM sizes its tables by this, and its cache must hold one such sequence.
         self.context = min(self.context, longest_sampled(config) + CACHE_MARGIN)
-        self.text.write_config(self.folder, {"head_dtype": "float32"})  # as the trainer's logits
-        arguments = {"model": str(self.folder), "max_model_len": self.context}
+        self.folder = ModelFolder(
+            self.text.config_json() | {"head_dtype": "float32"}
+        )  # as the trainer's logits
+        arguments = {"model": str(self.folder.path), "max_model_len": self.context}
         arguments |= engine_arguments(
             config, mesh, resources.engine_fraction, min(mesh.all_gather_object(self.free_before))
         )
