@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import DataConfig
 from shardline.data.batch import Prompt
-from shardline.data.records import Record, read_records
+from shardline.data.records import Record, read_records, tool_schemas
 from shardline.data.sources import ReadOptions, tables
 from shardline.errors import UserError
 from shardline.rendering.encoder import PromptEncoder
@@ -85,7 +85,7 @@ class PromptSet:
     def prompt(self, index: int, position: int) -> Prompt:
         encoder, row = self.encoder, int(self._rows[index])
         content, answer, source, extra = self._read(row)[2]
-        content, tools = encoder.complete(content), encoder.tools(extra)
+        content, tools = encoder.complete(content), _tools(encoder, extra)
         text = encoder.render(content, tools)
         [ids] = encoder.encode([text])
         if not ids:
@@ -117,7 +117,7 @@ class PromptSet:
         lengths = array("i")
         for start in range(0, len(mine), 256):
             records = (self._read(row)[2] for row in mine[start : start + 256])
-            texts = [encoder.render(encoder.complete(each[0]), encoder.tools(each[3])) for each in records]
+            texts = [encoder.render(encoder.complete(each[0]), _tools(encoder, each[3])) for each in records]
             lengths.extend(map(len, encoder.encode(texts)))
         measured = np.concatenate(mesh.all_gather_object(np.asarray(lengths)))
         overlong = doubtful[measured > limit]
@@ -132,6 +132,10 @@ class PromptSet:
         warn_rank0(f"{summary} They are {'dropped' if config.overlong == 'drop' else 'cut'}.")
         if config.overlong == "drop":
             self._rows = np.delete(self._rows, overlong)
+
+
+def _tools(encoder: PromptEncoder, extra: dict[str, Any]) -> list[dict[str, Any]] | None:
+    return None if encoder.format_1 else tool_schemas(extra, encoder.config)
 
 
 def load_prompts(
@@ -182,7 +186,7 @@ def _store(paths: Sequence[str], encoder: PromptEncoder, reading: ReadOptions, f
                     content, answer, source, extra = record
                     try:
                         may_be_long.append(
-                            encoder.most_tokens(content, encoder.tools(extra)) > config.max_prompt_tokens
+                            encoder.most_tokens(content, _tools(encoder, extra)) > config.max_prompt_tokens
                         )
                         if reading.check and not reading.format_1:
                             reading.check(source, answer)

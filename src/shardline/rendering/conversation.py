@@ -12,9 +12,9 @@ from functools import partial
 
 import numpy as np
 
-from shardline.data.batch import Fork, TokenIds
 from shardline.rendering.renderer import MARK, Message, Renderer, call_entry
 from shardline.rendering.tool_calls import ParsedResponse, Schema, ToolCall, parse_response
+from shardline.rendering.types import Fork, TokenIds
 
 MARKED = re.compile(rf"{MARK}(\d+)@@")
 

@@ -10,9 +10,8 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import DataConfig
-from shardline.data.batch import as_messages
-from shardline.data.records import Content, tool_schemas
 from shardline.errors import UserError
+from shardline.rendering.types import Content, as_messages
 from shardline.text import short_repr, warn_rank0
 
 PROBE = 'x"\nx'  # a template that escapes its messages would not show this unchanged
@@ -33,9 +32,6 @@ class PromptEncoder:
         self.bos = bos if not self.chat and tokenizer.encode("x")[:1] == bos else []
         self._overheads: dict[tuple[str, ...] | None, float] = {}
         self._said_tools = False
-
-    def tools(self, extra: dict[str, Any]) -> list[dict[str, Any]] | None:
-        return None if self.format_1 else tool_schemas(extra, self.config)
 
     @cached_property
     def _markers(self) -> tuple[str, ...]:

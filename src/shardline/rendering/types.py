@@ -1,0 +1,28 @@
+"""The types that describe conversations and their tokens."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenIds = NDArray[np.int32]
+Message = dict[str, Any]  # a chat message: its role, its content and any further fields
+Content = str | list[Message]  # a prompt before the chat template: plain text, or messages
+Schema = dict[str, Any]  # the description of a tool, in the format of OpenAI's API
+
+
+class Fork(NamedTuple):
+    """A place where the chat template has rewritten a conversation's history.
+
+    From `start` on, the tokens continue only the first `prefix_length` tokens of the previous context.
+    """
+
+    start: int  # index among the ids after the prompt. The token at this index is never trained.
+    prefix_length: int  # counts the prompt's tokens too
+
+
+def as_messages(content: Content) -> list[Message]:
+    """Wraps plain text in a user message, and returns a list of messages unchanged."""
+    if isinstance(content, str):
+        return [{"role": "user", "content": content}]
+    return content
