@@ -1,6 +1,7 @@
 """What a model's config shows to be impossible, found before any weights load."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import gcd
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardline.config.models import model_specs
+from shardline.config.models import ModelSpec, model_specs
 from shardline.config.schema import Config, ParallelConfig, RewardConfig
 from shardline.errors import UserError
 from shardline.model.flops import Heads, heads_of
@@ -20,7 +21,7 @@ from shardline.model.probe.capabilities import Capabilities, probe_model
 from shardline.model.routing_replay import can_replay
 from shardline.parallel.expert import expert_modules
 from shardline.parallel.tensor import STYLES, dense_plan, planned_styles
-from shardline.rendering.tokenizer import load_tokenizer
+from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from shardline.text import warn_rank0
 from shardline.weights.building import ModelParts, empty_model, model_config
 from shardline.weights.loading import DEQUANTIZED, quantization
@@ -69,6 +70,8 @@ def check_models(config: Config, training: bool = True) -> Config:
             raise UserError(
                 f"{named} has another vocabulary than the actor, whose ids it must read: {problem}."
             )
+        if spec.key != "model.path" and spec.head == "tokens":
+            _warn_about_other_stop_tokens(spec, config.model.path)
         if (limit := longest_sequence(parts)) and config.data.max_prompt_tokens + response > limit:
             if response >= limit:
                 raise UserError(
@@ -88,9 +91,50 @@ def max_context_length(config: Config) -> int:
     return min(filter(None, limits))
 
 
+def _lacks_tokenizer(path: str) -> bool:
+    return Path(path).is_dir() and not any(Path(path).glob("tokenizer*"))
+
+
+def _warn_about_other_stop_tokens(spec: ModelSpec, actor_path: str) -> None:
+    """Warns if a teacher or a reference model can end a response with a token that does not stop the actor.
+
+    Training pulls the actor towards that model's distribution, so the actor learns to write the other token
+    in place of its own. One shared stop token is not enough: a chat model often lists its base model's stop
+    token without ever using it. Stop tokens that only the actor has do no harm.
+    """
+    if _lacks_tokenizer(actor_path):  # a memory plan needs only the configs
+        return
+    actor_tokenizer = load_tokenizer(actor_path)
+    tokenizer = actor_tokenizer if _lacks_tokenizer(spec.path) else load_tokenizer(spec.path)
+    actor_stop_ids = stop_ids(actor_path, actor_tokenizer)
+    other_stop_ids = [
+        token_id for token_id in stop_ids(spec.path, tokenizer) if token_id not in actor_stop_ids
+    ]
+    if not other_stop_ids:
+        return
+    warn_rank0(
+        f"{spec.key}={spec.path} stops on {_describe_tokens(other_stop_ids, tokenizer)}, but the actor stops "
+        f"only on {_describe_tokens(actor_stop_ids, actor_tokenizer)}. Training towards the {spec.role} can "
+        f"teach the actor never to stop. Add {other_stop_ids} to eos_token_id in the actor's "
+        f"generation_config.json, or choose a {spec.role} with the same stop tokens."
+    )
+
+
+def _describe_tokens(token_ids: Sequence[int], tokenizer: Any) -> str:
+    """Lists tokens for a message, as in "id 2 ('</s>') and id 7 ('<end>')"."""
+    token_by_id = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
+    descriptions = []
+    for token_id in token_ids:
+        description = f"id {token_id}"
+        if token_id in token_by_id:  # a config may name an id that the tokenizer does not have
+            description += f" ({token_by_id[token_id]!r})"
+        descriptions.append(description)
+    return " and ".join(descriptions) or "the length limit"
+
+
 def _other_tokens(path: str, actor: str) -> str | None:
     """The first of the actor's tokens that this model knows by another id, or not at all."""
-    if Path(path).is_dir() and not any(Path(path).glob("tokenizer*")):
+    if _lacks_tokenizer(path):
         return None
     theirs, ours = (load_tokenizer(each).get_vocab() for each in (path, actor))
     token = min(
