@@ -23,6 +23,8 @@ from support.engines import generate
 from support.models import sharded
 from support.plain import random_batch
 from support.ranks import on_ranks
+from support.rehearsal import rehearse
+from support.rehearsed_graphs import RehearsedGraph
 from support.tiny import FAMILIES
 from support.torch_engine import PREFIX, PROMPTS, requests_for, shards_of, start
 
@@ -227,6 +229,34 @@ def little_memory(path):
 
 def test_the_cache_stays_within_the_engines_share(tiny):
     on_ranks(1, little_memory, tiny())
+
+
+def calls_around_captures(path):
+    """The forward passes, captures and calls to the allocator of a rollout whose KV cache has to grow."""
+    cuda = rehearse()
+    engine, _ = start(path, burst=16)
+    calls = []
+
+    class LoggedGraph(RehearsedGraph):
+        def capture_begin(self, *args, **kwargs):
+            calls.append("capture")
+            super().capture_begin(*args, **kwargs)
+
+    cuda.CUDAGraph = LoggedGraph
+    cuda.synchronize = lambda *_: calls.append("synchronize")
+    cuda.empty_cache = lambda: calls.append("empty_cache")
+    engine.parts.backbone.register_forward_pre_hook(lambda *_: calls.append("forward"))
+    generate(engine, requests_for(), SamplingParams(140))
+    return calls, RehearsedGraph.replays
+
+
+def test_the_allocators_cache_is_emptied_between_each_warm_up_and_its_capture(tiny):
+    [(calls, replays)] = on_ranks(1, calls_around_captures, tiny())
+    captures = [index for index, call in enumerate(calls) if call == "capture"]
+    assert len(captures) > 1 and replays > 100
+    for index in captures:
+        assert calls[index - 3 : index] == ["forward", "synchronize", "empty_cache"]
+    assert calls.count("empty_cache") == calls.count("synchronize") == len(captures), "replays do not wait"
 
 
 def prefilled_tokens(path):

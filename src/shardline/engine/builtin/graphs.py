@@ -1,4 +1,4 @@
-"""Replays the decode step as a CUDA graph, which saves a thousand kernel launches a token."""
+"""Replays the decode step as a CUDA graph, which saves about a thousand kernel launches per token."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -8,42 +8,60 @@ import torch
 
 
 class Graphs:
-    """One graph per shape. A step must keep its inputs and outputs at fixed addresses."""
+    """Captures one CUDA graph for each shape of the decode step. The graphs share one memory pool."""
 
     def __init__(self) -> None:
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self.pool = torch.cuda.graph_pool_handle()
-        self.capturable = True
+        self.memory_pool = torch.cuda.graph_pool_handle()
+        self.capturable = True  # False once the model has been seen to read a tensor on the host
 
     def repeat(self, step: Callable[[], None], shape: Hashable, times: int) -> None:
+        """Runs `step` `times` times. The step must keep its inputs and outputs at fixed addresses."""
         if self.capturable and shape not in self.graphs:
             stream = _side_stream(torch.cuda.current_device())
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                self.capturable = _runs_without_waiting(step)  # also the warm-up that a capture needs
+                # This is also the warm-up that a capture needs, and it counts as the first step.
+                self.capturable = _runs_without_synchronizing(step)
                 if self.capturable:
                     times -= 1
-                    graph = self.graphs[shape] = torch.cuda.CUDAGraph()
-                    # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
-                    graph.capture_begin(self.pool, capture_error_mode="thread_local")
-                    try:
-                        step()
-                    finally:
-                        graph.capture_end()
+                    self.graphs[shape] = self._capture(step)
             torch.cuda.current_stream().wait_stream(stream)
+
+        run_step = self.graphs[shape].replay if shape in self.graphs else step
         for _ in range(times):
-            self.graphs[shape].replay() if shape in self.graphs else step()
+            run_step()
+
+    def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        # A capture allocates from its own pool, and the allocator cannot release cached blocks while one
+        # is running. Release them now: the KV cache from before a resize, the pools of discarded graphs
+        # and the warm-up's activations. `torch.cuda.graph` does the same, but it also releases the cached
+        # pinned host memory, which a decode step never needs.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, keep calling CUDA during the capture.
+        graph.capture_begin(self.memory_pool, capture_error_mode="thread_local")
+        try:
+            step()
+        finally:
+            graph.capture_end()
+        return graph
 
 
 @cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for each stream that it meets."""
+    """Returns the same stream every time, because cuBLAS keeps a workspace for each stream that it sees."""
     return torch.cuda.Stream(device)
 
 
-def _runs_without_waiting(step: Callable[[], None]) -> bool:
-    """Some models read a tensor on the host (experts, dynamic RoPE). Their step is abandoned there."""
-    with warnings.catch_warnings(action="ignore"):  # the mode calls itself a prototype
+def _runs_without_synchronizing(step: Callable[[], None]) -> bool:
+    """Runs the step, but abandons it and returns False if it makes the host wait for the GPU.
+
+    Some models read a tensor on the host, for their experts or for dynamic RoPE. They cannot be captured.
+    """
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         step()
