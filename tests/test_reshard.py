@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from shardline.config.schema import ParallelConfig
+from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
 from shardline.weights import reshard as module
 from shardline.weights.reshard import Resharder, whole_tensors
+from shardline.weights.tracing import WeightLoader, mark_unwritten, require_written
 from support.ranks import on_ranks
 
 
@@ -119,6 +121,61 @@ def hybrid_rows_to_columns():
 
 def test_traffic_is_minimal_and_bounded_and_gaps_fail_on_every_rank():
     on_ranks(4, hybrid_rows_to_columns)
+
+
+SCALED_DTYPES = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8]
+
+
+class OneWeight(torch.nn.Module):
+    """An engine's model, whose loader either copies its weight or computes with it first."""
+
+    def __init__(self, dtype, computes=False):
+        super().__init__()
+        self.computes = computes
+        self.w = torch.nn.Parameter(torch.zeros(4, 4, dtype=dtype), requires_grad=False)
+        self.register_buffer("expert_map", torch.zeros(4, dtype=torch.uint8))
+
+    def load_weights(self, weights):
+        for _, tensor in weights:
+            self.w.copy_(tensor + 0 if self.computes else tensor)
+
+
+def targets_of_each_dtype():
+    mesh = Mesh(ParallelConfig())
+    whole = torch.arange(16.0).view(4, 4)
+    sources = [piece("w", whole, (slice(2 * mesh.rank, 2 * mesh.rank + 2), slice(0, 4)))]
+    for dtype in [*SCALED_DTYPES, torch.int32]:
+        target = Shard("w", (4, 4), (0, 0), torch.zeros(4, 4, dtype=dtype))
+        with pytest.raises(UserError, match=f"w from torch.float32 to {dtype}.*needs a scale"):
+            Resharder(mesh, 200).fill([target] if mesh.rank == 1 else [], sources)
+        assert not target.tensor.float().any()
+        with pytest.raises(UserError, match="needs a scale"):
+            dict(whole_tensors(sources, mesh, 200, dtype))
+
+    for computes in (False, True):
+        for dtype in SCALED_DTYPES:
+            loader = WeightLoader("SGLang", OneWeight(dtype, computes), mesh, torch.float32, 200)
+            with pytest.raises(UserError, match=f"SGLang keeps w in {dtype}.*needs a scale"):
+                loader.load(sources)
+        model = OneWeight(torch.float16, computes)
+        WeightLoader("SGLang", model, mesh, torch.float32, 200).load(sources)
+        assert torch.equal(model.w, whole.half())
+
+    counts = Shard("counts", (2,), (0,), torch.zeros(2, dtype=torch.int32))
+    Resharder(mesh, 200).fill([counts], [Shard("counts", (2,), (0,), torch.tensor([7, 3]))])
+    assert counts.tensor.tolist() == [7, 3], "integers need no scale"
+
+
+def test_a_target_that_needs_a_scale_is_refused_on_every_rank():
+    on_ranks(2, targets_of_each_dtype)
+
+
+@pytest.mark.parametrize("dtype", SCALED_DTYPES)
+def test_the_nan_check_does_not_pass_a_quantized_weight(dtype):
+    model = OneWeight(dtype)
+    mark_unwritten(model)
+    with pytest.raises(UserError, match="needs a scale"):
+        require_written("SGLang", model)
 
 
 def collectives_for_many_tensors():

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardline.errors import UserError
 from shardline.parallel import flat
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
@@ -79,6 +80,7 @@ def whole_tensors(
     bucket: dict[str, _Stored] = {}
     size, catalog = 0, _catalog(sources, mesh)
     for count, (name, stored) in enumerate(catalog.items(), 1):
+        _check_cast(name, stored.dtype, dtype or stored.dtype)
         bucket[name] = replace(stored, dtype=dtype) if dtype and stored.dtype.is_floating_point else stored
         size += math.prod(stored.shape) * bucket[name].dtype.itemsize
         if size >= bucket_bytes or count == len(catalog):
@@ -175,6 +177,16 @@ def _catalog(sources: list[Shard], mesh: Mesh) -> dict[str, _Stored]:
     return catalog
 
 
+def _check_cast(name: str, source: torch.dtype, target: torch.dtype) -> None:
+    """Refuses to cast a float to FP8 or to an integer, which stand for a weight only beside a scale."""
+    is_wide_float = target.is_floating_point and target.itemsize >= 2
+    if source.is_floating_point and target != source and not is_wide_float:
+        raise UserError(
+            f"Cannot copy {name} from {source} to {target}: that dtype needs a scale, and quantized "
+            "weights are not supported. Turn the engine's quantization off."
+        )
+
+
 def _pick(holders: dict[int, int], rank: int, size: int) -> int:
     """Neighbouring receivers share a replica, which spreads the sending and tends to keep it in the node."""
     return rank if rank in holders else list(holders)[rank * len(holders) // size]
@@ -207,12 +219,14 @@ def _plan(
     sources: list[Shard], targets: list[Shard], mesh: Mesh
 ) -> tuple[list[tuple[int, Piece]], dict[torch.dtype, _Route]]:
     """Only the sources are gathered. A rank plans its own targets, and places its orders with the senders."""
-    catalog, copies, problem = _catalog(sources, mesh), [], None
+    catalog, copies = _catalog(sources, mesh), []
+    problem: Exception | None = None
     orders: dict[tuple[torch.dtype, int], list[Piece]] = defaultdict(list)
     receives: dict[tuple[torch.dtype, int], list[Piece]] = defaultdict(list)
     try:
         for index, target in enumerate(targets):
             for bounds, holders in _cover(target, catalog.get(target.name), mesh.rank):
+                _check_cast(target.name, catalog[target.name].dtype, target.tensor.dtype)
                 sender = _pick(holders, mesh.rank, mesh.size)
                 if sender == mesh.rank:
                     copies.append((holders[sender], (index, bounds)))
@@ -220,10 +234,12 @@ def _plan(
                     orders[target.tensor.dtype, sender].append((holders[sender], bounds))
                     receives[target.tensor.dtype, sender].append((index, bounds))
     except LookupError as error:
-        problem = f"rank {mesh.rank} cannot get its weights: {error}"
+        problem = LookupError(f"rank {mesh.rank} cannot get its weights: {error}")
+    except UserError as error:
+        problem = error
     problems, dtypes = zip(*mesh.all_gather_object((problem, {dtype for dtype, _ in orders})), strict=True)
     if any(problems):
-        raise LookupError(next(filter(None, problems)))
+        raise next(filter(None, problems))
     routes = {}
     for dtype in sorted(set().union(*dtypes), key=str):
         sent = _swap([orders[dtype, rank] for rank in range(mesh.size)], mesh)

@@ -45,6 +45,7 @@ class WeightLoader:
         places = [(weight.data_ptr(), weight.shape) for weight in self.model.parameters()]
         state = (places, [shard.name for shard in shards])
         if new := self.mesh.any(state != self.traced_for):
+            _refuse_quantized(self.engine, self.model)
             self.layout, self.traced_for = self._agree_on_layout(shards), state
             mark_unwritten(self.model)
         for padding, value in self.layout.fills:
@@ -89,10 +90,26 @@ def mark_unwritten(model: nn.Module) -> None:
 
 def require_written(engine: str, model: nn.Module) -> None:
     """An engine reports success for names that it ignores. A NaN that is left tells the truth."""
+    _refuse_quantized(engine, model)
     if missed := [name for name, weight in _floats(model).items() if weight.amax().isnan()]:
         raise UserError(
             f"The actor's weights did not fill {engine}'s {_some(missed)}. "
             f"Either they hold NaN, or {engine} lays this model out differently: set rollout.engine=torch."
+        )
+
+
+def _refuse_quantized(engine: str, model: nn.Module) -> None:
+    """Refuses one-byte weights. The actor has no scales for them, and the NaN check cannot cover them."""
+    quantized = {
+        name: weight.dtype
+        for name, weight in model.named_parameters()
+        if weight.dtype.itemsize == 1 and weight.dtype != torch.bool and weight.numel()
+    }
+    if quantized:
+        dtype = next(iter(quantized.values()))
+        raise UserError(
+            f"{engine} keeps {_some(list(quantized))} in {dtype}: that dtype needs a scale, and quantized "
+            "weights are not supported. Turn the engine's quantization off."
         )
 
 
