@@ -76,7 +76,7 @@ def test_a_new_run_gives_the_same_ids_metrics_and_weights(release, runs, tmp_pat
 
 @pytest.mark.parametrize(
     ("release", "name", "ranks"),
-    [("format-1", "ppo", 3), ("format-2", "ppo", 1), ("format-2", "episodes", 3)],
+    [("format-1", "ppo", 3), ("format-1", "words", 1), ("format-2", "ppo", 1), ("format-2", "episodes", 3)],
 )
 def test_a_run_folder_exports_reports_and_resumes_on_other_ranks(release, name, ranks, tmp_path):
     folder = shutil.copytree(RELEASED / release, tmp_path / "copy")
