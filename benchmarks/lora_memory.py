@@ -1,8 +1,9 @@
-"""The peak memory and the checkpoint of PPO with a critic and a reference, with LoRA and without."""
+"""Measures peak memory and checkpoint size of PPO with a critic and a reference, with and without LoRA."""
 
 import argparse
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from kit.ranks import on_ranks
@@ -10,25 +11,40 @@ from kit.synthetic import random_reward
 
 from shardline import train
 
+GIB = 2**30
 
-def run(model: str, rank: int) -> tuple[float, float]:
-    """GiB of resident memory above that of the interpreter with its imports, and GiB of a checkpoint."""
-    before, peaks = psutil.Process().memory_info().rss / 2**30, []
+
+class Usage(NamedTuple):
+    memory_gib: float  # peak resident memory, above that of the interpreter with its imports
+    checkpoint_gib: float
+
+
+def measure(model: str, lora_rank: int) -> Usage:
+    """Trains two steps. A `lora_rank` of 0 means full training."""
+    baseline_gib = psutil.Process().memory_info().rss / GIB
+    peaks_gib = []
+
+    def record_peak(step: int, metrics: dict[str, float]) -> None:
+        peaks_gib.append(metrics["perf/max_memory_allocated_gb"])
+
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "model.path": model,
             "data.train": str(Path(__file__).parents[1] / "yaml/questions.txt"),
             "rollout": {"max_new_tokens": 32, "ignore_eos": True},
             "train": {"steps": 2, "prompts_per_step": 8},
-            "actor.lora.rank": rank,
-            "critic.lora.rank": rank,
+            "actor.lora.rank": lora_rank,
+            "critic.lora.rank": lora_rank,
             "output.dir": folder,
         }
-        train(
-            settings, random_reward, callbacks=[lambda _, m: peaks.append(m["perf/max_memory_allocated_gb"])]
-        )
-        saved = sum(file.stat().st_size for file in Path(folder, "checkpoints").rglob("*") if file.is_file())
-    return max(peaks) - before, saved / 2**30
+        train(settings, random_reward, callbacks=[record_peak])
+        files = [file for file in Path(folder, "checkpoints").rglob("*") if file.is_file()]
+        checkpoint_bytes = sum(file.stat().st_size for file in files)
+    return Usage(memory_gib=max(peaks_gib) - baseline_gib, checkpoint_gib=checkpoint_bytes / GIB)
+
+
+def report(label: str, lora_gib: float, full_gib: float) -> None:
+    print(f"{label}: {lora_gib:.2f} GiB with LoRA, {full_gib:.2f} without: {lora_gib / full_gib:.1%}")
 
 
 def main() -> None:
@@ -36,9 +52,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rank", type=int, default=16)
     options = parser.parse_args()
-    full, lora = (on_ranks(1, run, options.model, rank)[0] for rank in (0, options.rank))
-    for what, ours, whole in zip(("Peak memory", "Checkpoint"), lora, full, strict=True):
-        print(f"{what}: {ours:.2f} GiB with LoRA, {whole:.2f} without: {ours / whole:.1%}")
+    [full] = on_ranks(1, measure, options.model, 0)
+    [lora] = on_ranks(1, measure, options.model, options.rank)
+    report("Peak memory", lora.memory_gib, full.memory_gib)
+    report("Checkpoint", lora.checkpoint_gib, full.checkpoint_gib)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ IDS = torch.tensor([[1, 5, 9, 4, 30, 7]])
 
 def change_and_save(folder, families):
     """Doubles every actor weight and sets the critic's head, then exports and saves."""
-    writer.FILE_PARAMETERS = 5000
+    writer.MAX_PARAMETERS_PER_FILE = 5000
     for family in families:
         source, run = str(folder / family / "source"), folder / family / "run"
         config = Config(model=ModelConfig(path=source), output=OutputConfig(dir=str(run)))
@@ -133,3 +133,22 @@ def test_a_bad_export_is_refused_and_leaves_nothing(folder, tmp_path):
     with pytest.raises(UserError, match="is damaged"):
         export.export_checkpoint(run, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_the_users_state_is_covered_by_the_checksums(folder, tmp_path):
+    checkpoint = shutil.copytree(archive.checkpoint_path(folder / "gpt2/run", 1), tmp_path / "checkpoint")
+    state = archive.read_state(checkpoint)
+    file = checkpoint / "user_state.pt"
+    torch.save({"count": 1}, file)
+    with pytest.raises(archive.Damaged, match=r"user_state\.pt does not match"):  # it was added after sealing
+        archive.verify(checkpoint)
+
+    (checkpoint / archive.CHECKSUMS).unlink()
+    archive.seal(checkpoint, state, {})
+    archive.verify(checkpoint)
+    torch.save({"count": 2}, file)
+    with pytest.raises(archive.Damaged, match=r"user_state\.pt does not match"):
+        archive.verify(checkpoint)
+    file.unlink()
+    with pytest.raises(archive.Damaged, match=r"user_state\.pt is missing"):
+        archive.verify(checkpoint)

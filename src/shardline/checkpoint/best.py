@@ -1,38 +1,50 @@
-"""Keeps the actor as it was at its best validation."""
+"""Keeps a copy of the actor from the step with the best validation result."""
 
 import json
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from shardline.checkpoint.export import export_model
+from shardline.checkpoint.export import export_model, gather_adapter_files
 from shardline.errors import StepFailed
 from shardline.model.sharded import ShardedModel
 from shardline.runtime.agreement import run_on_rank0
 from shardline.text import did_you_mean
 
-NOTE = "best.json"
+RECORD_FILE = "best.json"
 
 log = logging.getLogger(__name__)
 
 
-def keep_if_best(actor: ShardedModel, name: str, step: int, metrics: Mapping[str, float]) -> None:
-    """Collective. The value to beat lies in the folder itself, so it holds through any kill and resume."""
-    if name not in metrics:
+def keep_if_best(actor: ShardedModel, metric: str, step: int, metrics: Mapping[str, float]) -> None:
+    """Exports the actor to `best/` if `metric` is higher than ever before. All ranks must call this.
+
+    The value to beat is stored in `best/` itself, and so is the adapter of a run with LoRA. The folder is
+    replaced as a whole, so its parts agree after any kill and resume.
+    """
+    if metric not in metrics:
         raise StepFailed(
-            f"output.best is {name!r}, but validation gives only: {', '.join(metrics)}."
-            f"{did_you_mean(name, metrics)}"
+            f"output.best is {metric!r}, but validation gives only: {', '.join(metrics)}."
+            f"{did_you_mean(metric, metrics)}"
         )
     folder = Path(actor.config.output.dir) / "best"
-    if metrics[name] > run_on_rank0(lambda: _value_to_beat(folder, name)):
-        note = json.dumps({"step": step, "metric": name, "value": metrics[name]}, indent=2)
-        export_model(actor, folder, {NOTE: note.encode()})
-        log.info(f"Step {step} has the best {name} so far, and is kept in {folder}.")
+    best_value = run_on_rank0(lambda: _read_best_value(folder, metric))
+    if metrics[metric] > best_value:
+        record = {"step": step, "metric": metric, "value": metrics[metric]}
+        extra_files = {RECORD_FILE: json.dumps(record, indent=2).encode()}
+        if actor.adapter:
+            for name, content in gather_adapter_files(actor).items():
+                extra_files[f"adapter/{name}"] = content
+        export_model(actor, folder, extra_files)
+        log.info("Step %d has the best %s so far. Its model is in %s.", step, metric, folder)
 
 
-def _value_to_beat(folder: Path, name: str) -> float:
-    with suppress(OSError, ValueError, KeyError):
-        if (note := json.loads((folder / NOTE).read_bytes()))["metric"] == name:
-            return float(note["value"])
+def _read_best_value(folder: Path, metric: str) -> float:
+    """Returns minus infinity if the folder has no readable record of this metric."""
+    try:
+        record = json.loads((folder / RECORD_FILE).read_bytes())
+        if record["metric"] == metric:
+            return float(record["value"])
+    except (OSError, ValueError, KeyError):
+        pass
     return float("-inf")

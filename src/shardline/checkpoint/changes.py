@@ -1,15 +1,16 @@
-"""Whether a run may go on from a checkpoint, and what has changed since."""
+"""Compares a run with its newest checkpoint, and decides from which steps it may resume."""
 
 import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardline.checkpoint import archive
+from shardline.compat.checkpoints import has_row_checksums, upgrade_state
 from shardline.config.load import dotted
 from shardline.config.schema import Config
 from shardline.data.prompts import PromptSet
@@ -17,89 +18,153 @@ from shardline.errors import UserError
 from shardline.runtime.agreement import differences
 from shardline.runtime.supervisor import AFTER_HALT, Halted
 
-WORDING = ("data.format", "data.system", "data.template")  # the fingerprint covers only the rows
-LIMITS = {"kl.halt", "train.max_bad_updates"}  # changing only these accepts a halted run as it is
-NO_REMEDY = re.compile(
+# Settings that start with one of these change the prompts' text. The data's fingerprint covers only the rows.
+PROMPT_SETTINGS = ("data.format", "data.system", "data.template")
+
+# These limits halt a run. Changing only them accepts the halted run as it is.
+HALT_LIMITS = {"kl.halt", "train.max_bad_updates"}
+
+# Changing these settings cannot fix what made a run halt.
+UNRELATED_TO_HALT = re.compile(
     r"(output|parallel|memory)\.|model\.fused|train\.(steps|data_passes|max_tokens)|kl\.warn"
 )
-FEW_ROWS, FEW_SHARE = 20, 0.05  # may be mended: whichever is more, but under half
+
+# Data still counts as the same if at most this many rows or this share changed, and fewer than half.
+MAX_CHANGED_ROWS = 20
+MAX_CHANGED_SHARE = 0.05
 
 log = logging.getLogger("shardline")
 
 
+class RunHistory(NamedTuple):
+    """What a resumed run must keep from its earlier steps."""
+
+    first_format: int  # the checkpoint format in which the run began
+    engine: str | None  # None for a new run, and "auto" if the checkpoint does not say
+
+
+class DataChange(NamedTuple):
+    description: str
+    is_minor: bool  # so few rows changed that the run may continue
+
+
 def newest_state(run: Path) -> dict[str, Any] | None:
-    """Of the newest checkpoint whose state can be read."""
+    """Returns the state of the newest checkpoint whose `state.json` is intact."""
     for step in archive.saved_steps(run):
         with suppress(archive.Damaged):
-            return archive.read_state(archive.checkpoint_path(run, step))
+            return upgrade_state(archive.read_state(archive.checkpoint_path(run, step)))
     return None
 
 
-def run_so_far(run: Path) -> tuple[int, str | None]:
-    """The format in which the run in this folder began, and its engine, which is "auto" if unknown."""
-    if not (state := newest_state(run)):
-        return archive.FORMAT, None
-    engine = state.get("engine") or state["config"].get("rollout.engine", "auto")
-    return state.get("first_format", state["format"]), engine
+def run_so_far(run: Path) -> RunHistory:
+    state = newest_state(run)
+    if state is None:
+        return RunHistory(archive.FORMAT, engine=None)
+    return RunHistory(state["first_format"], state["engine"])
 
 
 def resumable_steps(
-    config: Config, prompts: PromptSet, models: Mapping[str, str], code: Mapping[str, str]
+    config: Config,
+    prompts: PromptSet,
+    model_fingerprints: Mapping[str, str],
+    code_fingerprints: Mapping[str, str],
 ) -> list[int]:
-    """Newest first. `models` and `code` hold fingerprints."""
+    """Returns the steps from which the run may resume, newest first, and logs what has changed.
+
+    Raises a UserError if the folder holds a different run, and `Halted` if the run would only halt again.
+    """
     run = Path(config.output.dir)
-    steps, state = archive.saved_steps(run), newest_state(run)
-    if not state:
-        return steps  # resuming names the damage
-    changed = differences(dotted(Config()) | state["config"], dotted(config))  # a newer key had its default
-    changes = {key: f"{old} -> {new}" for key, (old, new) in changed.items()}
-    changes |= {file: "edited" for file, old in state.get("code", {}).items() if code.get(file, old) != old}
-    unlike = [f"{role} model" for role, old in state["models"].items() if models.get(role, old) != old]
+    steps = archive.saved_steps(run)
+    state = newest_state(run)
+    if state is None:
+        return steps  # every checkpoint is damaged, which the attempt to load them will report
+
+    changes = _changed_settings(state, config) | _edited_files(state, code_fingerprints)
+    same_prompts = not any(key.startswith(PROMPT_SETTINGS) for key in changes)
     if state["data"] != prompts.fingerprint:
-        changes["the prompts"], few = _changed_rows(archive.checkpoint_path(run, state["step"]), prompts)
-    if any(key.startswith(WORDING) for key in changed) or ("the prompts" in changes and not few):
-        unlike.append("set of prompts")
+        data_change = _compare_rows(archive.checkpoint_path(run, state["step"]), prompts)
+        changes["the prompts"] = data_change.description
+        same_prompts = same_prompts and data_change.is_minor
     listing = "".join(f"\n  {key}: {change}" for key, change in changes.items())
-    if unlike:
+
+    replaced = _replaced_models(state, model_fingerprints)
+    if not same_prompts:
+        replaced.append("set of prompts")
+    if replaced:
         raise UserError(
-            f"{run} holds a run with another {' and '.join(unlike)}. Change output.dir to start "
-            f"a new run. What has changed:{listing or ' no setting, so the files.'}"
+            f"{run} holds a run with another {' and '.join(replaced)}. Change output.dir to start a new run. "
+            f"What has changed:{listing or ' the files of the model, but no setting.'}"
         )
     if state["halt"]:
-        steps = _after_halt(run, steps, state, {key for key in changes if not NO_REMEDY.match(key)})
+        steps = _steps_after_halt(run, steps, state, changes)
     if steps and steps[0] > config.train.steps:
-        raise UserError(f"{run} is at step {steps[0]}, past train.steps ({config.train.steps}).")
+        raise UserError(
+            f"{run} is at step {steps[0]}, past train.steps ({config.train.steps}). "
+            "Raise train.steps, or change output.dir to start a new run."
+        )
     if listing:
         log.warning("This has changed since step %d:%s", state["step"], listing)
     return steps
 
 
-def _changed_rows(checkpoint: Path, prompts: PromptSet) -> tuple[str, bool]:
-    """What happened to the rows, and whether that is a mending of the same data."""
-    if not (checkpoint / archive.ROWS).is_file():
-        return "other rows", False
-    old, new = np.fromfile(checkpoint / archive.ROWS, "<u4"), prompts.checksums
+def _changed_settings(state: dict[str, Any], config: Config) -> dict[str, str]:
+    # A setting that is newer than the checkpoint had its default value.
+    old_settings = dotted(Config()) | state["config"]
+    changed = differences(old_settings, dotted(config))
+    return {key: f"{old} -> {new}" for key, (old, new) in changed.items()}
+
+
+def _edited_files(state: dict[str, Any], fingerprints: Mapping[str, str]) -> dict[str, str]:
+    return dict.fromkeys(_changed_keys(state["code"], fingerprints), "edited")
+
+
+def _replaced_models(state: dict[str, Any], fingerprints: Mapping[str, str]) -> list[str]:
+    return [f"{role} model" for role in _changed_keys(state["models"], fingerprints)]
+
+
+def _changed_keys(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """A key that was added or removed does not count as changed."""
+    return [key for key in old if key in new and new[key] != old[key]]
+
+
+def _compare_rows(checkpoint: Path, prompts: PromptSet) -> DataChange:
+    """Compares the checksums of the data's rows with those in the checkpoint."""
+    if not has_row_checksums(checkpoint):
+        return DataChange("other rows", is_minor=False)
+    old = np.fromfile(checkpoint / archive.ROWS, "<u4")
+    new = prompts.checksums
+
     if len(old) == len(new):
-        added = np.flatnonzero(old != new)
-        count, said = len(added), f"{len(added):,} of {len(new):,} rows differ"
+        new_rows = np.flatnonzero(old != new)
+        num_changed = len(new_rows)
+        description = f"{num_changed:,} of {len(new):,} rows differ"
     else:
-        added, removed = np.flatnonzero(~np.isin(new, old)), np.count_nonzero(~np.isin(old, new))
-        count = max(len(added), int(removed), abs(len(old) - len(new)))
-        said = f"{len(new):,} rows in place of {len(old):,}, so the rest of this pass has a new order"
-    first = f" (first: {prompts.place(added[0])})" if len(added) else ""
-    return said + first, count <= max(FEW_ROWS, FEW_SHARE * len(old)) and 2 * count < len(old)
+        new_rows = np.flatnonzero(~np.isin(new, old))
+        num_removed = int(np.count_nonzero(~np.isin(old, new)))
+        num_changed = max(len(new_rows), num_removed, abs(len(old) - len(new)))
+        description = f"{len(new):,} rows in place of {len(old):,}, so the rest of this pass has a new order"
+    if len(new_rows):
+        description += f" (first: {prompts.place(new_rows[0])})"
+
+    limit = max(MAX_CHANGED_ROWS, MAX_CHANGED_SHARE * len(old))
+    return DataChange(description, is_minor=num_changed <= limit and 2 * num_changed < len(old))
 
 
-def _after_halt(run: Path, steps: list[int], state: dict[str, Any], remedies: set[str]) -> list[int]:
-    if not remedies:
+def _steps_after_halt(
+    run: Path, steps: list[int], state: dict[str, Any], changes: Mapping[str, str]
+) -> list[int]:
+    """Returns the steps from which a halted run may resume, given what the user has changed."""
+    possible_fixes = {key for key in changes if not UNRELATED_TO_HALT.match(key)}
+    if not possible_fixes:
         raise Halted(
             f"{run} halted after step {state['step']} and its settings have not changed. "
             f"{state['halt']}\n{AFTER_HALT}"
         )
-    if remedies <= LIMITS:
+    if possible_fixes <= HALT_LIMITS:
         return steps
-    sound = [step for step in steps if step <= state["good_until"]]
+    healthy_steps = [step for step in steps if step <= state["good_until"]]
     log.warning(
-        "The run had halted. It goes back to step %d, from before the trouble.", max(sound, default=0)
+        "The run had halted, so it goes back to step %d, before the problem began.",
+        max(healthy_steps, default=0),
     )
-    return sound
+    return healthy_steps

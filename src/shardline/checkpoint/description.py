@@ -1,4 +1,7 @@
-"""An export's files other than its weights: the source's own, but for what training has changed."""
+"""Collects the files of a model's folder other than its weights: the config, the tokenizer and the template.
+
+They are copied from the model that the run started from, and edited only where training requires it.
+"""
 
 import json
 from collections.abc import Mapping
@@ -8,12 +11,13 @@ from typing import Any
 from transformers import AutoModelForTokenClassification
 
 from shardline.compat import private_api
-from shardline.model.lora.peft_format import SETTINGS
+from shardline.model.lora import peft_format
+from shardline.model.lora.peft_config import dump_config
 from shardline.model.sharded import ShardedModel
 from shardline.text import open_text
 from shardline.weights.loading import model_folder
 
-TOKENIZER = [
+TOKENIZER_FILES = [
     "*token*.json",
     "vocab*",
     "merges.txt",
@@ -22,44 +26,80 @@ TOKENIZER = [
     "*.tiktoken",
     "*.spm",
     "tekken.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
 ]
-TEMPLATES = ["chat_template.*", "additional_chat_templates/*"]
-OTHERS = ["generation_config.json", "*processor*.json"]
-
-
-def _files(path: str, patterns: list[str]) -> dict[str, bytes]:
-    folder = model_folder(path, patterns)
-    found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
-
-
-def edited(config: bytes, changes: Mapping[str, Any]) -> bytes:
-    """A change to None removes a key. The text config follows where it has the key. No change, same bytes."""
-    settings = json.loads(config)
-    for part in filter(None, (settings, settings.get("text_config"))):
-        for key, value in changes.items():
-            spellings = [each for each in (key, f"torch_{key}") if each in part]
-            for spelling in spellings or [key] * (part is settings):
-                part.pop(spelling, None) if value is None else part.update({spelling: value})
-    return config if settings == json.loads(config) else json.dumps(settings, indent=2).encode()
+GENERATION_FILES = ["generation_config.json", "*processor*.json"]  # a critic does not need these
 
 
 def describe(model: ShardedModel) -> dict[str, bytes]:
-    """The tokenizer is the actor's."""
-    run, values = model.config, model.spec.head == "values"
-    files = _files(run.model.path, TOKENIZER + TEMPLATES + OTHERS * (not values)) | _files(
-        model.path, ["config.json"]
-    )
-    if run.data.template.endswith(".jinja"):
-        with open_text(Path(run.data.template)) as template:
-            files["chat_template.jinja"] = template.read().encode()
+    """Returns the contents of the files by name. Every role gets the actor's tokenizer."""
+    is_critic = model.spec.head == "values"
+    patterns = TOKENIZER_FILES if is_critic else TOKENIZER_FILES + GENERATION_FILES
+    files = _read_files(model.config.model.path, patterns)
+
+    template = model.config.data.template
+    if template.endswith(".jinja"):
+        with open_text(Path(template)) as stream:
+            files["chat_template.jinja"] = stream.read().encode()
+    if model.adapter:
+        files[peft_format.CONFIG_FILE] = dump_config(model.adapter.plan, model.path)
+
+    source_config = _read_files(model.path, ["config.json"])["config.json"]
+    files["config.json"] = edit_config(source_config, _config_changes(model))
+    return files
+
+
+def _read_files(path: str, patterns: list[str]) -> dict[str, bytes]:
+    folder = model_folder(path, patterns)
+    files = {}
+    for pattern in patterns:
+        for file in folder.glob(pattern):
+            if file.is_file():
+                files[file.relative_to(folder).as_posix()] = file.read_bytes()
+    return files
+
+
+def _config_changes(model: ShardedModel) -> dict[str, Any]:
     changes: dict[str, Any] = {"dtype": str(model.dtype).removeprefix("torch."), "quantization_config": None}
     if model.base.head_apart:
         changes["tie_word_embeddings"] = False
-    if values:
-        kind = private_api.model_class(AutoModelForTokenClassification, model.base.hf_config)
-        labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": None}
-        changes |= {"architectures": [kind.__name__] if kind else None, "classifier_dropout": 0.0, **labels}
-    if model.adapter:
-        files[SETTINGS] = model.adapter.plan.settings(model.path)
-    return files | {"config.json": edited(files["config.json"], changes)}
+    if model.spec.head == "values":
+        # A critic is exported as a token classifier with one label.
+        model_class = private_api.model_class(AutoModelForTokenClassification, model.base.hf_config)
+        changes["architectures"] = [model_class.__name__] if model_class else None
+        changes["classifier_dropout"] = 0.0
+        changes["id2label"] = {"0": "LABEL_0"}
+        changes["label2id"] = {"LABEL_0": 0}
+        changes["num_labels"] = None
+    return changes
+
+
+def edit_config(content: bytes, changes: Mapping[str, Any]) -> bytes:
+    """Applies changes to a `config.json`. The value None removes a key.
+
+    A nested `text_config` is changed only where it already has the key. If nothing changes, the bytes are
+    returned as they were.
+    """
+    config = json.loads(content)
+    text_config = config.get("text_config") or {}
+    for key, value in changes.items():
+        found = _replace_key(config, key, value)
+        if not found and value is not None:
+            config[key] = value
+        _replace_key(text_config, key, value)
+    if config == json.loads(content):
+        return content
+    return json.dumps(config, indent=2).encode()
+
+
+def _replace_key(config: dict[str, Any], key: str, value: Any) -> bool:
+    """Sets or removes an existing key, and returns whether there was one."""
+    # Older configs spell `dtype` as `torch_dtype`.
+    spellings = [spelling for spelling in (key, f"torch_{key}") if spelling in config]
+    for spelling in spellings:
+        if value is None:
+            del config[spelling]
+        else:
+            config[spelling] = value
+    return bool(spellings)

@@ -1,141 +1,140 @@
-"""Exports a model or its adapter, from the ranks or from a checkpoint."""
+"""Exports a model as a Hugging Face folder, or its adapter as a PEFT folder.
 
-import json
+`export_model` and `export_adapter` gather the weights from the ranks of a live run. `export_checkpoint` reads
+them from a checkpoint, in a single process.
+"""
+
+import logging
 import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import save
-from torch import Tensor
 
 from shardline.checkpoint import archive
-from shardline.checkpoint.description import describe, edited
-from shardline.checkpoint.folder import model_fingerprint
-from shardline.checkpoint.writer import ModelWriter, NewFolder
+from shardline.checkpoint.description import describe, edit_config
+from shardline.checkpoint.saved_model import SavedModel
+from shardline.checkpoint.writer import AtomicFolder, ModelWriter
 from shardline.errors import UserError
-from shardline.model.lora.peft_format import DOWN, SETTINGS, UP, WEIGHTS, AdapterPlan, adaptable
+from shardline.model.lora.peft_format import TEXT_ONLY_FOLDER, adapter_files
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.shards import held_shards, shard_of
 from shardline.runtime.agreement import run_on_rank0
-from shardline.weights.building import ModelParts, empty_model, model_config, stored_tensors
+from shardline.weights.building import empty_model
 from shardline.weights.formats import Format
 from shardline.weights.loading import StoredModel
 from shardline.weights.reshard import whole_tensors
 
-BUCKET_BYTES = 1 << 26
+BUCKET_BYTES = 64 * 2**20  # how much rank 0 receives at a time
+
+log = logging.getLogger(__name__)
 
 
-def export_model(model: ShardedModel, out: Path, notes: Mapping[str, bytes] = {}) -> None:
-    """Collective. Replaces `out` once the new folder is whole."""
-    mesh, shards = model.mesh, model.shards()
+def export_model(model: ShardedModel, out: Path, extra_files: Mapping[str, bytes] = {}) -> None:
+    """Writes the model, with any adapter merged in, and then replaces `out`. All ranks must call this."""
+    mesh = model.mesh
+    shards = model.shards()
     mesh.heartbeat.enter("export")
+
     source = StoredModel(model.path)
-    form = Format(source.empty(torch.float32, None).model)
-    held = set().union(*mesh.all_gather_object({shard.name for shard in shards}))
-    export = ModelWriter(out, model.dtype, form, source.untrained(held))
-    shards = [piece for shard in shards for piece in export.pieces(shard)]
-    sizes = mesh.all_gather_object({shard.name: math.prod(shard.shape) for shard in shards})
-    export.plan({name: size for part in sizes for name, size in part.items()})
-    run_on_rank0(lambda: export.attempt(export.begin, {**describe(model), **notes}))
-    for file, names in export.files.items():
+    weight_format = Format(source.empty(torch.float32, None).model)
+    names_on_any_rank = set().union(*mesh.all_gather_object({shard.name for shard in shards}))
+    writer = ModelWriter(out, model.dtype, weight_format, source.untrained(names_on_any_rank))
+
+    pieces = [piece for shard in shards for piece in writer.stored_pieces(shard)]
+    sizes = {}
+    for rank_sizes in mesh.all_gather_object({piece.name: math.prod(piece.shape) for piece in pieces}):
+        sizes.update(rank_sizes)
+    writer.plan_files(sizes)
+
+    run_on_rank0(lambda: writer.begin({**describe(model), **extra_files}))
+    for file, names in writer.files.items():
         mesh.heartbeat.enter("export")
-        wanted = [shard for shard in shards if shard.name in names]
-        tensors = dict(whole_tensors(wanted, mesh, BUCKET_BYTES, only_rank=0))
-        run_on_rank0(partial(export.attempt, export.add, file, tensors))
-        tensors.clear()
-    run_on_rank0(lambda: export.attempt(export.finish))
+        file_pieces = [piece for piece in pieces if piece.name in names]
+        tensors = dict(whole_tensors(file_pieces, mesh, BUCKET_BYTES, only_rank=0))
+        run_on_rank0(partial(writer.write_weights, file, tensors))
+    run_on_rank0(writer.finish)
 
 
 def export_adapter(model: ShardedModel, out: Path) -> None:
-    """Collective. A folder that PEFT loads."""
+    """Writes the model's adapter as a folder that PEFT loads. All ranks must call this."""
+    files = gather_adapter_files(model)
+    run_on_rank0(lambda: _write_adapter(files, out))
+
+
+def gather_adapter_files(model: ShardedModel) -> dict[str, bytes]:
+    """Returns the files of a PEFT folder on rank 0, and nothing on the others. All ranks must call this."""
     assert model.adapter
-    plan, shards = model.adapter.plan, held_shards(model.adapter.tensors().items())
-    tensors = dict(whole_tensors(shards, model.mesh, BUCKET_BYTES, only_rank=0))
-    run_on_rank0(lambda: _write_adapter(plan, plan.settings(model.path), tensors, out))
-
-
-def _write_adapter(plan: AdapterPlan, settings: bytes, tensors: Mapping[str, Tensor], out: Path) -> None:
-    folder = NewFolder(out)
-    folder.attempt(
-        folder.begin, {}, {SETTINGS: settings, WEIGHTS: save(plan.to_peft(tensors), {"format": "pt"})}
-    )
-    folder.attempt(folder.publish)
+    shards = held_shards(model.adapter.tensors().items())
+    factors = dict(whole_tensors(shards, model.mesh, BUCKET_BYTES, only_rank=0))
+    if not model.mesh.is_rank0:
+        return {}
+    return adapter_files(model.adapter.plan, factors, model.path)
 
 
 def export_checkpoint(
     checkpoint: Path, out: Path, role: str = "actor", dtype: str | None = None, adapter: bool = False
 ) -> None:
-    """Needs one process and no device. A run folder stands for its newest checkpoint."""
-    if steps := archive.saved_steps(checkpoint):
-        checkpoint = archive.checkpoint_path(checkpoint, steps[0])
-    if not any((checkpoint / name).exists() for name in (archive.STATE, archive.SUMS)):
-        raise UserError(f"{checkpoint} is neither a checkpoint nor a run folder that has one.")
+    """Exports one model of a checkpoint, or with `adapter` only its adapter. It needs no ranks and no GPU.
+
+    `checkpoint` may also be a run folder, which stands for its newest checkpoint.
+    """
+    checkpoint = _find_checkpoint(checkpoint)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Name a new or empty folder.")
-    if role not in (state := archive.read_state(checkpoint))["models"]:
-        raise UserError(f"{checkpoint} has no {role}, only: {', '.join(state['models'])}.")
-    archive.verify(checkpoint)
-
-    folder, reader, prefix = checkpoint / role, archive.Reader(checkpoint), f"{role}/weights/"
-    files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-    saved = {key.removeprefix(prefix): kind for key, kind in reader.tensors.items() if key.startswith(prefix)}
-    config = model_config(str(folder))
-    model = empty_model(config, torch.float32, None)
-    everything, parts = stored_tensors(model), ModelParts(model)
-
-    def read(name: str) -> Tensor:
-        tensor = torch.empty(saved[name].size, dtype=saved[name].properties.dtype)
-        reader.load({prefix + name: tensor})
-        return tensor
-
-    lora = json.loads(files.get(SETTINGS, b"null"))
-    targets = {name: target for name, target in adaptable(parts).items() if name + UP in saved}
+    model = SavedModel(checkpoint, role)
     if adapter:
-        if not lora or role != "actor":
-            raise UserError(f"--adapter needs an actor that was trained with LoRA, and this {role} is none.")
-        plan = AdapterPlan(lora["r"], lora["lora_alpha"], targets)
-        return _write_adapter(plan, files[SETTINGS], {name: read(name) for name in saved}, out)
-
-    sizes = {name: kind.size.numel() for name, kind in saved.items() if not name.endswith((DOWN, UP))}
-    head = () if role == "actor" else f"{parts.head_name}."
-    needs_source = any(name not in saved and not name.startswith(head) for name in everything)
-    source = _source(state, role) if needs_source else None
-    if lora:
-        sizes |= {
-            name: each.numel() for name, each in stored_tensors(model).items() if not name.startswith(head)
-        }
-
-    def whole(name: str) -> Tensor:
-        if name in saved or not source:
-            return read(name)
-        source.fill({name: (tensor := torch.empty(everything[name].shape, dtype=everything[name].dtype))})
-        if name in targets:
-            update = lora["lora_alpha"] / lora["r"] * read(name + UP) @ read(name + DOWN)
-            tensor += update.mT if targets[name].transposed else update
-        return tensor
-
-    kind = getattr(torch, dtype) if dtype else config.dtype
-    files["config.json"] = edited(files["config.json"], {"dtype": str(kind).removeprefix("torch.")})
-    form = Format(empty_model(config, torch.float32, None))
-    export = ModelWriter(out, kind, form, source.untrained(sizes) if source and role == "actor" else {})
-    export.plan(sizes)
-    export.attempt(export.begin, files)
-    for file, names in export.files.items():
-        pieces = (export.pieces(shard_of(name, whole(name))) for name in names if name not in export.carried)
-        export.attempt(export.add, file, {piece.name: piece.tensor for some in pieces for piece in some})
-    export.attempt(export.finish)
+        _export_saved_adapter(model, out)
+    else:
+        _export_saved_model(model, out, getattr(torch, dtype) if dtype else model.hf_config.dtype)
 
 
-def _source(state: dict[str, Any], role: str) -> StoredModel:
-    """A checkpoint holds only what was trained. Towers, and the weights under an adapter, come from here."""
-    path = (role == "critic" and state["config"].get("critic.path")) or state["config"]["model.path"]
-    try:
-        if state["models"][role].startswith(model_fingerprint(path)):
-            return StoredModel(path)
-        problem = "It has changed since."
-    except UserError as error:
-        problem = str(error)
-    raise UserError(f"The export needs the weights that were not trained, from {path}. {problem}")
+def _find_checkpoint(path: Path) -> Path:
+    steps = archive.saved_steps(path)
+    if steps:
+        path = archive.checkpoint_path(path, steps[0])
+    if not (path / archive.STATE).exists() and not (path / archive.CHECKSUMS).exists():
+        raise UserError(f"{path} is neither a checkpoint nor a run folder that has one.")
+    return path
+
+
+def _export_saved_adapter(model: SavedModel, out: Path) -> None:
+    if model.role != "actor" or model.adapter_plan is None:
+        raise UserError(
+            f"--adapter needs an actor that was trained with LoRA. Export this {model.role} without it."
+        )
+    factors = {name: model.read_saved(name) for name in model.saved}
+    _write_adapter(adapter_files(model.adapter_plan, factors, model.source_path), out)
+
+
+def _export_saved_model(model: SavedModel, out: Path, dtype: torch.dtype) -> None:
+    sizes = model.weight_sizes()
+    source = model.source
+    copied_tensors = source.untrained(sizes) if source and model.role == "actor" else {}
+    weight_format = Format(empty_model(model.hf_config, torch.float32, None))
+    writer = ModelWriter(out, dtype, weight_format, copied_tensors)
+    writer.plan_files(sizes)
+
+    config = edit_config(model.files["config.json"], {"dtype": str(dtype).removeprefix("torch.")})
+    writer.begin(model.files | {"config.json": config})
+    for file, names in writer.files.items():
+        tensors = {}
+        for name in names - copied_tensors.keys():
+            for piece in writer.stored_pieces(shard_of(name, model.read_weight(name))):
+                tensors[piece.name] = piece.tensor
+        writer.write_weights(file, tensors)
+    writer.finish()
+
+
+def _write_adapter(files: Mapping[str, bytes], out: Path) -> None:
+    folder = AtomicFolder(out)
+    folder.create(files)
+    folder.publish()
+    if (out / TEXT_ONLY_FOLDER).is_dir():
+        log.warning(
+            "The model has a tower, so peft needs the adapter that matches its class: %s for "
+            "AutoModelForMultimodalLM, or %s for AutoModelForCausalLM.",
+            out,
+            out / TEXT_ONLY_FOLDER,
+        )

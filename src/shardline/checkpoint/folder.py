@@ -1,191 +1,195 @@
-"""The run folder: who may use it, and whether a config may go on from its checkpoints."""
+"""Claims the run folder, and prepares it for a new or a resumed run.
 
-import errno
-import fcntl
-import hashlib
-import itertools
+A run that is refused leaves the folder as it was. A run that starts never deletes earlier results: it moves
+them to `earlier/`, or renames checkpoints to end in `.damaged` or `.abandoned`.
+"""
+
 import logging
 import os
 import shutil
-import socket
-import time
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 from shardline.checkpoint import archive
 from shardline.checkpoint.changes import resumable_steps
+from shardline.checkpoint.fingerprints import role_fingerprint
+from shardline.checkpoint.lock import RunLock
 from shardline.config.load import to_yaml
 from shardline.config.models import ModelSpec, model_specs
 from shardline.config.schema import Config
 from shardline.data.prompts import PromptSet
 from shardline.errors import UserError
-from shardline.model.lora.peft_format import WEIGHTS, adapter_folder
 from shardline.parallel.mesh import Mesh
 from shardline.runtime.agreement import confirm_same, run_on_all_ranks, run_on_rank0
-from shardline.weights.building import model_config
-from shardline.weights.loading import model_folder
 
-LOCK = "run.lock"
-RESULTS = ("metrics.jsonl", "samples", "tensorboard", "model")
+CONFIG_FILE = "config.yaml"
+EXPORTS = ("model", "best", "adapter")
+# A folder that holds one of these is refused unless a run wrote it.
+MAIN_RESULTS = ("metrics.jsonl", "samples", "tensorboard", "model")
+# These move to `earlier/` along with the main results.
 OTHER_RESULTS = ("best", "adapter", "events.jsonl")
 
 log = logging.getLogger("shardline")
 
 
+class _Claim(NamedTuple):
+    """What rank 0 tells the other ranks once it has claimed the folder."""
+
+    lock_owner: str
+    model_fingerprints: dict[str, str]
+    resumable_steps: list[int]
+
+
 class RunFolder:
+    """The run's `output.dir`, locked until `close`. All ranks must construct it together.
+
+    Attributes:
+        code: The fingerprints of the user's Python files, by file name.
+        models: The fingerprints of the trained models, by role.
+        candidates: The steps from which the run may resume, newest first.
+    """
+
     def __init__(self, config: Config, mesh: Mesh, prompts: PromptSet, code: Mapping[str, str]) -> None:
-        """`code` holds the fingerprints of the user's files."""
-        self.config, self.path, self.prompts, self.code = config, Path(config.output.dir), prompts, code
-        self._lock: IO[str] | None = None
-        self._earlier_owner: str | None = None
+        self.config = config
+        self.path = Path(config.output.dir)
+        self.prompts = prompts
+        self.code = code
+        self._lock = RunLock(self.path)
         confirm_same("data", {"fingerprint of data.train": prompts.fingerprint})
         try:
-            owner, self.models, self.candidates = run_on_rank0(self._claim)
-            run_on_all_ranks(lambda: None if mesh.is_rank0 else self._confirm_shared(owner, mesh.rank))
+            claim = run_on_rank0(self._claim)
+            run_on_all_ranks(lambda: self._confirm_shared(claim.lock_owner, mesh))
         except BaseException:
             self.close()
             raise
+        self.models = claim.model_fingerprints
+        self.candidates = claim.resumable_steps
 
-    def _claim(self) -> tuple[str, dict[str, str], list[int]]:
-        """Rank 0's part. Returns the lock's text, each model's fingerprint, and the steps to resume from."""
+    def _claim(self) -> _Claim:
+        """Checks and locks the folder, on rank 0."""
         specs = model_specs(self.config).values()
-        starts = [path for spec in specs for path in (spec.path, spec.adapter and spec.adapter.path) if path]
-        for name in ("model", "best", "adapter"):
-            if any(Path(path).resolve().is_relative_to(self.path.resolve() / name) for path in starts):
-                raise UserError(
-                    f"The run would overwrite its own start, {self.path / name}. Change output.dir."
-                )
-        models = {
-            str(spec.role): model_fingerprint(spec.path) + _adapter_mark(spec)
-            for spec in specs
-            if spec.optimizer
-        }
-        steps = archive.saved_steps(self.path)
-        results = [name for name in RESULTS if (self.path / name).exists()]
-        ours = bool(steps) or (self.path / LOCK).exists()
-        if results and not ours and not (self.path / "config.yaml").exists():
+        self._check_inputs_are_not_overwritten(specs)
+        fingerprints = {str(spec.role): role_fingerprint(spec) for spec in specs if spec.optimizer}
+
+        # This is decided first, because taking the lock creates the lock file.
+        has_checkpoints = bool(archive.saved_steps(self.path))
+        written_by_run = has_checkpoints or self._lock.path.exists()
+        results = self._existing(MAIN_RESULTS)
+        if results and not written_by_run and not (self.path / CONFIG_FILE).exists():
             raise UserError(
-                f"{self.path} is no run folder, yet holds {', '.join(results)}. Change output.dir."
+                f"{self.path} is no run folder, yet holds {', '.join(results)}, which the run would "
+                "overwrite. Change output.dir."
+            )
+        if not has_checkpoints:
+            self._warn_of_verl_checkpoints()
+
+        with archive.writing(f"the run folder {self.path} (output.dir)"):
+            owner = self._lock.acquire()
+            # The previous owner may have saved a checkpoint just before it released the lock.
+            if archive.saved_steps(self.path):
+                steps = resumable_steps(self.config, self.prompts, fingerprints, self.code)
+                return _Claim(owner, fingerprints, steps)
+            self._set_aside_earlier_results(results, written_by_run)
+            self._take_over()
+        return _Claim(owner, fingerprints, resumable_steps=[])
+
+    def _confirm_shared(self, lock_owner: str, mesh: Mesh) -> None:
+        # Rank 0 must not read the file: closing a second descriptor would release its lock.
+        if not mesh.is_rank0:
+            self._lock.confirm_visible(lock_owner, mesh.rank)
+
+    def _existing(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if (self.path / name).exists()]
+
+    def _check_inputs_are_not_overwritten(self, specs: Iterable[ModelSpec]) -> None:
+        inputs = []
+        for spec in specs:
+            inputs.append(Path(spec.path).resolve())
+            if spec.adapter and spec.adapter.path:
+                inputs.append(Path(spec.adapter.path).resolve())
+        for name in EXPORTS:
+            if any(path.is_relative_to(self.path.resolve() / name) for path in inputs):
+                raise UserError(
+                    f"The run would overwrite its own starting point, {self.path / name}. Change output.dir."
+                )
+
+    def _warn_of_verl_checkpoints(self) -> None:
+        checkpoints = list(self.path.glob("global_step_*"))
+        if checkpoints:
+            newest = max(checkpoints, key=lambda path: (len(path.name), path))
+            log.warning(
+                "%s is verl's checkpoint, and is not resumed. To start from its weights, convert its actor "
+                "to a Hugging Face folder with verl's model_merger, and set model.path to that folder.",
+                newest,
             )
 
-        if not steps and (
-            theirs := sorted(self.path.glob("global_step_*"), key=lambda path: (len(path.name), path))
-        ):
-            log.warning(
-                f"{theirs[-1]} is verl's checkpoint, and is not resumed. To start from its weights, make a "
-                "Hugging Face folder of its actor with verl's model_merger, and set model.path to that."
-            )
-        with archive.writing(f"the run folder {self.path} (output.dir)"):
-            owner, file = self._take_lock(), self.path / "config.yaml"
-            if archive.saved_steps(self.path):
-                return owner, models, resumable_steps(self.config, self.prompts, models, self.code)
-            if file.exists():
-                changed = file.read_bytes() != self._config_text().encode()
-                if "model" in results or (changed and (results or not ours)):
-                    others = [name for name in OTHER_RESULTS if ours and (self.path / name).exists()]
-                    self._move_to_earlier([file.name, *results, *others])
-            self._adopt()
-        return owner, models, []
+    def _set_aside_earlier_results(self, results: list[str], written_by_run: bool) -> None:
+        """In a folder without a checkpoint, moves the files of a finished or different run to `earlier/`."""
+        config_file = self.path / CONFIG_FILE
+        if not config_file.exists():
+            return
+        config_differs = config_file.read_bytes() != self._config_text().encode()
+        # A config.yaml that no run wrote is the user's own, and is worth keeping even without results.
+        worth_keeping = bool(results) or not written_by_run
+        finished = "model" in results
+        if not finished and not (config_differs and worth_keeping):
+            return
+
+        names = [CONFIG_FILE, *results]
+        if written_by_run:
+            names += self._existing(OTHER_RESULTS)
+        earlier = _unused_path(str(self.path / "earlier"))
+        earlier.mkdir()
+        for name in reversed(names):  # the config moves last, so that a kill here leaves a run folder
+            (self.path / name).rename(earlier / name)
+        log.warning(
+            "%s has no checkpoint, so the run starts from step 1. The earlier files are now in %s.",
+            self.path,
+            earlier,
+        )
 
     def _config_text(self) -> str:
         return f"# prompts: {self.prompts.fingerprint}\n{to_yaml(self.config)}"
 
-    def _adopt(self) -> None:
-        """Until this, a refusal leaves the folder as it was."""
-        partial, self._earlier_owner = self.path / f"config.yaml{archive.PARTIAL}", None
+    def _take_over(self) -> None:
+        """Writes this run's config. It is called once the run can no longer be refused."""
+        self._lock.keep_owner()
+        partial = self.path / f"{CONFIG_FILE}{archive.PARTIAL}"
         partial.write_text(self._config_text(), encoding="utf-8")
-        partial.replace(self.path / "config.yaml")
-
-    def _take_lock(self) -> str:
-        """The kernel holds the lock, so it ends with the process however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = self._lock = (self.path / LOCK).open("a+")
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                lock.seek(0)
-                raise UserError(
-                    f"{self.path} is in use by another run ({lock.read()}). Stop it, or change output.dir."
-                ) from None
-            log.warning("%s cannot be locked (%s): start only one run on it.", self.path, error.strerror)
-        owner = f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%F %T')}"
-        lock.seek(0)
-        self._earlier_owner = lock.read()
-        lock.truncate(0)
-        lock.write(owner)
-        lock.flush()
-        os.fsync(lock.fileno())
-        return owner
-
-    def _confirm_shared(self, owner: str, rank: int) -> None:
-        for _ in range(20):  # a network file system may lag
-            with suppress(OSError):
-                self.path.mkdir(parents=True, exist_ok=True)  # drops a cached "not there"
-                if (self.path / LOCK).read_text() == owner:
-                    return
-            time.sleep(0.5)
-        raise UserError(
-            f"Rank {rank} on {socket.gethostname()} does not see the {self.path} that rank 0 sees. "
-            "output.dir must be on a file system that all nodes share."
-        )
+        partial.replace(self.path / CONFIG_FILE)
 
     def set_aside_after(self, step: int, damaged: Collection[int]) -> None:
-        """Clears the way for the steps after this one. Only unfinished saves are deleted."""
+        """Renames the checkpoints after `step`, so that the run can save those steps again.
+
+        `damaged` holds the steps whose checkpoints failed verification. Only unfinished saves are deleted.
+        """
         with archive.writing(str(self.path)):
-            self._adopt()
+            self._take_over()
             for partial in self.path.glob(f"checkpoints/step-*{archive.PARTIAL}"):
                 shutil.rmtree(partial)
-            later = [other for other in archive.saved_steps(self.path) if other > step]
-            for other in reversed(later):  # a halted one last, so that a kill here forgets no halt
-                path = archive.checkpoint_path(self.path, other)
-                if other not in damaged and (self.path / "metrics.jsonl").exists():
-                    shutil.copy(self.path / "metrics.jsonl", path)  # the run's own will be cut back
-                path.rename(_unused(f"{path}.{'damaged' if other in damaged else 'abandoned'}"))
 
-    def _move_to_earlier(self, names: list[str]) -> None:
-        target = _unused(str(self.path / "earlier"))
-        target.mkdir()
-        for name in reversed(names):
-            (self.path / name).rename(target / name)
-        log.warning(
-            "%s has no checkpoint, so the run starts anew. Its files are now in %s.", self.path, target
-        )
+            metrics_file = self.path / "metrics.jsonl"
+            later_steps = [saved for saved in archive.saved_steps(self.path) if saved > step]
+            # The newest checkpoint records any halt. It is renamed last, so a kill here cannot lose that.
+            for later_step in sorted(later_steps):
+                checkpoint = archive.checkpoint_path(self.path, later_step)
+                if later_step in damaged:
+                    checkpoint.rename(_unused_path(f"{checkpoint}.damaged"))
+                    continue
+                if metrics_file.exists():
+                    shutil.copy(metrics_file, checkpoint)  # the run's own file will be cut back to `step`
+                checkpoint.rename(_unused_path(f"{checkpoint}.abandoned"))
 
     def close(self) -> None:
-        if self._lock:
-            with suppress(OSError), self._lock:
-                if self._earlier_owner is not None:
-                    self._lock.truncate(0)
-                    self._lock.write(self._earlier_owner)
-            self._lock = None
+        self._lock.release()
 
 
-def _unused(path: str) -> Path:
-    names = itertools.chain([path], (f"{path}-{number}" for number in itertools.count(2)))
-    return Path(next(name for name in names if not os.path.lexists(name)))
-
-
-def _adapter_mark(spec: ModelSpec) -> str:
-    """What must stay the same of an adapter for its checkpoint to fit."""
-    if not (lora := spec.adapter):
-        return ""
-    if lora.path:
-        return f" with the adapter {archive.digest(adapter_folder(lora.path) / WEIGHTS)}"
-    return f" with LoRA {lora.rank} {lora.alpha or 2.0 * lora.rank} {lora.targets} {lora.exclude}"
-
-
-def model_fingerprint(path: str) -> str:
-    """Tells models apart wherever they lie, by their config and 64 samples of each weight file."""
-    model_config(path)  # names a wrong path, and fetches a hub model's config
-    folder = model_folder(path)
-    total = hashlib.sha256((folder / "config.json").read_bytes())
-    for file in sorted(folder.glob("*.safetensors")):
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            for start in range(0, size, max(size // 64, 4096)):
-                stream.seek(start)
-                total.update(stream.read(4096))
-    return total.hexdigest()
+def _unused_path(preferred: str) -> Path:
+    """Returns `preferred`, or if that is taken, the first free one of `preferred-2`, `preferred-3`, ..."""
+    path = preferred
+    number = 1
+    while os.path.lexists(path):
+        number += 1
+        path = f"{preferred}-{number}"
+    return Path(path)

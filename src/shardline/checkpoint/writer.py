@@ -1,10 +1,23 @@
-"""Writes a model as a Hugging Face folder, one file of weights at a time."""
+"""Writes a model as a Hugging Face folder, holding only one file of weights in memory at a time.
+
+A model's tensors in memory can differ from those in its files. For example, transformers stacks a layer's
+experts into one tensor when it loads them. The writer undoes this, so the folder looks like the original:
+
+    writer = ModelWriter(out, dtype, weight_format, copied_tensors={})
+    pieces = [piece for shard in shards for piece in writer.stored_pieces(shard)]
+    writer.plan_files({piece.name: math.prod(piece.shape) for piece in pieces})
+    writer.begin(describe(model))
+    for file, names in writer.files.items():
+        writer.write_weights(file, {name: ... for name in names})  # whole tensors
+    writer.finish()
+"""
 
 import json
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +27,13 @@ from torch import Tensor
 
 from shardline.checkpoint import archive
 from shardline.errors import StepFailed
-from shardline.model.lora.peft_format import SETTINGS
+from shardline.model.lora import peft_format
 from shardline.parallel.shards import Shard
 from shardline.weights.formats import Format
 
-FILE_PARAMETERS = 10**9  # in one file, and so in memory at once
+MAX_PARAMETERS_PER_FILE = 10**9
+
+# A name with this prefix marks a tensor that can be converted to its stored form only when it is whole.
 UNCONVERTED = "unconverted:"
 
 
@@ -28,96 +43,141 @@ def write_files(files: Mapping[str, bytes], folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-class NewFolder:
-    """Appears under its name only once it is whole."""
+class AtomicFolder:
+    """A folder that is written under a temporary name, and replaces `destination` once it is complete."""
 
-    def __init__(self, out: Path) -> None:
-        self.out = out.resolve()
-        self.folder = self.out.with_name(f"{self.out.name}.new{archive.PARTIAL}")
+    def __init__(self, destination: Path) -> None:
+        self.destination = destination.resolve()
+        self.path = self.destination.with_name(f"{self.destination.name}.new{archive.PARTIAL}")
 
-    def attempt(self, action: Callable[..., None], *arguments: object) -> None:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Reports a disk's error plainly, and deletes the unfinished folder after any error."""
+        remedy = "The checkpoints are untouched. Fix the cause and try again."
         try:
-            with archive.writing(
-                str(self.out), "The checkpoints are untouched: mend that and try again.", StepFailed
-            ):
-                action(*arguments)
+            with archive.writing(str(self.destination), remedy, StepFailed):
+                yield
         except BaseException:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self.path, ignore_errors=True)
             raise
 
-    def begin(self, description: Mapping[str, bytes], others: Mapping[str, bytes] = {}) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-        # With an adapter's settings in it, transformers would take a merged model for an adapter.
-        write_files(
-            {name: description[name] for name in description if name != SETTINGS} | dict(others), self.folder
-        )
+    def create(self, files: Mapping[str, bytes]) -> None:
+        with self.writing():
+            shutil.rmtree(self.path, ignore_errors=True)  # left by an export that was killed
+            write_files(files, self.path)
 
     def publish(self) -> None:
-        if self.out.exists():
-            archive.remove(self.out)
-        archive.publish(self.folder, self.out)
+        with self.writing():
+            if self.destination.exists():
+                archive.remove(self.destination)
+            archive.publish(self.path, self.destination)
 
 
-class ModelWriter(NewFolder):
-    """`carried` has the source's tensors that are exported as they are, with their sizes and readers."""
+class ModelWriter:
+    """Writes one Hugging Face folder. Every rank may plan the files, but only one process writes them.
+
+    `copied_tensors` holds the original model's tensors that are exported unchanged, such as a vision tower's.
+    It maps each stored name to the tensor's number of elements and a function that reads it.
+    """
 
     def __init__(
         self,
-        out: Path,
+        destination: Path,
         dtype: torch.dtype,
-        form: Format,
-        carried: Mapping[str, tuple[int, Callable[[], Tensor]]],
+        weight_format: Format,
+        copied_tensors: Mapping[str, tuple[int, Callable[[], Tensor]]],
     ) -> None:
-        super().__init__(out)
-        self.dtype, self.form, self.carried = dtype, form, carried
-        self.head = "classifier." if form.model.config.model_type == "gpt2" else "score."
-        self.weight_map: dict[str, str] = {}
-        self.bytes = 0
+        self.folder = AtomicFolder(destination)
+        self.dtype = dtype
+        self.weight_format = weight_format
+        self.copied_tensors = copied_tensors
+        self.files: dict[str, set[str]] = {}  # the names of the tensors in each file
+        self._weight_map: dict[str, str] = {}  # the file of each tensor that has been written
+        self._total_bytes = 0
 
-    def pieces(self, shard: Shard) -> list[Shard]:
-        """Under their stored names. One that takes more than slicing is marked, and converted when whole."""
-        if shard.name not in self.form.recipes:
-            return [replace(shard, name=re.sub(r"^score\.", self.head, shard.name))]
-        found = self.form.pieces(shard)
-        return [replace(shard, name=UNCONVERTED + shard.name)] if found is None else found
+    def stored_pieces(self, shard: Shard) -> list[Shard]:
+        """Splits a shard into views under their stored names, or marks it as `UNCONVERTED`."""
+        if shard.name not in self.weight_format.recipes:
+            # Of the token classifiers, GPT-2's has its own name for the value head.
+            is_gpt2 = self.weight_format.model.config.model_type == "gpt2"
+            name = re.sub(r"^score\.", "classifier.", shard.name) if is_gpt2 else shard.name
+            return [replace(shard, name=name)]
+        pieces = self.weight_format.pieces(shard)
+        if pieces is None:
+            return [replace(shard, name=UNCONVERTED + shard.name)]
+        return pieces
 
-    def plan(self, sizes: dict[str, int]) -> None:
-        """Tensors that are converted together stay in one file."""
-        sizes, units = sizes | {name: size for name, (size, _) in self.carried.items()}, defaultdict(list)
+    def plan_files(self, sizes: Mapping[str, int]) -> None:
+        """Assigns tensors to `files`, given their numbers of elements. The copied tensors are added."""
+        sizes = dict(sizes)
+        for name, (size, _) in self.copied_tensors.items():
+            sizes[name] = size
+
+        # Tensors that are converted together must be in the same file.
+        groups = defaultdict(list)
         for name in sorted(sizes):
-            recipe = self.form.recipes.get(name.removeprefix(UNCONVERTED))
-            units[recipe.name if recipe else name].append(name)
-        groups: list[set[str]] = []
-        room = 0
-        for names in units.values():
-            if (size := sum(sizes[name] for name in names)) > room or not groups:
-                groups.append(set())
-                room = FILE_PARAMETERS
-            groups[-1].update(names)
-            room -= size
-        pattern = "model.safetensors" if len(groups) == 1 else "model-{:05}-of-{:05}.safetensors"
-        self.files = {pattern.format(number, len(groups)): group for number, group in enumerate(groups, 1)}
+            recipe = self.weight_format.recipes.get(name.removeprefix(UNCONVERTED))
+            groups[recipe.name if recipe else name].append(name)
 
-    def add(self, file: str, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            # Vectors cost nothing in float32, and a router's bias needs it.
-            tensors[name] = (
-                tensor.to(self.dtype) if tensor.ndim > 1 and tensor.is_floating_point() else tensor
-            )
-        marked = [name for name in tensors if name.startswith(UNCONVERTED)]
-        stored = (
-            self.form.revert({name.removeprefix(UNCONVERTED): tensors.pop(name) for name in marked}) | tensors
-        )
-        stored |= {name: self.carried[name][1]() for name in self.files[file] & self.carried.keys()}
-        self.weight_map |= dict.fromkeys(stored, file)
-        self.bytes += sum(tensor.nbytes for tensor in stored.values())
-        save_file(
-            {name: each.contiguous() for name, each in stored.items()}, self.folder / file, {"format": "pt"}
-        )
-        shutil.copymode(self.folder / "config.json", self.folder / file)  # safetensors writes it private
+        file_contents: list[set[str]] = []
+        file_size = 0
+        for names in groups.values():
+            group_size = sum(sizes[name] for name in names)
+            if not file_contents or file_size + group_size > MAX_PARAMETERS_PER_FILE:
+                file_contents.append(set())
+                file_size = 0
+            file_contents[-1].update(names)
+            file_size += group_size
+
+        self.files = {
+            _file_name(number, len(file_contents)): names for number, names in enumerate(file_contents, 1)
+        }
+
+    def begin(self, files: Mapping[str, bytes]) -> None:
+        """Creates the folder with the files other than the weights."""
+        # transformers would take a merged model for an adapter if it found an adapter's config beside it.
+        self.folder.create({name: files[name] for name in files if name != peft_format.CONFIG_FILE})
+
+    def write_weights(self, file: str, tensors: dict[str, Tensor]) -> None:
+        """Writes one file from whole tensors. It empties `tensors` as it goes, to limit the peak memory."""
+        with self.folder.writing():
+            stored = self._convert(tensors)
+            for name in self.files[file] & self.copied_tensors.keys():
+                _, read_tensor = self.copied_tensors[name]
+                stored[name] = read_tensor()
+            self._weight_map.update(dict.fromkeys(stored, file))
+            self._total_bytes += sum(tensor.nbytes for tensor in stored.values())
+
+            path = self.folder.path / file
+            save_file({name: tensor.contiguous() for name, tensor in stored.items()}, path, {"format": "pt"})
+            # safetensors makes the file readable only by its owner.
+            shutil.copymode(self.folder.path / "config.json", path)
+
+    def _convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Moves the tensors into a new dict, in the export's dtype and in their stored form."""
+        converted = {}
+        unconverted = {}
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            # Vectors stay in float32, which costs little and which a router's bias needs.
+            if tensor.ndim > 1 and tensor.is_floating_point():
+                tensor = tensor.to(self.dtype)
+            if name.startswith(UNCONVERTED):
+                unconverted[name.removeprefix(UNCONVERTED)] = tensor
+            else:
+                converted[name] = tensor
+        return self.weight_format.revert(unconverted) | converted
 
     def finish(self) -> None:
+        """Writes the index if there are several files, and gives the folder its final name."""
         if len(self.files) > 1:
-            index = {"metadata": {"total_size": self.bytes}, "weight_map": self.weight_map}
-            (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        self.publish()
+            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._weight_map}
+            with self.folder.writing():
+                (self.folder.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        self.folder.publish()
+
+
+def _file_name(number: int, num_files: int) -> str:
+    if num_files == 1:
+        return "model.safetensors"
+    return f"model-{number:05}-of-{num_files:05}.safetensors"

@@ -1,7 +1,13 @@
-"""LoRA on any layout: a role's low-rank updates to a frozen body.
+"""Holds one role's LoRA factors and applies them to a frozen base model, on any parallel layout.
 
-Factors are float32 and split like the weights that they change over tensor and expert ranks. FSDP2 never sees
-them: the other ranks hold copies, and add up their gradients once per update.
+The factors are float32. They are split over tensor and expert ranks like the weights that they change. FSDP2
+never sees them: all other ranks hold copies, and sum their gradients once per update.
+
+Several roles can share one base model, because an adapter changes it only inside `Adapter.applied`:
+
+    with actor_adapter.applied():
+        ...  # the base model computes as the actor
+    ...      # here it computes as the reference
 """
 
 import zlib
@@ -18,141 +24,215 @@ from torch import Tensor, nn
 from shardline.config.models import ModelSpec
 from shardline.errors import UserError
 from shardline.model.base import NEW_HEAD, BaseModel
-from shardline.model.lora.peft_format import DOWN, UP, Target, adapter_plan
+from shardline.model.lora.peft_format import SavedAdapter, adapter_plan
+from shardline.model.lora.plan import DOWN_SUFFIX, UP_SUFFIX
+from shardline.model.lora.targets import Target, layer_name
 from shardline.parallel.collectives import ALONE, Group
 from shardline.parallel.shards import Shard, local, shard_of
 from shardline.parallel.tensor import planned_styles, split
+from shardline.text import warn_rank0
 from shardline.weights.building import ModelParts, empty_model, materialize
 from shardline.weights.loading import StoredModel
 
 
-class Factors(nn.Module):
+class LoraFactors(nn.Module):
+    """The two factors that add `scale * up @ down` to one weight."""
+
     def __init__(self, target: Target, rank: int, scale: float) -> None:
         super().__init__()
-        self.target, self.scale, self.summed_over = target, scale, ALONE
-        self.down = nn.Parameter(torch.empty(*target.experts, rank, target.inputs, device="meta"))
-        self.up = nn.Parameter(torch.empty(*target.experts, target.outputs, rank, device="meta"))
+        self.target = target
+        self.scale = scale
+        # In a row-parallel layer, each rank of this group computes a partial sum of `x @ down.T`.
+        self.reduce_group = ALONE
+        experts = [target.num_experts] if target.num_experts else []
+        self.down = nn.Parameter(torch.empty(*experts, rank, target.in_features, device="meta"))
+        self.up = nn.Parameter(torch.empty(*experts, target.out_features, rank, device="meta"))
 
     def matrices(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return local(self.down).to(dtype), (self.scale * local(self.up)).to(dtype)
+        """Returns this rank's slices of `down` and of `scale * up`."""
+        down = local(self.down).to(dtype)
+        up = (self.scale * local(self.up)).to(dtype)
+        return down, up
 
-    def add_to(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def adapt(self, base_forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Returns a linear layer's output with the low-rank update added."""
         down, up = self.matrices(x.dtype)
-        narrow = F.linear(x, down)
-        return layer(x) + F.linear(self.summed_over.sum(narrow) if self.summed_over.size > 1 else narrow, up)
+        low_rank = F.linear(x, down)  # [..., rank]
+        output = base_forward(x)
+        if self.reduce_group.size > 1:
+            low_rank = self.reduce_group.sum(low_rank)
+        return output + F.linear(low_rank, up)
 
     @torch.no_grad()
-    def update_of(self, shard: Shard) -> tuple[Tensor, Tensor]:
-        """The rows of one factor and the columns of the other that make this piece's update."""
+    def update_for(self, shard: Shard) -> tuple[Tensor, Tensor]:
+        """Returns two matrices whose product is the update of this shard of the weight."""
+        *experts, rows, columns = shard.slices
+        inputs = rows if self.target.transposed else columns
+        outputs = columns if self.target.transposed else rows
+
         down, up = self.matrices(torch.float32)
-        *experts, ins_or_outs, outs_or_ins = shard.slices
-        outputs, inputs = (outs_or_ins, ins_or_outs) if self.target.transposed else (ins_or_outs, outs_or_ins)
+        down = down[_local_index(self.down, (*experts, None, inputs))]  # [..., rank, shard's inputs]
+        up = up[_local_index(self.up, (*experts, outputs, None))]  # [..., shard's outputs, rank]
+        if self.target.transposed:
+            return down.mT, up.mT
+        return up, down
 
-        def part(factor: Tensor, whole: Tensor, wanted: tuple[slice | None, ...]) -> Tensor:
-            pairs = zip(wanted, shard_of("", whole).offsets, strict=True)
-            return factor[tuple(slice(s.start - at, s.stop - at) if s else slice(None) for s, at in pairs)]
 
-        down, up = (
-            part(down, self.down, (*experts, None, inputs)),
-            part(up, self.up, (*experts, outputs, None)),
-        )
-        return (down.mT, up.mT) if self.target.transposed else (up, down)
+def _local_index(parameter: Tensor, index: tuple[slice | None, ...]) -> tuple[slice, ...]:
+    """Turns slices of a whole parameter into slices of this rank's part. None selects a whole dimension."""
+    offsets = shard_of("", parameter).offsets
+    return tuple(
+        slice(None) if span is None else slice(span.start - offset, span.stop - offset)
+        for span, offset in zip(index, offsets, strict=True)
+    )
 
 
 class Adapter(nn.Module):
+    """The trained part of a role that uses LoRA: this pipeline stage's factors, and a critic's value head."""
+
     def __init__(self, spec: ModelSpec, base: BaseModel, seed: int) -> None:
         super().__init__()
-        assert spec.adapter
-        self.base, mesh, held = base, base.mesh, base.tensors()
-        plan = self.plan = adapter_plan(spec, ModelParts(empty_model(base.hf_config, torch.float32, None)))
-        scale = plan.alpha / plan.rank
+        self.base = base
+        # The plan covers the whole model, of which `base` may hold only one pipeline stage.
+        whole_model = ModelParts(empty_model(base.hf_config, torch.float32, None))
+        self.plan = adapter_plan(spec, whole_model)
+
+        stage_weights = base.tensors()
         self.factors = {
-            name: Factors(each, plan.rank, scale) for name, each in plan.targets.items() if name in held
+            name: LoraFactors(target, self.plan.rank_of(name), self.plan.scale_of(name))
+            for name, target in self.plan.targets.items()
+            if name in stage_weights
         }
-        if mesh.any(not self.factors):
+        if base.mesh.any(not self.factors):
             raise UserError(
                 f"{spec.role}.lora.targets leave a pipeline stage nothing to train. Name more layers."
             )
-        self.layers = nn.ModuleList(self.factors.values())
-        self.score: Any = (
-            base.value_head("meta") if spec.head == "values" and base.module.stage.last else None
-        )
-        self.partial_gradients = self._lay_out()
-        materialize(self, mesh.device)
-        self.requires_grad_(spec.optimizer is not None)
+        self.layers = nn.ModuleList(self.factors.values())  # registers the factors as submodules
+        has_value_head = spec.head == "values" and base.module.stage.last
+        self.score: Any = base.value_head("meta") if has_value_head else None
 
-        given = plan.from_peft(spec.adapter.path) if spec.adapter.path else {}
+        # Each group of ranks is paired with the names of the tensors whose gradients it must sum.
+        self.partial_gradients = self._parallelize()
+        materialize(self, base.mesh.device)
+        self.requires_grad_(spec.optimizer is not None)
+        self._initialize(spec, whole_model, seed)
+
+    def _parallelize(self) -> list[tuple[Group, list[str]]]:
+        """Splits the factors like their weights, and returns which gradients each group must sum."""
+        mesh = self.base.mesh
+        parts = self.base.parts
+        styles = planned_styles(parts.backbone) if mesh.tensor.size > 1 else {}
+
+        dense_names = list(NEW_HEAD) if self.score else []
+        expert_names: list[str] = []
+        tensor_partial_names: list[str] = []  # each tensor rank computes a part of these gradients
+        for name, factors in self.factors.items():
+            factor_names = [name + DOWN_SUFFIX, name + UP_SUFFIX]
+            if factors.target.num_experts:
+                expert_names += factor_names
+                self._split_by_expert(factors)
+                continue
+
+            dense_names += factor_names
+            style = styles.get(layer_name(name).removeprefix(f"{parts.prefix}."))
+            if style == "colwise":
+                split(factors, "up", 0, mesh.weights["tensor"])
+                tensor_partial_names.append(name + DOWN_SUFFIX)
+            elif style == "rowwise":
+                split(factors, "down", 1, mesh.weights["tensor"])
+                factors.reduce_group = mesh.tensor
+            elif name in self.base.tensor_partial:
+                tensor_partial_names += factor_names
+
+        return [
+            (mesh.data, dense_names),
+            (mesh.sequence, dense_names),
+            (Group.along(mesh.experts, "shard", mesh.traffic), expert_names),
+            (Group.along(mesh.experts, "replicate", mesh.traffic), expert_names),
+            (mesh.tensor, tensor_partial_names),
+        ]
+
+    def _split_by_expert(self, factors: LoraFactors) -> None:
+        expert_mesh = self.base.mesh.experts
+        axes = tuple(axis for axis in ("expert", "tensor") if expert_mesh[axis].size() > 1)
+        if axes:
+            split(factors, "down", 0, expert_mesh[axes])
+            split(factors, "up", 0, expert_mesh[axes])
+
+    def _initialize(self, spec: ModelSpec, whole_model: ModelParts, seed: int) -> None:
+        """Fills this rank's slices from the saved adapter or from the seed, alike on every layout."""
+        assert spec.adapter
+        saved_factors = {}
+        if spec.adapter.path:
+            saved = SavedAdapter(spec.adapter.path, whole_model)
+            saved_factors = saved.read_factors()
+            if spec.optimizer and saved.config.fields.get("lora_dropout"):
+                warn_rank0(
+                    f"The adapter {spec.adapter.path} sets lora_dropout, but it is trained without dropout, "
+                    "so that the policy that is updated is the policy that sampled."
+                )
+
         for name, parameter in self.tensors().items():
             shard = shard_of(name, parameter)
-            whole = given[name] if name in given else _first_values(shard, f"{seed} {spec.role} {name}")
-            shard.tensor.copy_(whole[shard.slices])
+            if name in saved_factors:
+                values = saved_factors[name]
+            else:
+                values = _initial_values(shard, seed_text=f"{seed} {spec.role} {name}")
+            shard.tensor.copy_(values[shard.slices])
         if self.score:
             StoredModel(spec.path).fill(dict(self.score.named_parameters("score")), NEW_HEAD)
 
-    def _lay_out(self) -> list[tuple[Group, list[str]]]:
-        """Splits the factors. Returns the groups of ranks, each with the gradients that it must add up."""
-        mesh, parts = self.base.mesh, self.base.parts
-        styles = planned_styles(parts.backbone) if mesh.tensor.size > 1 else {}
-        dense, routed, tensor = [*NEW_HEAD] * bool(self.score), list[str](), list[str]()
-        for name, factors in self.factors.items():
-            both, style = [name + DOWN, name + UP], styles.get(name[len(parts.prefix) + 1 : -len(".weight")])
-            (routed if factors.target.experts else dense).extend(both)
-            if factors.target.experts:
-                if axes := tuple(axis for axis in ("expert", "tensor") if mesh.experts[axis].size() > 1):
-                    split(factors, "down", 0, mesh.experts[axes])
-                    split(factors, "up", 0, mesh.experts[axes])
-            elif style == "colwise":
-                split(factors, "up", 0, mesh.weights["tensor"])
-                tensor.append(name + DOWN)
-            elif style == "rowwise":
-                split(factors, "down", 1, mesh.weights["tensor"])
-                factors.summed_over = mesh.tensor
-            elif name in self.base.tensor_partial:
-                tensor += both
-        copies = [(Group.along(mesh.experts, axis, mesh.traffic), routed) for axis in ("shard", "replicate")]
-        return [(mesh.data, dense), (mesh.sequence, dense), *copies, (mesh.tensor, tensor)]
-
     def tensors(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = dict(self.score.named_parameters("score")) if self.score else {}
+        """Returns the parameters under the names that checkpoints use."""
+        tensors: dict[str, Tensor] = {}
+        if self.score:
+            tensors.update(self.score.named_parameters("score"))
         for name, factors in self.factors.items():
-            tensors |= {name + DOWN: factors.down, name + UP: factors.up}
+            tensors[name + DOWN_SUFFIX] = factors.down
+            tensors[name + UP_SUFFIX] = factors.up
         return tensors
 
     def merged(self, shards: list[Shard]) -> list[Shard]:
-        """The body's shards with their updates, which whoever reads them adds slice by slice."""
-        return [
-            replace(shard, update=self.factors[shard.name].update_of(shard))
-            if shard.name in self.factors
-            else shard
-            for shard in shards
-        ]
+        """Attaches the updates to the base model's shards. A reader adds them in, one slice at a time."""
+        merged_shards = []
+        for shard in shards:
+            if shard.name in self.factors:
+                shard = replace(shard, update=self.factors[shard.name].update_for(shard))
+            merged_shards.append(shard)
+        return merged_shards
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Within this block the body computes with this adapter."""
-        with ExitStack() as stack:
+        """Makes the base model compute with this adapter until the block ends."""
+        with ExitStack() as undo:
             for name, factors in self.factors.items():
-                owner, _, key = name.rpartition(".")
-                if factors.target.experts:
-                    self.base.dispatchers[owner].factors[key] = factors
-                    stack.callback(self.base.dispatchers[owner].factors.clear)
+                module_name, _, parameter_name = name.rpartition(".")
+                if factors.target.num_experts:
+                    dispatcher = self.base.dispatchers[module_name]
+                    dispatcher.factors[parameter_name] = factors
+                    undo.callback(dispatcher.factors.clear)
                 else:
-                    layer = self.base.parts.model.get_submodule(owner)
-                    stack.callback(setattr, layer, "forward", layer.forward)
-                    vars(layer)["adaptation"] = factors, layer.forward
-                    layer.forward = MethodType(_adapted, layer)
+                    layer = self.base.parts.model.get_submodule(module_name)
+                    undo.callback(setattr, layer, "forward", layer.forward)
+                    vars(layer)["adaptation"] = (factors, layer.forward)
+                    layer.forward = MethodType(_adapted_forward, layer)
             yield
 
 
-def _adapted(layer: Any, x: Tensor) -> Tensor:
-    """A method, since torch.compile knows a partial by its identity, and would start anew for each layer."""
-    factors, plain = layer.adaptation
-    return factors.add_to(plain, x)
+def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
+    """Replaces a linear layer's forward method.
+
+    This is a method rather than a `partial`, because torch.compile recognises a `partial` by its identity and
+    would compile again for each layer.
+    """
+    factors, base_forward = layer.adaptation
+    return factors.adapt(base_forward, x)
 
 
-def _first_values(shard: Shard, key: str) -> Tensor:
-    """As in PEFT: the first factor starts like a linear layer, and the second at zero."""
-    if not shard.name.endswith(DOWN):
+def _initial_values(shard: Shard, seed_text: str) -> Tensor:
+    """Returns a whole new tensor. As in PEFT, `down` starts like a linear layer, and the rest at zero."""
+    if not shard.name.endswith(DOWN_SUFFIX):
         return torch.zeros(()).expand(shard.shape)
-    bound, generator = shard.shape[-1] ** -0.5, torch.Generator().manual_seed(zlib.crc32(key.encode()))
+    bound = shard.shape[-1] ** -0.5
+    generator = torch.Generator().manual_seed(zlib.crc32(seed_text.encode()))
     return torch.empty(shard.shape).uniform_(-bound, bound, generator=generator)

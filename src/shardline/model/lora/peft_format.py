@@ -1,197 +1,215 @@
-"""Which weights an adapter changes, and PEFT's folder format for it."""
+"""Reads and writes the folder in which PEFT keeps an adapter, and plans the adapter of a run's model."""
 
-import json
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from safetensors.torch import save
+from torch import Tensor
+from transformers import AutoModelForCausalLM
 
+from shardline.compat import private_api
 from shardline.config.models import ModelSpec
 from shardline.errors import UserError
-from shardline.parallel.expert import expert_matrices, expert_modules
+from shardline.model.lora.peft_config import MERGE_REMEDY, PeftConfig, dump_config
+from shardline.model.lora.plan import PEFT_KEY_PREFIX, UP_SUFFIX, AdapterPlan, replace_prefix
+from shardline.model.lora.targets import Target, adaptable_weights, layer_name, select_targets
 from shardline.weights.building import ModelParts
 from shardline.weights.loading import model_folder
 
-SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
-DOWN, UP = ".lora_down", ".lora_up"  # after a weight's name: [..., rank, inputs] and [..., outputs, rank]
-BEYOND_PLAIN_LORA = (
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "lora_bias",
-    "alora_invocation_tokens",
-    "layer_replication",
-)
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 
-
-class Target(NamedTuple):
-    experts: tuple[int, ...]  # their count, if the weight is a stack of them
-    outputs: int
-    inputs: int
-    transposed: bool  # the weight is [..., inputs, outputs]
-
-
-@dataclass(frozen=True)
-class AdapterPlan:
-    rank: int
-    alpha: float
-    targets: dict[str, Target]  # by the name of the weight
-
-    @property
-    def parameters(self) -> int:
-        return sum(self.rank * max([1, *t.experts]) * (t.inputs + t.outputs) for t in self.targets.values())
-
-    def stems(self) -> dict[str, str]:
-        """PEFT wraps a module of experts once for each of its weights, the last outermost."""
-        stems, names = {}, list(self.targets)
-        for at, name in enumerate(names):
-            module = name.rpartition(".")[0]
-            later = sum(other.rpartition(".")[0] == module for other in names[at + 1 : at + 2])
-            stems[name] = PREFIX + module + ".base_layer" * later
-        return stems
-
-    def to_peft(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        stored = dict[str, Tensor]()
-        for name, stem in self.stems().items():
-            down, up = tensors[name + DOWN], tensors[name + UP]
-            if self.targets[name].experts:
-                down, up = down.flatten(0, 1), up.permute(1, 2, 0).flatten(1)
-            stored |= {f"{stem}.lora_A.weight": down.contiguous(), f"{stem}.lora_B.weight": up.contiguous()}
-        return stored
-
-    def from_peft(self, path: str) -> dict[str, Tensor]:
-        file, tensors = _open(path), dict[str, Tensor]()
-        for name, stem in self.stems().items():
-            down, up = (file.get_tensor(f"{stem}.lora_{side}.weight") for side in "AB")
-            target = self.targets[name]
-            rank = self.rank * max([1, *target.experts])
-            if (down.shape, up.shape) != ((rank, target.inputs), (target.outputs, rank)):
-                raise UserError(f"The adapter {path} does not fit {name}. Was it made for another model?")
-            if target.experts:
-                down, up = (
-                    down.unflatten(0, (-1, self.rank)),
-                    up.unflatten(1, (self.rank, -1)).permute(2, 0, 1),
-                )
-            tensors |= {name + DOWN: down, name + UP: up}
-        return tensors
-
-    def settings(self, base: str) -> bytes:
-        """The content of adapter_config.json."""
-        layers = {name: target for name, target in self.targets.items() if not target.experts}
-        content = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
-            "r": self.rank,
-            "lora_alpha": int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
-            "target_modules": [name.removesuffix(".weight") for name in layers],
-            "target_parameters": [name for name in self.targets if name not in layers] or None,
-            "fan_in_fan_out": any(target.transposed for target in layers.values()),
-        }
-        return json.dumps(content, indent=2).encode()
-
-
-def adaptable(parts: ModelParts) -> dict[str, Target]:
-    targets, stacks = {}, expert_modules(parts.backbone).values()
-    for name, module in parts.backbone.named_modules(prefix=parts.prefix):
-        if type(module) in (nn.Linear, Conv1D) and module is not parts.head:
-            shapes, transposed = {"weight": module.weight.shape}, type(module) is Conv1D
-        elif module in stacks:
-            shapes = {key: getattr(module, key).shape for key in expert_matrices(module)}
-            transposed = module.is_transposed
-        else:
-            continue
-        for key, (*experts, rows, columns) in shapes.items():
-            sides = (columns, rows) if transposed else (rows, columns)
-            targets[f"{name}.{key}"] = Target(tuple(experts), *sides, transposed)
-    return targets
-
-
-def _named_by(weight: str, names: str | tuple[str, ...]) -> bool:
-    layer = weight.removesuffix(".weight")
-    # A stack of experts answers to the names of the layers that it joins.
-    spellings = {layer, *(layer.replace("gate_up_proj", each) for each in ("gate_proj", "up_proj"))}
-    if isinstance(names, str):
-        return (
-            names == "all-linear"
-            or bool(re.fullmatch(names, layer))
-            or _named_by(weight, tuple(names.split(",")))
-        )
-    return any(f".{each}".endswith(f".{name.strip()}") for each in spellings for name in names)
+# A checkpoint with a vision tower can be loaded by two classes, which keep the backbone under these names.
+MULTIMODAL_BACKBONE = "model.language_model"
+TEXT_ONLY_BACKBONE = "model"
+TEXT_ONLY_FOLDER = "text_only"
 
 
 def adapter_plan(spec: ModelSpec, parts: ModelParts) -> AdapterPlan:
-    """`parts` is the whole model, before any layout."""
-    assert spec.adapter
-    lora, known, key = (
-        spec.adapter,
-        adaptable(parts),
-        f"{'critic' if spec.head == 'values' else 'actor'}.lora",
-    )
-    if lora.path:
-        plan = read_plan(lora.path, parts)
-        for name, given, found in (("rank", lora.rank, plan.rank), ("alpha", lora.alpha, plan.alpha)):
-            if given and given != found:
-                raise UserError(f"{key}.{name} is {given:g}, but the adapter {lora.path} has {found:g}.")
-        return plan
-    try:
-        chosen = [
-            name for name in known if _named_by(name, lora.targets) and not _named_by(name, lora.exclude)
-        ]
-        listed = [each for each in lora.targets if isinstance(lora.targets, tuple)]
-        missing = [each for each in listed if not any(_named_by(name, (each,)) for name in known)]
-    except re.error as error:
-        raise UserError(f"{key}.targets or {key}.exclude is no regular expression: {error}") from None
-    if missing or not chosen:
-        endings = dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in known)
-        raise UserError(
-            f"{key}.targets: {', '.join(missing) or lora.targets} names no layer of {spec.path} that can be "
-            f"adapted and is not excluded. It has: {', '.join(endings) or 'none'}."
-        )
-    return AdapterPlan(lora.rank, lora.alpha or 2 * lora.rank, {name: known[name] for name in chosen})
+    """Plans the adapter that `spec` asks for. `parts` is the whole model, before it is parallelized."""
+    lora = spec.adapter
+    assert lora
+    section = "critic.lora" if spec.head == "values" else "actor.lora"
+    if not lora.path:
+        targets = select_targets(lora, parts, section, spec.path)
+        alpha = lora.alpha or 2 * lora.rank
+        return AdapterPlan(lora.rank, alpha, targets, has_text_only_class=_has_text_only_class(parts))
+
+    plan = SavedAdapter(lora.path, parts).plan
+    for setting, requested, saved in (("rank", lora.rank, plan.rank), ("alpha", lora.alpha, plan.alpha)):
+        if requested and requested != saved:
+            raise UserError(
+                f"{section}.{setting} is {requested:g}, but the adapter {lora.path} has {saved:g}. "
+                f"Remove {section}.{setting}."
+            )
+    return plan
+
+
+def checkpoint_adapter_plan(config: PeftConfig, parts: ModelParts, saved: Collection[str]) -> AdapterPlan:
+    """Plans the adapter in one of our checkpoints, given the names of the tensors that were saved."""
+    targets = {name: target for name, target in adaptable_weights(parts).items() if name + UP_SUFFIX in saved}
+    return _make_plan(config, parts, targets, {name: layer_name(name) for name in targets})
+
+
+def adapter_files(plan: AdapterPlan, factors: Mapping[str, Tensor], base_model: str) -> dict[str, bytes]:
+    """Returns the files of a folder that PEFT loads, by name. The factors must be whole.
+
+    PEFT does not translate names between the two classes of a model with towers. The text-only class
+    therefore gets its own copy of the adapter, in a subfolder.
+    """
+    files = _serialize(plan, factors, base_model)
+    if plan.has_text_only_class:
+        text_plan = plan.with_prefix_replaced(MULTIMODAL_BACKBONE, TEXT_ONLY_BACKBONE)
+        text_factors = replace_prefix(factors, MULTIMODAL_BACKBONE, TEXT_ONLY_BACKBONE)
+        for name, content in _serialize(text_plan, text_factors, base_model).items():
+            files[f"{TEXT_ONLY_FOLDER}/{name}"] = content
+    return files
+
+
+def _serialize(plan: AdapterPlan, factors: Mapping[str, Tensor], base_model: str) -> dict[str, bytes]:
+    return {
+        CONFIG_FILE: dump_config(plan, base_model),
+        WEIGHTS_FILE: save(plan.to_peft(factors), {"format": "pt"}),
+    }
 
 
 def adapter_folder(path: str) -> Path:
+    """Returns the local folder of an adapter, and downloads it first if `path` is a name on the hub."""
     try:
-        return model_folder(path, [SETTINGS, WEIGHTS])
+        return model_folder(path, [CONFIG_FILE, WEIGHTS_FILE])
     except (OSError, ValueError) as error:
         raise UserError(f"There is no adapter {path}, as a folder or a hub name: {error}") from None
 
 
-def _open(path: str) -> Any:
-    try:
-        return safe_open(adapter_folder(path) / WEIGHTS, "pt")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {WEIGHTS} of the adapter {path}: {error}") from None
+class SavedAdapter:
+    """An adapter that PEFT or a run has saved, matched to a model.
+
+    The constructor reads no tensors. It raises a UserError unless every tensor in the file has a place in the
+    model, so that nothing is silently left out.
+    """
+
+    def __init__(self, path: str, parts: ModelParts) -> None:
+        self.path = path
+        folder = adapter_folder(path)
+        try:
+            self.config = PeftConfig.parse((folder / CONFIG_FILE).read_bytes(), path)
+        except OSError as error:
+            raise UserError(f"Cannot read {CONFIG_FILE} of the LoRA adapter {path}: {error}") from None
+        try:
+            self._file = safe_open(folder / WEIGHTS_FILE, "pt")
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {WEIGHTS_FILE} of the adapter {path}: {error}") from None
+
+        self._keys = set(self._file.keys())
+        self._model_backbone = parts.prefix
+        adaptable = adaptable_weights(parts)
+        self._saved_backbone = self._find_saved_backbone(adaptable)
+
+        targets = {name: target for name, target in adaptable.items() if self._adapts(name, target)}
+        config_names = {name: self._config_name(name) for name in targets}
+        self.plan = _make_plan(self.config, parts, targets, config_names)
+        self._check_tensors(type(parts.model).__name__)
+        self._check_layers_are_selected()
+
+    def read_factors(self) -> dict[str, Tensor]:
+        """Returns all factors, whole and under our names."""
+        tensors = {key: self._file.get_tensor(self._saved_key(key)) for key in self.plan.peft_shapes()}
+        return self.plan.from_peft(tensors)
+
+    def _find_saved_backbone(self, weight_names: Collection[str]) -> str:
+        """Returns the backbone's name in the model on which the adapter was made."""
+        for backbone in (self._model_backbone, MULTIMODAL_BACKBONE, TEXT_ONLY_BACKBONE):
+            for name in weight_names:
+                if self._has_factors(backbone + name.removeprefix(self._model_backbone)):
+                    return backbone
+        return self._model_backbone
+
+    def _saved_name(self, name: str) -> str:
+        """Translates the name of one of our model's weights to the adapter's spelling."""
+        return self._saved_backbone + name.removeprefix(self._model_backbone)
+
+    def _saved_key(self, key: str) -> str:
+        return PEFT_KEY_PREFIX + self._saved_name(key.removeprefix(PEFT_KEY_PREFIX))
+
+    def _has_factors(self, saved_name: str) -> bool:
+        """Returns whether the file has factors for the module that owns this weight."""
+        module = saved_name.rpartition(".")[0]
+        return f"{PEFT_KEY_PREFIX}{module}.lora_A.weight" in self._keys
+
+    def _adapts(self, name: str, target: Target) -> bool:
+        saved_name = self._saved_name(name)
+        if not self._has_factors(saved_name):
+            return False
+        if target.num_experts:
+            # The keys name only the module, so the config must say which of its weights are meant.
+            return self.config.targets_parameter(saved_name) or not self.config.has_target_parameters
+        # PEFT takes a targeted parameter for [out_features, in_features], which a Conv1D's weight is not.
+        return not (target.transposed and self.config.targets_parameter(saved_name))
+
+    def _config_name(self, name: str) -> str:
+        """Returns the name that PEFT compares with `rank_pattern` and `alpha_pattern`."""
+        saved_name = self._saved_name(name)
+        return saved_name if self.config.targets_parameter(saved_name) else layer_name(saved_name)
+
+    def _check_tensors(self, model_class: str) -> None:
+        expected = {self._saved_key(key): shape for key, shape in self.plan.peft_shapes().items()}
+        misfits = sorted(self._keys ^ expected.keys())
+        for key in misfits:
+            field = self.config.field_that_saved(key)
+            if field:
+                raise UserError(
+                    f"The adapter {self.path} sets {field} and so holds {key}, but only plain LoRA can be "
+                    f"trained. {MERGE_REMEDY}"
+                )
+        if misfits or not expected:
+            raise UserError(
+                f"The adapter {self.path} does not fit the linear layers and experts of this model, a "
+                f"{model_class}. The first mismatch is {misfits[0] if misfits else 'that it is empty'}. "
+                "It was made for another model, or it also changes an embedding, a head, a router or a "
+                f"vision tower. In that case: {MERGE_REMEDY}"
+            )
+        for key, expected_shape in expected.items():
+            shape = self._file.get_slice(key).get_shape()
+            if shape != expected_shape:
+                raise UserError(
+                    f"The adapter {self.path} does not fit this model: {key} has the shape {shape}, not "
+                    f"{expected_shape}. Was it made for another model?"
+                )
+
+    def _check_layers_are_selected(self) -> None:
+        """PEFT ignores the factors of a layer that the config does not select, so we must not apply them."""
+        for name, target in self.plan.targets.items():
+            saved_name = self._saved_name(name)
+            if target.num_experts or self.config.targets_parameter(saved_name):
+                continue
+            field = self.config.field_that_skips(layer_name(saved_name))
+            if field:
+                raise UserError(
+                    f"The adapter {self.path} has factors for {layer_name(saved_name)}, but its {field} "
+                    "leaves that layer out. Load the adapter with peft and save it again."
+                )
 
 
-def read_plan(path: str, parts: ModelParts) -> AdapterPlan:
-    """Of an adapter that PEFT, or a run, has saved."""
-    try:
-        settings = json.loads((adapter_folder(path) / SETTINGS).read_bytes())
-        rank, alpha = settings["r"], settings["lora_alpha"]
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot read {SETTINGS} of the LoRA adapter {path}: {error!r}") from None
-    if beyond := [key for key in BEYOND_PLAIN_LORA if settings.get(key)]:
-        raise UserError(f"The adapter {path} sets {', '.join(beyond)}. Only plain LoRA can be trained on.")
-    keys, stacks = set(_open(path).keys()), tuple(settings.get("target_parameters") or ())
-    targets = {
-        name: target
-        for name, target in adaptable(parts).items()
-        if f"{PREFIX}{name.rpartition('.')[0]}.lora_A.weight" in keys
-        and (not target.experts or not stacks or f".{name}".endswith(tuple(f".{each}" for each in stacks)))
-    }
-    plan = AdapterPlan(rank, alpha * (rank**0.5 if settings.get("use_rslora") else 1), targets)
-    expected = {f"{stem}.lora_{side}.weight" for stem in plan.stems().values() for side in "AB"}
-    if odd := sorted(keys ^ expected):
-        raise UserError(
-            f"The adapter {path} does not fit this model's linear layers and experts, as at {odd[0]}. "
-            "If it changes more than those, merge it with peft and set model.path to the result."
-        )
-    return plan
+def _make_plan(
+    config: PeftConfig, parts: ModelParts, targets: dict[str, Target], config_names: Mapping[str, str]
+) -> AdapterPlan:
+    """`config_names` gives, for each target, the name by which `config` knows it."""
+    rank_overrides = {}
+    alpha_overrides = {}
+    for name, config_name in config_names.items():
+        if config.rank(config_name) != config.rank():
+            rank_overrides[name] = config.rank(config_name)
+        if config.alpha(config_name) != config.alpha():
+            alpha_overrides[name] = config.alpha(config_name)
+    return AdapterPlan(
+        config.rank(), config.alpha(), targets, rank_overrides, alpha_overrides, _has_text_only_class(parts)
+    )
+
+
+def _has_text_only_class(parts: ModelParts) -> bool:
+    """Returns whether `AutoModelForCausalLM` loads this model as another class, without its towers."""
+    if parts.prefix != MULTIMODAL_BACKBONE:
+        return False
+    causal_class = private_api.model_class(AutoModelForCausalLM, parts.model.config)
+    return causal_class is not None and not isinstance(parts.model, causal_class)
