@@ -166,8 +166,8 @@ def test_the_length_bound_is_never_too_low(text, template, wrapper, as_messages)
     using.chat_template = template
     encoder = PromptEncoder(DataConfig(format=wrapper, system="x"), using)
     content = [{"role": "user", "content": text}] * 2 if as_messages else text
-    [ids] = encoder.encode([encoder.render(encoder.complete(content))])
-    assert len(ids) <= encoder.most_tokens(content)
+    [ids] = encoder.encode([encoder.render(encoder.add_instructions(content))])
+    assert len(ids) <= encoder.length_bound(content)
 
 
 @pytest.mark.parametrize("size", [10, 3])

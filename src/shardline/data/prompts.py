@@ -85,7 +85,7 @@ class PromptSet:
     def prompt(self, index: int, position: int) -> Prompt:
         encoder, row = self.encoder, int(self._rows[index])
         content, answer, source, extra = self._read(row)[2]
-        content, tools = encoder.complete(content), _tools(encoder, extra)
+        content, tools = encoder.add_instructions(content), _tools(encoder, extra)
         text = encoder.render(content, tools)
         [ids] = encoder.encode([text])
         if not ids:
@@ -117,7 +117,10 @@ class PromptSet:
         lengths = array("i")
         for start in range(0, len(mine), 256):
             records = (self._read(row)[2] for row in mine[start : start + 256])
-            texts = [encoder.render(encoder.complete(each[0]), _tools(encoder, each[3])) for each in records]
+            texts = [
+                encoder.render(encoder.add_instructions(each[0]), _tools(encoder, each[3]))
+                for each in records
+            ]
             lengths.extend(map(len, encoder.encode(texts)))
         measured = np.concatenate(mesh.all_gather_object(np.asarray(lengths)))
         overlong = doubtful[measured > limit]
@@ -185,8 +188,9 @@ def _store(paths: Sequence[str], encoder: PromptEncoder, reading: ReadOptions, f
                 for line, record in read_records(table, config, reading.format_1):
                     content, answer, source, extra = record
                     try:
+                        encoder.refuse_templated_text(content)
                         may_be_long.append(
-                            encoder.most_tokens(content, _tools(encoder, extra)) > config.max_prompt_tokens
+                            encoder.length_bound(content, _tools(encoder, extra)) > config.max_prompt_tokens
                         )
                         if reading.check and not reading.format_1:
                             reading.check(source, answer)

@@ -1,164 +1,319 @@
-"""An episode's tokens: what the policy sampled, untouched, between what the template and the tools add.
+"""Builds an episode's tokens: what the policy sampled, unchanged, between what templates and tools add.
 
-The template is rendered with marks in place of the policy's words. If that only appends to the text before,
-so do the tokens. If it rewrites history, the context is built anew, with the sampled ids where their marks
-stand, and forks off the old one.
+Sampled ids are never decoded and encoded again, because that can give other ids. So a conversation keeps
+each message in two forms. The readable form has the policy's words. The template form has placeholders
+instead (see placeholders.py), and only that form is rendered.
+
+After each turn, the template does one of two things with the history:
+
+* It appends. Only the text after the turn's stop token is tokenized and added to the context.
+
+      <s>user:Go</s><s>assistant:[sampled ids]</s>  +  <s>tool:42</s><s>assistant:
+
+* It rewrites, as Qwen3's template does when it drops earlier thinking. The context is then built again,
+  with the sampled ids in place of their placeholders. A `Fork` records how much of the old context stays,
+  so that each turn is trained in the context in which it was sampled.
 """
 
-import re
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from shardline.rendering.renderer import MARK, Message, Renderer, call_entry
-from shardline.rendering.tool_calls import ParsedResponse, Schema, ToolCall, parse_response
-from shardline.rendering.types import Fork, TokenIds
+from shardline.rendering import placeholders
+from shardline.rendering.renderer import Renderer, TurnShape, call_entry, map_strings, readable
+from shardline.rendering.strict_json import replace_surrogates
+from shardline.rendering.tool_calls import ParsedResponse, parse_response
+from shardline.rendering.types import Fork, Message, Schema, TokenIds
 
-MARKED = re.compile(rf"{MARK}(\d+)@@")
+END_OF_TURN = f"{placeholders.PREFIX}end"  # shows where the policy's last words land in the rendered text
+PROMPT_TAIL_TOKENS = 32  # enough to cover what a template writes to open the assistant's turn
+
+
+@dataclass
+class AssistantTurn:
+    """One turn that the policy sampled."""
+
+    message: Message  # the readable form
+    template_message: Message  # the form with placeholders
+    thinking_placeholder: str  # empty if the turn has no thinking
+    content_placeholder: str  # empty if the turn has no content
+    stop_id: int | None  # None if the turn was cut off, or ended on a stop string
 
 
 class Conversation:
+    """The messages and the tokens of one episode.
+
+    Args:
+        template: The run's renderer.
+        messages: The messages of the first prompt. They may contain text from `Renderer.escape`.
+        tools: The schemas that the template lists.
+        prompt: The ids of the first prompt.
+        template_args: Variables of the chat template that override `data.template_args`.
+    """
+
     def __init__(
-        self, template: Renderer, messages: list[Message], tools: list[Schema], prompt: TokenIds
+        self,
+        template: Renderer,
+        messages: list[Message],
+        tools: list[Schema],
+        prompt: TokenIds,
+        template_args: dict[str, Any] | None = None,
     ) -> None:
-        self.template, self.tools, self.prompt = template, tools, prompt
-        self.messages, self.marked = list(messages), list(messages)  # as they read, and as they are rendered
-        self.context: list[int] = prompt.tolist()  # of the next turn
-        self.ids, self.loss_mask, self.forks = list[int](), list[bool](), list[Fork]()
-        self.pieces: list[Callable[[], list[int]]] = []  # by the number of their mark
-        self.said: list[tuple[Message, Message]] = []  # the policy's messages, and their marked forms
-        self.calls = 0
+        self.renderer = template
+        self.tools = tools
+        self.prompt = prompt
+        self.template_args = template_args or {}
 
-    def _mark(self, piece: Callable[[], list[int]]) -> str:
-        self.pieces.append(piece)
-        return f"{MARK}{len(self.pieces) - 1}@@"
+        self.messages: list[Message] = map_strings(messages, readable)
+        self.text = ""  # the policy's last turn, without its stop token
+        self.context: list[int] = prompt.tolist()  # what the model reads before its next turn
+        self.ids: list[int] = []  # every token after the prompt, through all forks
+        self.loss_mask: list[bool] = []  # for each of `ids`, whether the policy sampled it
+        self.forks: list[Fork] = []
 
-    def _encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for index, part in enumerate(MARKED.split(text)):
-            if index % 2 and int(part) < len(self.pieces):
-                ids += self.pieces[int(part)]()
-            elif part:
-                ids += self.template.encode(part)
-        return ids
+        self._template_messages = list(messages)
+        self._turns: list[AssistantTurn] = []
+        self._spans: list[Callable[[], list[int]]] = []  # each returns the ids behind one placeholder
+        self._num_calls = 0
 
-    def _as_text(self, message: Message) -> Message:
-        """Special tokens in it will be spelled out, so that it cannot forge a turn."""
-        if not isinstance(message.get("content"), str):
-            return message
-        spell, reserved = self.template.spell, self.template.reserved
-        return message | {
-            "content": reserved.sub(lambda m: self._mark(partial(spell, m[0])), message["content"])
-        }
+    def add_assistant_turn(
+        self, sampled: TokenIds, *, truncated: bool | None = None, errors_as_text: bool = False
+    ) -> ParsedResponse:
+        """Adds a turn that the policy sampled. Its message becomes the last of `messages`.
 
-    def _extend(self, ids: list[int], loss_mask: bool) -> None:
-        self.context += ids
-        self.ids += ids
-        self.loss_mask += [loss_mask] * len(ids)
+        Args:
+            sampled: The turn's ids, including its stop token if it has one.
+            truncated: Whether a length limit cut the turn off. By default, a turn without a stop token was.
+            errors_as_text: Record a turn that has a damaged or unfinished call as plain text, without
+                `tool_calls`. The result's `calls` are then only the damaged ones.
+        """
+        ids = sampled.tolist()
+        parser = self.renderer.reader if self.tools else None
+        prompt_tail = self.renderer.decode(self.context[-PROMPT_TAIL_TOKENS:]) if parser else ""
+        self._extend(ids, sampled=True)
 
-    def add_assistant_turn(self, sampled: TokenIds) -> ParsedResponse:
-        """Adds a turn of the policy's. Its message is the last of `messages`."""
-        template, ids = self.template, sampled.tolist()
-        self._extend(ids, loss_mask=True)
-        self.stop = ids.pop() if ids and ids[-1] in template.stop_ids else None
-        text = self.text = template.decode(ids)
-        reply = parse_response(text, template.reader if self.tools else None, self.tools)
+        stop_id = ids.pop() if ids and ids[-1] in self.renderer.stop_ids else None
+        if truncated is None:
+            truncated = stop_id is None
+        self.text = replace_surrogates(self.renderer.decode(ids))
+        parsed = parse_response(self.text, parser, self.tools, prompt_tail, truncated)
 
-        def tokens(span: slice) -> list[int]:
-            lengths = lambda count: len(template.decode(ids[:count]))  # noqa: E731
-            first, last = (
-                bisect_left(range(len(ids) + 1), at, key=lengths) for at in (span.start + 1, span.stop)
-            )
-            return ids[max(first - 1, 0) : last]
+        calls = parsed.calls
+        damaged_calls = [call for call in calls if call.error]
+        if errors_as_text and damaged_calls:
+            parsed = parsed._replace(content=parsed.after_thinking, calls=damaged_calls)
+            calls = []
+        entries = [call_entry(call, number) for number, call in enumerate(calls, self._num_calls)]
+        self._num_calls += len(entries)
 
-        thinking, content = (self._mark(partial(tokens, span)) if text[span] else "" for span in reply[:2])
-        message: Message = {"role": "assistant", "content": text[reply.content]}
-        marked: Message = {"role": "assistant", "content": content}
-        if thinking and template.encoder.chat and (key := template.thinking_key):
-            message[key], marked[key] = text[reply.thinking], thinking
-        elif thinking:
-            message["content"], marked["content"] = (
-                text[: reply.content.stop],
-                f"<think>{thinking}</think>{content}",
-            )
-        if reply.calls:
-            entries = [call_entry(call, self.calls + at) for at, call in enumerate(reply.calls)]
-            message["tool_calls"] = marked["tool_calls"] = entries
-        self.calls, self.thinking = self.calls + len(reply.calls), thinking
-        self.messages.append(message)
-        self.marked.append(marked)
-        self.said.append((message, marked))
-        return reply
+        thinking = self._add_span(ids, parsed.thinking)
+        content = self._add_span(ids, parsed.content)
+        turn = AssistantTurn(
+            message=self._readable_message(parsed, entries),
+            template_message=self._template_message(parsed, thinking, content, entries),
+            thinking_placeholder=thinking,
+            content_placeholder=content,
+            stop_id=stop_id,
+        )
+        self._turns.append(turn)
+        self.messages.append(turn.message)
+        self._template_messages.append(turn.template_message)
+        return parsed
 
     def add_observations(self, messages: list[Message]) -> None:
-        """Adds what answers the policy's last turn, up to where its next begins."""
-        heard = [self._as_text(message) for message in messages]
-        if not self.template.encoder.chat:
-            added: str | None = "".join(message["content"] for message in heard)
+        """Adds the messages that answer the policy's last turn, and the opening of its next turn."""
+        escaped = [self.renderer.escape_message(message) for message in messages]
+        history = self._template_messages + escaped
+        if self.renderer.encoder.chat:
+            suffix = self._appended_text(escaped)
         else:
-            added = self._appended(heard)
-        self.messages += messages
-        self.marked += heard
-        if added is None:
-            self._rebuild()
-        else:
-            self._extend(self._encode(added), loss_mask=False)
+            suffix = "".join(message["content"] for message in escaped)
 
-    def _appended(self, heard: list[Message]) -> str | None:
-        """What follows the last turn's tokens, or None if the template changes anything before."""
-        *earlier, last = self.marked
-        render, end = partial(self.template.render, tools=self.tools), f"{MARK}end"
-        if calls := last.get("tool_calls"):
-            ending = {
-                "tool_calls": [
-                    *calls[:-1],
-                    calls[-1]
-                    | call_entry(ToolCall(calls[-1]["function"]["name"], {"last": end}), self.calls - 1),
-                ]
-            }
+        if suffix is None:
+            self._replace_context(self._render(history))
         else:
-            ending = {"content": last["content"] + end}
-        text = render([*earlier, last | ending, *heard])
-        if not text.startswith(render(earlier)) or self.thinking not in text or end not in text:
+            self._extend(self.renderer.encode_rendered(suffix, self._spans), sampled=False)
+        self._template_messages = history
+        self.messages += map_strings(messages, replace_surrogates)
+
+    def follow(
+        self, messages: list[Message], tools: list[Schema], template_args: dict[str, Any] | None = None
+    ) -> None:
+        """Adopts the whole conversation as an agent now has it. The agent may have edited or restarted it.
+
+        If the template refuses the messages, this raises UserError and changes nothing.
+        """
+        template_args = template_args or {}
+        if template_args:
+            self.renderer.encoder.template.check_variables(template_args)
+        num_known = len(self.messages)
+        same_settings = tools == self.tools and template_args == self.template_args
+        if same_settings and len(messages) > num_known and all(map(_same_message, messages, self.messages)):
+            self.add_observations(messages[num_known:])
+            return
+
+        history = [self._template_form(message) for message in messages]
+        self._replace_context(self.renderer.render(history, tools, template_args=template_args))
+        self.messages = map_strings(messages, replace_surrogates)
+        self._template_messages = history
+        self.tools = tools
+        self.template_args = template_args
+
+    def _template_form(self, message: Message) -> Message:
+        """Returns the form in which to render a message that an agent has sent."""
+        for turn in self._turns:
+            if _same_message(message, turn.message):
+                return turn.template_message
+        # Before the first turn, and in a system message, the text is the agent's own and is trusted.
+        if not self._turns or message["role"] == "system":
+            return message
+        return self.renderer.escape_message(message)
+
+    def _readable_message(self, parsed: ParsedResponse, entries: list[dict[str, Any]]) -> Message:
+        message: Message = {"role": "assistant", "content": self.text[parsed.content]}
+        thinking = self.text[parsed.thinking]
+        if thinking and self.renderer.thinking_key:
+            message[self.renderer.thinking_key] = thinking
+        elif thinking:
+            message["content"] = self.text[: max(parsed.content.stop, parsed.thinking.stop)]
+        if entries:
+            message["tool_calls"] = entries
+        return message
+
+    def _template_message(
+        self, parsed: ParsedResponse, thinking: str, content: str, entries: list[dict[str, Any]]
+    ) -> Message:
+        """Builds a turn's template form from its placeholders, in a shape that the template accepts."""
+        message: Message = {"role": "assistant", "content": content}
+        if not self.renderer.encoder.chat:
+            return message
+
+        accepts = self.renderer.accepts
+        thinking_key = self.renderer.thinking_key
+        if thinking and thinking_key:
+            message[thinking_key] = thinking
+        elif thinking:
+            message["content"] = (
+                parsed.thinking_tags.opener + thinking + parsed.thinking_tags.closer + content
+            )
+
+        if not entries:
+            if not message["content"] and not accepts(TurnShape(thinking=bool(thinking))):
+                message["content"] = self._placeholder_for(list)  # stands for no tokens
+            return message
+
+        if len(entries) > 1 and not accepts(TurnShape(num_calls=2)):  # as in Llama 3's template
+            entries = entries[:1]
+        message["tool_calls"] = [self.renderer.escape_call(entry) for entry in entries]
+        if message["content"] and not accepts(TurnShape(bool(thinking), content=True, num_calls=1)):
+            # Beside a call, gpt-oss's template takes thinking or content, but not both.
+            if thinking and thinking_key:
+                message[thinking_key] = f"{thinking}\n{content}"
+            message["content"] = ""
+        return message
+
+    def _add_span(self, ids: list[int], characters: slice) -> str:
+        """Returns a placeholder for the tokens behind a part of the last turn, or "" if the part is empty."""
+        if not self.text[characters]:
+            return ""
+        # Finding the tokens takes many decodes, so it is put off until a rewritten history needs them.
+        return self._placeholder_for(partial(_tokens_behind, self.renderer, ids, characters))
+
+    def _placeholder_for(self, span: Callable[[], list[int]]) -> str:
+        self._spans.append(span)
+        return placeholders.for_span(len(self._spans) - 1)
+
+    def _render(self, messages: list[Message]) -> str:
+        return self.renderer.render(messages, self.tools, template_args=self.template_args)
+
+    def _appended_text(self, observations: list[Message]) -> str | None:
+        """Returns the text to add after the last turn's tokens, or None if the context must be rebuilt.
+
+        The conversation is rendered with END_OF_TURN after the policy's last words, and read in parts:
+
+            <s>user:Go</s><s>assistant:  [placeholders]  END_OF_TURN  </s>  <s>tool:42</s><s>assistant:
+            the turn's prompt            the turn                     stop  the text to add
+        """
+        *earlier, last_message = self._template_messages
+        if not self._turns or last_message is not self._turns[-1].template_message:
+            return None  # an agent has sent more messages since the policy's last turn
+        turn = self._turns[-1]
+
+        text = self._render([*earlier, _with_end_of_turn(last_message), *observations])
+        through_turn, end_marker, after_turn = text.partition(END_OF_TURN)
+        if not end_marker or not text.startswith(self._render(earlier)):
+            return None  # the template dropped the turn, or changed something before it
+        if turn.thinking_placeholder not in through_turn:
+            return None  # the template dropped the turn's thinking
+        if turn.content_placeholder and turn.content_placeholder in after_turn:
+            return None  # the template moved the turn's content behind its calls
+
+        stop = self.renderer.stop_pattern.search(after_turn)
+        if not stop:
             return None
-        closing = re.search(
-            "|".join(map(re.escape, self.template.stops)) or "$^", rest := text.partition(end)[2]
-        )
-        if not closing or (not calls and rest[: closing.start()].strip()):
+        # After a call, the text before the stop closes the call, and the policy has sampled that itself.
+        if "tool_calls" not in last_message and after_turn[: stop.start()].strip():
             return None
-        if self.stop is None:  # the turn was cut off, or ended on a string
-            return rest[closing.start() :]
-        return rest[closing.end() :] if self.template.stops[closing[0]] == self.stop else None
+        if turn.stop_id is None:
+            return after_turn[stop.start() :]  # the template's stop token closes the unfinished turn
+        if turn.stop_id != self.renderer.stop_id_by_text[stop[0]]:
+            return None  # in the history, the turn ends with another token than the sampled one
+        return after_turn[stop.end() :]
 
-    def _rebuild(self) -> None:
-        first, mark, rest = self.template.render(self.marked, self.tools).partition(MARK)
-        context = self.template.encoder.encode([first])[0] + self._encode(mark + rest)
-        shorter = min(len(self.context), len(context) - 1)
-        kept = int(np.append(np.not_equal(self.context[:shorter], context[:shorter]), True).argmax())
-        if kept < len(self.context):
-            self.forks.append(Fork(len(self.ids), kept))
-            del self.context[kept:]
-        self._extend(context[kept:], loss_mask=False)
+    def _replace_context(self, text: str) -> None:
+        """Makes a rendered conversation the context, and forks where it differs from the old context."""
+        context = self.renderer.encode_rendered(text, self._spans, is_whole_context=True)
+        # At least one token must be new, because the first token of a fork is never trained.
+        max_shared = max(0, min(len(self.context), len(context) - 1))
+        differences = np.flatnonzero(np.not_equal(self.context[:max_shared], context[:max_shared]))
+        num_shared = int(differences[0]) if len(differences) else max_shared
+        if num_shared < len(self.context):
+            self.forks.append(Fork(len(self.ids), num_shared))
+            del self.context[num_shared:]
+        self._extend(context[num_shared:], sampled=False)
 
-    def follow(self, messages: list[Message], tools: list[Schema]) -> None:
-        """Takes the whole conversation as an agent now has it, which may have edited or begun it anew."""
-        known = len(self.messages)
-        if tools == self.tools and len(messages) > known and all(map(_same, messages, self.messages)):
-            return self.add_observations(messages[known:])
-        self.messages, self.tools = list(messages), tools
-        self.marked = [
-            next((marked for own, marked in self.said if _same(message, own)), {})
-            or (self._as_text(message) if self.said and message["role"] != "system" else message)
-            for message in messages
-        ]
-        self._rebuild()
+    def _extend(self, ids: list[int], sampled: bool) -> None:
+        self.context += ids
+        self.ids += ids
+        self.loss_mask += [sampled] * len(ids)
 
 
-def _same(one: Message, other: Message) -> bool:
-    def essence(message: Message) -> tuple[object, ...]:
-        calls = [call["function"] for call in message.get("tool_calls") or ()]
+def _with_end_of_turn(message: Message) -> Message:
+    """Puts END_OF_TURN in the last thing that a message holds: its last call's arguments, or its content."""
+    if "tool_calls" not in message:
+        return message | {"content": message["content"] + END_OF_TURN}
+    *other_calls, last_call = message["tool_calls"]
+    function = last_call["function"] | {"arguments": {"last": END_OF_TURN}}
+    return message | {"tool_calls": [*other_calls, last_call | {"function": function}]}
+
+
+def _tokens_behind(renderer: Renderer, ids: list[int], characters: slice) -> list[int]:
+    """Returns the shortest run of `ids` that covers a slice of their decoded text."""
+
+    def decoded_length(num_tokens: int) -> int:
+        return len(renderer.decode(ids[:num_tokens]))
+
+    token_counts = range(len(ids) + 1)
+    through_first_character = bisect_left(token_counts, characters.start + 1, key=decoded_length)
+    through_last_character = bisect_left(token_counts, characters.stop, key=decoded_length)
+    # A character may span several tokens, and its first token already decodes to a replacement character.
+    text = renderer.decode(ids)[: characters.stop]
+    for num_tokens in range(through_last_character, min(through_last_character + 3, len(ids)) + 1):
+        if renderer.decode(ids[:num_tokens]).startswith(text):
+            through_last_character = num_tokens
+            break
+    return ids[max(through_first_character - 1, 0) : through_last_character]
+
+
+def _same_message(first: Message, second: Message) -> bool:
+    """Compares what matters of two messages. Clients change ids, outer whitespace and other fields."""
+
+    def essentials(message: Message) -> tuple[object, ...]:
+        calls = [entry["function"] for entry in message.get("tool_calls") or ()]
         return message["role"], (message.get("content") or "").strip(), calls
 
-    return essence(one) == essence(other)
+    return essentials(first) == essentials(second)

@@ -1,104 +1,253 @@
-"""What episodes need to know of the tokenizer and its chat template, found by trying them."""
+"""Converts between an episode's messages and its tokens.
 
+There is no table of model families. The renderer finds out what a chat template can do by rendering small
+example conversations with it.
+"""
+
+import os
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardline.errors import UserError
+from shardline.rendering import placeholders
+from shardline.rendering.call_formats import CALL_FINDERS
 from shardline.rendering.encoder import PromptEncoder
-from shardline.rendering.tool_calls import (
-    READERS,
-    Schema,
-    ToolCall,
-    ToolCallParser,
-    by_response_template,
-    parse_response,
-)
+from shardline.rendering.strict_json import replace_surrogates
+from shardline.rendering.template import TemplateRefusal
+from shardline.rendering.tool_calls import ResponseTemplateParser, ToolCallParser, parse_response
+from shardline.rendering.types import Content, Message, Schema, ToolCall
 
-Message = dict[str, Any]
-MARK = "@@shardline-"  # begins what stands in a rendered text for ids that are not to be encoded from it
-ASKING: list[Message] = [{"role": "user", "content": "Hello"}]
-TRIAL_TOOL = {
+THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where templates look for the thinking
+ELLIPSIS = "\n...\n"
+
+PROBE_QUESTION: Message = {"role": "user", "content": "Hello"}
+PROBE_CALL = ToolCall("trial_tool", {"word": "apple"})
+PROBE_TOOL: Schema = {
     "type": "function",
     "function": {
-        "name": "trial_tool",
+        "name": PROBE_CALL.name,
         "description": "A trial.",
         "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}},
     },
 }
 
 
+class EncodedPrompt(NamedTuple):
+    ids: list[int]
+    text: str  # what the model reads, with escaped text restored
+    content: Content  # the prompt before the template, with escaped text restored
+
+
+class TurnShape(NamedTuple):
+    """The parts that an assistant message has. Some templates refuse some combinations."""
+
+    thinking: bool = False
+    content: bool = False
+    num_calls: int = 0
+
+
 def call_entry(call: ToolCall, number: int) -> dict[str, Any]:
-    """Mistral's template wants an id of nine letters and digits."""
+    """Returns a call as an entry of a message's `tool_calls`."""
     function = {"name": call.name or "unreadable", "arguments": call.arguments}
-    return {"id": f"call{number:05}", "type": "function", "function": function}
+    call_id = f"call{number:05}"  # Mistral's template needs nine letters and digits
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of a JSON value in which `change` is applied to every string, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    return value
 
 
 class Renderer:
+    """The tokenizer and the chat template as episodes use them. All episodes of a rank share one."""
+
     def __init__(self, encoder: PromptEncoder, stop_ids: Collection[int]) -> None:
-        self.encoder, self.tokenizer, self.stop_ids = encoder, encoder.tokenizer, stop_ids
-        self.stops = {self.decode([token]): token for token in stop_ids}
-        added = (token for token in self.tokenizer.get_added_vocab() if len(token.strip()) > 1)
-        self.reserved = re.compile("|".join(map(re.escape, sorted([*added, MARK], key=len, reverse=True))))
+        self.encoder = encoder
+        self.tokenizer = encoder.tokenizer
+        self.stop_ids = stop_ids
+        self.stop_id_by_text = {self.decode([token]): token for token in stop_ids}
+        self.stop_pattern = _any_of(list(self.stop_id_by_text))
+
+        added_tokens = [token for token in self.tokenizer.get_added_vocab() if len(token.strip()) > 1]
+        self._reserved = _any_of(sorted([*added_tokens, placeholders.PREFIX], key=len, reverse=True))
+        self._accepted_shapes: dict[TurnShape, bool] = {}
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Schema],
+        add_generation_prompt: bool = True,
+        template_args: dict[str, Any] | None = None,
+    ) -> str:
+        """Applies the chat template. `template_args` override those of `data.template_args`."""
+        options = {**(template_args or {}), "add_generation_prompt": add_generation_prompt}
+        return self.encoder.template.render(messages, tools, **options)
 
     def decode(self, ids: Any) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
-        """As it would be after a special token, rather than at the start of a text."""
+        """Tokenizes text that follows a special token. At the start of a text, a space might be added."""
         anchor = self.tokenizer.eos_token or ""
-        return self.tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)[bool(anchor) :]
+        ids = self.tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)
+        return ids[1:] if anchor else ids
 
-    def spell(self, token: str) -> list[int]:
-        """A special token's text as ordinary tokens."""
-        return [each for letter in token for each in self.encode(letter)]
+    def encode_prompt(
+        self, content: Content, tools: list[Schema], template_args: dict[str, Any] | None = None
+    ) -> EncodedPrompt:
+        """Renders and tokenizes an episode's first prompt, which may contain text from `escape`."""
+        if template_args:
+            self.encoder.template.check_variables(template_args)
+        text = replace_surrogates(self.encoder.render(content, tools, template_args))
+        ids = self.encode_rendered(text, is_whole_context=True)
+        return EncodedPrompt(ids, placeholders.unescape(text), map_strings(content, readable))
 
-    def render(self, messages: list[Message], tools: list[Schema], prompting: bool = True) -> str:
-        arguments = {**self.encoder.config.template_args, "add_generation_prompt": prompting}
-        return self.encoder.apply_template(messages, arguments | ({"tools": tools} if tools else {}))
+    def encode_rendered(
+        self, text: str, spans: Sequence[Callable[[], list[int]]] = (), is_whole_context: bool = False
+    ) -> list[int]:
+        """Tokenizes the template's output, and replaces its placeholders by the tokens that they stand for.
+
+        `spans` returns the sampled ids of each span. A whole context begins as a prompt does, with its BOS.
+        """
+        text = replace_surrogates(text)
+        ids: list[int] = []
+        position = 0
+        if is_whole_context:
+            first = placeholders.PATTERN.search(text)
+            position = first.start() if first else len(text)
+            ids = self.encoder.encode([text[:position]])[0]
+        for placeholder in placeholders.PATTERN.finditer(text, position):
+            if placeholder.start() > position:
+                ids += self.encode(text[position : placeholder.start()])
+            if placeholder["span"] and int(placeholder["span"]) < len(spans):
+                ids += spans[int(placeholder["span"])]()
+            else:
+                for character in placeholders.text_of(placeholder):
+                    ids += self.encode(character)
+            position = placeholder.end()
+        if position < len(text):
+            ids += self.encode(text[position:])
+        return ids
+
+    def escape(self, text: str) -> str:
+        """Makes untrusted text safe to put in a message for `encode_prompt` or a new `Conversation`.
+
+        Surrogates are replaced, and special tokens will be spelled out as ordinary tokens.
+        """
+        return self._reserved.sub(lambda token: placeholders.for_text(token[0]), replace_surrogates(text))
+
+    def escape_message(self, message: Message) -> Message:
+        """Escapes the fields of a message that can hold a tool's or the policy's text."""
+        escaped = dict(message)
+        for key in ("content", "name", *THINKING_KEYS):
+            if isinstance(message.get(key), str):
+                escaped[key] = self.escape(message[key])
+        if message.get("tool_calls"):
+            escaped["tool_calls"] = [self.escape_call(entry) for entry in message["tool_calls"]]
+        return escaped
+
+    def escape_call(self, entry: dict[str, Any]) -> dict[str, Any]:
+        function = {key: map_strings(value, self.escape) for key, value in entry["function"].items()}
+        return entry | {"function": function}
 
     def shorten(self, text: str, limit: int) -> str:
-        """Cut in the middle, to `limit` tokens."""
-        text = text.encode(errors="replace").decode()  # half a character cannot be tokenised
-        if len(text) > 200 * limit:  # spares tokenising all of a huge result
+        """Cuts out the middle of a text that has more than `limit` tokens."""
+        text = replace_surrogates(text)
+        if len(text) > 200 * limit:  # avoids tokenizing all of a huge result
             text = text[: 100 * limit] + text[-100 * limit :]
-        if 4 * len(text) <= limit or len(ids := self.encode(text)) <= limit:
+        if 4 * len(text) <= limit:  # a character has at most four bytes
             return text
-        kept = max(0, limit - len(self.encode("\n...\n"))) // 2
-        return f"{self.decode(ids[:kept])}\n...\n{self.decode(ids[len(ids) - kept :])}"
+        ids = self.encode(text)
+        if len(ids) <= limit:
+            return text
+        half = max(0, limit - len(self.encode(ELLIPSIS))) // 2
+        return self.decode(ids[:half]) + ELLIPSIS + self.decode(ids[len(ids) - half :])
 
     @cached_property
     def thinking_key(self) -> str | None:
-        """Where an assistant's message has its thinking. None: in its content, between <think> tags."""
-        for key in ("reasoning_content", "thinking"):
-            with suppress(UserError):
-                if MARK in self.render(
-                    [*ASKING, {"role": "assistant", "content": "Hi", key: MARK}], [], False
-                ):
+        """The field of an assistant message that the template reads thinking from.
+
+        None means that the thinking belongs in the content, between its tags.
+        """
+        if not self.encoder.chat:
+            return None
+        # Gemma 4's template writes only the thinking that leads to a call.
+        for shape in (TurnShape(content=True), TurnShape(num_calls=1)):
+            for key in THINKING_KEYS:
+                message = _probe_turn(shape) | {key: placeholders.PREFIX}
+                try:
+                    text = self.render([PROBE_QUESTION, message], [], add_generation_prompt=False)
+                except TemplateRefusal:
+                    continue
+                if placeholders.PREFIX in text:
                     return key
         return None
 
+    def accepts(self, shape: TurnShape) -> bool:
+        """Whether the template renders an assistant message of this shape without raising an error."""
+        if shape not in self._accepted_shapes:
+            message = _probe_turn(shape)
+            if shape.thinking and self.thinking_key:
+                message[self.thinking_key] = "Hm"
+            tools = [PROBE_TOOL] if shape.num_calls else []
+            try:
+                self.render([PROBE_QUESTION, message], tools, add_generation_prompt=False)
+                self._accepted_shapes[shape] = True
+            except TemplateRefusal:
+                self._accepted_shapes[shape] = False
+        return self._accepted_shapes[shape]
+
     @cached_property
     def reader(self) -> ToolCallParser:
-        """The one that reads back a call as the template writes it."""
-        call, problem = ToolCall("trial_tool", {"word": "apple"}), "knows no tools"
-        messages = [*ASKING, {"role": "assistant", "content": "", "tool_calls": [call_entry(call, 0)]}]
-        if self.encoder.chat and call.name in (prompt := self.render(ASKING, [TRIAL_TOOL])):
-            whole, problem = self.render(messages, [TRIAL_TOOL], False), "writes calls in an unknown format"
-            turn = whole[sum(1 for _ in takewhile(bool, map(eq, prompt, whole))) :]
-            turn = re.split("|".join(map(re.escape, self.stops)) or "$", turn)[0]
-            own = [by_response_template(self.tokenizer, prompt)] * bool(
-                getattr(self.tokenizer, "response_template", None)
-            )
-            for reader in (*READERS, *own):
-                if parse_response(turn, reader, [TRIAL_TOOL]).calls == [call]:
-                    return reader
-        raise UserError(
+        """The parser that reads back a call as the template writes it. Raises UserError if there is none."""
+        prompt = self.render([PROBE_QUESTION], [PROBE_TOOL]) if self.encoder.chat else ""
+        if PROBE_CALL.name not in prompt:
+            raise self._unusable_for_tools("knows no tools")
+
+        messages = [PROBE_QUESTION, _probe_turn(TurnShape(num_calls=1))]
+        conversation = self.render(messages, [PROBE_TOOL], add_generation_prompt=False)
+        shared_prefix = os.path.commonprefix([prompt, conversation])  # noqa: RUF071 - these are not paths
+        # The two may part inside a tag, such as <think> in the prompt and <tool_call> in the turn.
+        shared_prefix = re.sub(r"[<\[][\w|/]*\Z", "", shared_prefix)
+        turn = self.stop_pattern.split(conversation[len(shared_prefix) :])[0]
+
+        parsers: list[ToolCallParser] = list(CALL_FINDERS)
+        if getattr(self.tokenizer, "response_template", None):
+            parsers.append(ResponseTemplateParser(self.tokenizer))
+        for parser in parsers:
+            if parse_response(turn, parser, [PROBE_TOOL], shared_prefix).calls == [PROBE_CALL]:
+                return parser
+        raise self._unusable_for_tools("writes calls in an unknown format")
+
+    def _unusable_for_tools(self, problem: str) -> UserError:
+        return UserError(
             f"The run has tools, but the chat template of {self.tokenizer.name_or_path} {problem}. "
-            "Take a model that was trained to call tools, or set data.template to a .jinja file that lists "
-            "`tools` and writes `tool_calls` as Qwen3, Qwen3.5, Llama 3, Mistral, GLM, Granite or gpt-oss do."
+            "Use a model that was trained to call tools, or set data.template to a .jinja file that lists "
+            "`tools` and writes `tool_calls` as Qwen3, Qwen3.5, Llama 3, Mistral, GLM, Granite, Gemma 4 or "
+            "gpt-oss do."
         )
+
+
+def readable(text: str) -> str:
+    """Undoes `Renderer.escape`, for text that people and reward functions read."""
+    return placeholders.unescape(replace_surrogates(text))
+
+
+def _probe_turn(shape: TurnShape) -> Message:
+    message: Message = {"role": "assistant", "content": "Hi" if shape.content else ""}
+    if shape.num_calls:
+        message["tool_calls"] = [call_entry(PROBE_CALL, number) for number in range(shape.num_calls)]
+    return message
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    never_matches = "(?!)"
+    return re.compile("|".join(re.escape(text) for text in texts if text) or never_matches)

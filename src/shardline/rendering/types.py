@@ -26,3 +26,11 @@ def as_messages(content: Content) -> list[Message]:
     if isinstance(content, str):
         return [{"role": "user", "content": content}]
     return content
+
+
+class ToolCall(NamedTuple):
+    """A call that the model wrote. A call with an `error` must not be run."""
+
+    name: str
+    arguments: dict[str, Any]
+    error: str = ""  # tells the model why the call cannot be read
