@@ -1,119 +1,175 @@
-"""Cuts a batch into micro-batches that fit a token budget and take the ranks equally long."""
+"""Splits a batch into micro-batches that fit a token budget and take every rank about equally long.
+
+The data parallel ranks work in rounds. In each round every rank runs one micro-batch, and the round lasts as
+long as its most expensive micro-batch. `micro_batches` plans the rounds in three steps:
+
+1. The sequences are grouped by their prompt, because a micro-batch computes a shared prompt only once. A
+   group that is too large is cut into pieces, each of which computes the prompt again.
+2. The pieces are assigned, largest first, to `rounds * ranks` micro-batches. If they do not fit the budget,
+   the number of rounds grows.
+3. The micro-batches are sorted by cost, so that those of one round are similar.
+
+Every rank computes the same plan from the same batch, without any communication.
+"""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import product
+from math import ceil
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shardline.data.batch import TokenSequence
+from shardline.data.sequences import TokenSequence
 
 
 class Workload(NamedTuple):
-    """What a pack makes a model compute."""
+    """The amount of work that a pack gives a model."""
 
-    tokens: int = 0
-    pairs: int = 0  # of a query and a key that it sees
-    predictions: int = 0
+    tokens: int = 0  # tokens that pass through the blocks
+    pairs: int = 0  # pairs of a query and a key that it attends to
+    predictions: int = 0  # tokens that pass through the head
 
     def plus(self, other: "Workload") -> "Workload":
-        return Workload(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+        return Workload(
+            self.tokens + other.tokens, self.pairs + other.pairs, self.predictions + other.predictions
+        )
 
 
 class MicroBatch(NamedTuple):
-    members: list[int]
-    load: Workload  # at most: a prefix that prompts share counts for each
-    cost: float
+    """Sequences that one rank runs together in one pack."""
+
+    members: list[int]  # the indices of the sequences in the batch
+    load: Workload  # an upper bound: a prefix that different prompts share is counted for each of them
+    cost: float  # the cost function's value for `load`
 
 
 Cost = Callable[[Workload], float]
 BY_TOKENS: Cost = attrgetter("tokens")
 
+# The measures by which micro-batches are balanced. Equal costs end together, but equal lengths fit better.
+_BALANCE_MEASURES: tuple[Callable[[MicroBatch], float], ...] = (attrgetter("cost"), attrgetter("load.tokens"))
+
 
 def segment_load(queries: int, keys: int, predictions: int = 0) -> Workload:
-    """Of tokens that are the last of the `keys` that they see."""
-    return Workload(queries, queries * keys - queries * (queries - 1) // 2, predictions)
+    """Returns the workload of the last `queries` tokens of a causal sequence that has `keys` tokens."""
+    masked_pairs = queries * (queries - 1) // 2
+    return Workload(queries, queries * keys - masked_pairs, predictions)
 
 
 def micro_batches(
-    branches: Sequence[TokenSequence], ranks: int, budget: int, least: int = 1, cost: Cost = BY_TOKENS
+    sequences: Sequence[TokenSequence], ranks: int, budget: int, min_rounds: int = 1, cost: Cost = BY_TOKENS
 ) -> list[list[MicroBatch]]:
-    """For each round, one micro-batch per rank. `cost` must add up over a load's parts.
+    """Returns one micro-batch per rank for each round. Some micro-batches may be empty.
 
-    There are `least` rounds or more where the branches allow, so some micro-batches may be empty. Only a
-    single branch can pass the budget. Those that predict nothing are left out.
+    Args:
+        sequences: The batch. Sequences that predict nothing are left out of the result.
+        ranks: The number of data parallel ranks.
+        budget: The maximum number of tokens in a micro-batch. Only a single sequence may exceed it.
+        min_rounds: The minimum number of rounds, as far as there are enough sequences.
+        cost: Estimates the time of a workload. The cost of a sum must be the sum of the costs.
     """
-    groups = defaultdict(list)
-    for index, branch in enumerate(branches):
-        if branch.predictions:
-            groups[branch.prompt.tobytes()].append(index)
+    groups = _group_by_prompt(sequences)
 
     @cache
-    def pieces(limit: float) -> list[MicroBatch]:
-        return [piece for group in groups.values() for piece in _split(branches, group, limit, cost)]
+    def pieces_up_to(max_tokens: float) -> list[MicroBatch]:
+        pieces: list[MicroBatch] = []
+        for group in groups:
+            pieces.extend(_split_group(sequences, group, max_tokens, cost))
+        return pieces
 
-    total = sum(min(piece.load.tokens, budget) for piece in pieces(budget))
-    count = sum(map(len, groups.values()))
-    rounds = max(1, -(-total // (ranks * budget)), min(least, count // ranks))
+    total_tokens = sum(min(piece.load.tokens, budget) for piece in pieces_up_to(budget))
+    num_sequences = sum(map(len, groups))
+    num_rounds = max(1, ceil(total_tokens / (ranks * budget)), min(min_rounds, num_sequences // ranks))
     while True:
-        # Smaller pieces balance better but repeat more prompts. Even costs end together, even tokens fit.
-        fair = total / (ranks * rounds)
-        cuts = map(pieces, sorted({budget, min(budget, fair), min(budget, fair / 3)}, reverse=True))
-        trials = product(cuts, map(attrgetter, ("cost", "load.tokens")))
-        if fitting := [bins for cut, size in trials if (bins := _spread(cut, ranks * rounds, size, budget))]:
-            break
-        rounds += max(1, rounds // 16)
-    # Ranks wait for each other in every round, so a round takes micro-batches of similar cost.
-    best = min(fitting, key=lambda bins: sum(dearest.cost for dearest in bins[::ranks]))
-    return [best[start : start + ranks] for start in range(0, len(best), ranks)]
+        num_bins = ranks * num_rounds
+        # Smaller pieces balance better but repeat more prompts, so up to three sizes are tried.
+        mean_tokens = total_tokens / num_bins
+        piece_sizes = {budget, min(budget, mean_tokens), min(budget, mean_tokens / 3)}
+        candidates = []
+        for piece_size in sorted(piece_sizes, reverse=True):
+            for measure in _BALANCE_MEASURES:
+                bins = _fill_bins(pieces_up_to(piece_size), num_bins, measure, budget)
+                if bins is not None:
+                    candidates.append(_into_rounds(bins, ranks))
+        if candidates:
+            return min(candidates, key=_total_time)
+        num_rounds += max(1, num_rounds // 16)
 
 
-def _split(
-    branches: Sequence[TokenSequence], group: list[int], limit: float, cost: Cost
-) -> Iterable[MicroBatch]:
-    """Branches that share one copy of their prompt."""
-    prompt = len(branches[group[0]].prompt)
-    load = alone = segment_load(prompt, prompt)
+def one_at_a_time(
+    sequences: Sequence[TokenSequence], ranks: int, cost: Cost = BY_TOKENS
+) -> list[list[MicroBatch]]:
+    """Returns rounds in which each rank has one sequence or none, for models that cannot be packed."""
+    singles: list[MicroBatch] = []
+    for index, sequence in enumerate(sequences):
+        if sequence.predictions:
+            singles.extend(_split_group(sequences, [index], 0, cost))
+    while not singles or len(singles) % ranks:
+        singles.append(_empty_micro_batch())
+    return _into_rounds(singles, ranks)
+
+
+def _empty_micro_batch() -> MicroBatch:
+    return MicroBatch([], Workload(), 0.0)
+
+
+def _group_by_prompt(sequences: Sequence[TokenSequence]) -> list[list[int]]:
+    """Returns the indices of the sequences that predict something, grouped by equal prompts."""
+    groups = defaultdict(list)
+    for index, sequence in enumerate(sequences):
+        if sequence.predictions:
+            groups[sequence.prompt.tobytes()].append(index)
+    return list(groups.values())
+
+
+def _split_group(
+    sequences: Sequence[TokenSequence], group: list[int], max_tokens: float, cost: Cost
+) -> Iterator[MicroBatch]:
+    """Cuts a group into pieces of up to `max_tokens`, each with one copy of the prompt.
+
+    A piece has at least one sequence, even if that sequence is longer.
+    """
+    prompt_length = len(sequences[group[0]].prompt)
+    prompt_load = segment_load(prompt_length, prompt_length)
+    load = prompt_load
     members: list[int] = []
     for index in group:
-        computed = len(branches[index].continuation)
-        if members and load.tokens + computed > limit:
+        sequence = sequences[index]
+        length = len(sequence.continuation)
+        if members and load.tokens + length > max_tokens:
             yield MicroBatch(members, load, cost(load))
-            load, members = alone, []
-        load = load.plus(segment_load(computed, prompt + computed, branches[index].predictions))
+            load = prompt_load
+            members = []
+        load = load.plus(segment_load(length, prompt_length + length, sequence.predictions))
         members.append(index)
     yield MicroBatch(members, load, cost(load))
 
 
-def _spread(
-    pieces: list[MicroBatch], count: int, size: Callable[[Any], float], budget: int
-) -> list[MicroBatch]:
-    """Largest first, each into the emptiest of `count` bins. The bins, dearest first, if all fit."""
-    heap = [(0.0, place) for place in range(count)]
-    bins = [MicroBatch([], Workload(), 0.0) for _ in heap]
-    for piece in sorted(pieces, key=size, reverse=True):
-        filled, place = heap[0]
-        heapq.heapreplace(heap, (filled + size(piece), place))
-        members, load, cost = bins[place]
-        members += piece.members
-        if load.tokens + piece.load.tokens > budget and len(members) > 1:
-            return []
-        bins[place] = MicroBatch(members, load.plus(piece.load), cost + piece.cost)
-    return sorted(bins, key=attrgetter("cost"), reverse=True)
+def _fill_bins(
+    pieces: list[MicroBatch], num_bins: int, measure: Callable[[MicroBatch], float], budget: int
+) -> list[MicroBatch] | None:
+    """Puts each piece, largest first, into the emptiest bin. Returns None if a bin exceeds the budget."""
+    bins = [_empty_micro_batch() for _ in range(num_bins)]
+    heap = [(0.0, index) for index in range(num_bins)]  # how full each bin is, by `measure`
+    for piece in sorted(pieces, key=measure, reverse=True):
+        fill, index = heap[0]
+        heapq.heapreplace(heap, (fill + measure(piece), index))
+        members, load, cost = bins[index]
+        members.extend(piece.members)
+        load = load.plus(piece.load)
+        if load.tokens > budget and len(members) > 1:
+            return None
+        bins[index] = MicroBatch(members, load, cost + piece.cost)
+    return bins
 
 
-def one_at_a_time(
-    branches: Sequence[TokenSequence], ranks: int, cost: Cost = BY_TOKENS
-) -> list[list[MicroBatch]]:
-    """Rounds in which each rank has one branch, or none. Those of a round are of similar length."""
-    singles = [
-        single
-        for index, branch in enumerate(branches)
-        if branch.predictions
-        for single in _split(branches, [index], 0, cost)
-    ]
-    singles.sort(key=attrgetter("cost"), reverse=True)
-    singles += [MicroBatch([], Workload(), 0.0)] * (-len(singles) % ranks if singles else ranks)
-    return [singles[start : start + ranks] for start in range(0, len(singles), ranks)]
+def _into_rounds(bins: list[MicroBatch], ranks: int) -> list[list[MicroBatch]]:
+    """Forms rounds from micro-batches of similar cost, because the ranks wait for each other in a round."""
+    by_cost = sorted(bins, key=attrgetter("cost"), reverse=True)
+    return [by_cost[start : start + ranks] for start in range(0, len(by_cost), ranks)]
+
+
+def _total_time(rounds: list[list[MicroBatch]]) -> float:
+    """Adds up the cost of each round's first micro-batch, which is its most expensive one."""
+    return sum(round_batches[0].cost for round_batches in rounds)

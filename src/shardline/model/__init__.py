@@ -1,1 +1,12 @@
-"""Unmodified transformers models, sharded from outside."""
+"""Runs unmodified transformers models, sharded over the ranks from outside their code.
+
+A pass goes through these layers, from the outside in:
+
+- `sharded.ShardedModel` is one role, such as the actor. It splits a batch into packs and runs them.
+- `base.BaseModel` holds the sharded weights, which several roles share when they train LoRA adapters.
+- `network.Network` is the root module. It runs the backbone and then the role's head.
+- `blocks.BlockRunner` compiles and recomputes the transformer blocks.
+- `kernels` has the attention, recurrent layers and log-probs that understand a pack.
+
+At start-up, `probe` tests which of these paths a model supports.
+"""

@@ -1,4 +1,4 @@
-"""A model's weights, laid out over the ranks. With adapters, several roles run on one body."""
+"""Builds a transformers model, splits it over the ranks, and loads this rank's part of its weights."""
 
 from typing import Any
 
@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from shardline.config.models import ModelSpec
-from shardline.config.schema import Config
+from shardline.config.schema import Config, ModelConfig, ParallelConfig
 from shardline.model.blocks import BlockRunner
 from shardline.model.flops import FlopCounter
-from shardline.model.kernels.delta_net import delta_nets, follow_packs
+from shardline.model.kernels.delta_net import delta_nets, enable_packing
 from shardline.model.kernels.fusion import Fusion
 from shardline.model.network import Network
 from shardline.model.probe.capabilities import probe_model
-from shardline.model.probe.checks import layout_problem
+from shardline.model.probe.layout import layout_problem
 from shardline.model.routing_replay import RoutingReplay
 from shardline.parallel import tensor
 from shardline.parallel.expert import Dispatcher, expert_modules
 from shardline.parallel.fsdp import FSDPUnits
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.pipeline import stage_blocks
+from shardline.parallel.pipeline import Stage, stage_blocks
 from shardline.runtime.cpu import use_training_kernels
 from shardline.weights.building import (
     ModelParts,
@@ -31,107 +31,162 @@ from shardline.weights.building import (
 )
 from shardline.weights.loading import StoredModel
 
-NEW_HEAD = ("score.weight", "score.bias")
+NEW_HEAD = ("score.weight", "score.bias")  # the value head, which a critic's checkpoint may lack
 
 
 class BaseModel:
-    """With `weights=False` it is laid out but stays on the meta device."""
+    """The sharded weights of one model. With LoRA, several roles can share one frozen `BaseModel`.
+
+    The model is built on the meta device. Pipeline, tensor and expert parallelism and FSDP2 are applied to
+    it in that order. Only then is memory allocated, so no rank ever holds more than its own shards.
+
+    Args:
+        spec: The role that the model is loaded for.
+        config: The run's config.
+        mesh: The ranks to split the model over.
+        weights: Whether to allocate and load the weights. If false, the model stays on the meta device.
+    """
 
     def __init__(self, spec: ModelSpec, config: Config, mesh: Mesh, weights: bool) -> None:
-        self.mesh, self.dtype, classifier = (
-            mesh,
-            mesh.kind.compute_dtype(config.model.dtype),
-            spec.head == "classes",
-        )
+        is_classifier = spec.head == "classes"
+        self.mesh = mesh
+        self.dtype = mesh.kind.compute_dtype(config.model.dtype)
         self.hf_config = model_config(spec.path)
-        capabilities = self.capabilities = probe_model(self.hf_config, classifier)
-        stored, dtype = StoredModel(spec.path, classifier) if weights else None, self.dtype
-        dtype = torch.float32 if spec.trains_weights else dtype
+        self.capabilities = probe_model(self.hf_config, is_classifier)
+        self.dispatchers: dict[str, Dispatcher] = {}  # by the name of their experts' module
+        # The weights for which each tensor parallel rank computes only a part of the gradient.
+        self.tensor_partial: list[str] = []
+        # The name of a tied embedding, on the first and last pipeline stages, which each hold a copy of it.
+        self.tied_across_stages: str | None = None
 
-        def empty(attention: str | None) -> ModelParts:
-            if stored:
-                return stored.empty(dtype, attention)
-            return ModelParts(empty_model(self.hf_config, dtype, attention, classifier))
-
-        parts, self.head_apart = empty(capabilities.attention), bool(stored and stored.head_apart)
+        checkpoint = StoredModel(spec.path, is_classifier) if weights else None
+        self.parts = self._build_on_meta(spec, checkpoint, self.capabilities.attention)
+        # Whether the checkpoint stores an LM head of its own although its config ties it to the embedding.
+        self.head_apart = bool(checkpoint and checkpoint.head_apart)
         # A classifier that cannot be packed on this layout runs its own forward pass, on padded rows.
-        padded = classifier and bool(
-            not capabilities.supports_packing or layout_problem(parts, capabilities, config.parallel)
-        )
-        parts = self.parts = empty(None) if padded else parts
-        # A compiled block must be the same code for every length, which only the probe of packs shows.
-        fuses = config.model.fuses(mesh.kind.fast_path) and (capabilities.supports_packing or padded)
-        self.fusion, self.flop_counter = (
-            Fusion(fuses, forgiving=not config.model.fuses(False)),
-            FlopCounter(parts),
-        )
-        self.dispatchers: dict[str, Dispatcher] = {}
-        self.tensor_partial: list[str] = []  # weights of whose gradient each tensor rank computes a part
-        self.tied_across_stages: str | None = None  # the embedding, on a stage that has it or its copy
-        self.replay = (
-            RoutingReplay(parts) if config.algorithm.routing_replay and spec.role == "actor" else None
-        )
-        use_training_kernels(parts.model, mesh.device)
-        self.module: Any = parts.model if padded else self._lay_out(spec, config)
+        runs_padded = is_classifier and not self._can_pack(config.parallel)
+        if runs_padded:
+            self.parts = self._build_on_meta(spec, checkpoint, attention=None)
 
+        # A compiled block must run the same code for every length. Only the test of packing shows that.
+        can_compile = self.capabilities.supports_packing or runs_padded
+        self.fusion = _choose_fusion(config.model, mesh, can_compile)
+        self.flop_counter = FlopCounter(self.parts)  # counts the whole model, so it comes before the split
+        self.replay: RoutingReplay | None = None
+        if config.algorithm.routing_replay and spec.role == "actor":
+            self.replay = RoutingReplay(self.parts)
+        use_training_kernels(self.parts.model, mesh.device)
+
+        self.module: Any = self.parts.model
+        if not runs_padded:
+            self.module = self._build_network(spec, config.rollout.temperature)
         for parameter in self.module.parameters():
             parameter.requires_grad &= spec.trains_weights
-        blocks = [block for block in parts.blocks if parameter_count(block)]
+
+        # The blocks of other pipeline stages have no parameters on this rank.
+        local_blocks = [block for block in self.parts.blocks if parameter_count(block)]
         self.runner = BlockRunner(
-            blocks,
+            local_blocks,
             self.fusion,
             mesh.heartbeat,
-            capabilities.has_unused_weights and mesh.size > 1,
-            self.replay,
+            fill_missing_gradients=self.capabilities.has_unused_weights and mesh.size > 1,
+            replay=self.replay,
         )
-        on_host = spec.role in config.memory.offload_layers
-        self.fsdp = FSDPUnits(self.module, blocks, mesh, self.dtype, on_host)
-        if stored:
-            materialize(self.module, torch.device("cpu") if on_host else mesh.device, mesh.device)
-            stored.fill(self.tensors(), NEW_HEAD if spec.head == "values" else (), mesh.heartbeat.beat)
-
-    def _lay_out(self, spec: ModelSpec, config: Config) -> Network:
-        """Applies pipeline, tensor and expert parallelism, in that order."""
-        mesh, parts = self.mesh, self.parts
-        network = Network(parts, self.capabilities, mesh, config.rollout.temperature, self.fusion)
-        network.replay = self.replay
-        stage, tokens, tied = network.stage, spec.head == "tokens", parts.tied and spec.head == "tokens"
-        if self.capabilities.plain_head or not tokens:
-            parts.keep_only(parts.prefix, *[parts.head_name] * (tokens and stage.last))
-        if not tokens and stage.last and not spec.adapter:
-            network.score = parts.head if spec.head == "classes" else self.value_head("meta")
-        if mesh.pipeline.size > 1:
-            sizes = [parameter_count(block) for block in parts.blocks]
-            ends = parameter_count(parts.embedding), parts.head.weight.numel() * tokens
-            kept = stage_blocks(sizes, *ends, mesh.pipeline.size)[mesh.pipeline.rank]
-            stage.keep(parts.backbone, parts.blocks, kept, self.dtype)
-            if tied and (stage.first or stage.last):
-                self.tied_across_stages = f"{parts.embedding_name}.weight"
-        if mesh.tensor.size > 1:
-            self.tensor_partial = [
-                f"{parts.prefix}.{name}" for name in tensor.split_blocks(parts.backbone, mesh)
-            ]
-            tensor.split_embedding(parts.embedding, mesh)
-            if tokens:
-                tensor.split_rows(parts.head, mesh)
-            if tied:
-                parts.head.weight = parts.embedding.weight
-        for mixer in delta_nets(parts.backbone) if self.capabilities.supports_packing else ():
-            follow_packs(mixer)
-        self.dispatchers = {
-            name: Dispatcher(each, mesh) for name, each in expert_modules(parts.model).items()
-        }
-        return network.eval()
+        stays_on_host = spec.role in config.memory.offload_layers
+        self.fsdp = FSDPUnits(self.module, local_blocks, mesh, self.dtype, stays_on_host)
+        if checkpoint:
+            self._load_weights(spec, checkpoint, stays_on_host)
 
     def value_head(self, device: torch.device | str) -> nn.Linear:
-        width = self.parts.head.in_features if self.capabilities.plain_head else self.parts.hidden
-        return nn.Linear(width, 1, device=device)
+        """Returns a new linear layer that maps the model's last hidden states to one value."""
+        input_size = self.parts.head.in_features if self.capabilities.plain_head else self.parts.hidden
+        return nn.Linear(input_size, 1, device=device)
 
     def tensors(self) -> dict[str, Tensor]:
-        """This rank's parameters and persistent buffers, under the names they have on any layout."""
+        """Returns this rank's parameters and persistent buffers, under names that no layout changes."""
         if not isinstance(self.module, Network):
             return stored_tensors(self.module)
         tensors = self.module.tensors()
         if self.tied_across_stages and self.module.stage.last:
             tensors[self.tied_across_stages] = tensors.pop(f"{self.parts.head_name}.weight")
         return tensors
+
+    def _build_on_meta(
+        self, spec: ModelSpec, checkpoint: StoredModel | None, attention: str | None
+    ) -> ModelParts:
+        # Trained weights are stored in float32, and FSDP2 casts them for each pass.
+        storage_dtype = torch.float32 if spec.trains_weights else self.dtype
+        if checkpoint:
+            return checkpoint.empty(storage_dtype, attention)
+        return ModelParts(empty_model(self.hf_config, storage_dtype, attention, spec.head == "classes"))
+
+    def _can_pack(self, parallel: ParallelConfig) -> bool:
+        if not self.capabilities.supports_packing:
+            return False
+        return layout_problem(self.parts, self.capabilities, parallel) is None
+
+    def _build_network(self, spec: ModelSpec, temperature: float) -> Network:
+        """Gives the model its role's head, and applies pipeline, tensor and expert parallelism."""
+        network = Network(self.parts, self.capabilities, self.mesh, temperature, self.fusion)
+        network.replay = self.replay
+        has_lm_head = spec.head == "tokens"
+        has_tied_head = has_lm_head and self.parts.tied
+        self._choose_head(network, spec)
+        if self.mesh.pipeline.size > 1:
+            self._apply_pipeline_parallelism(network.stage, has_lm_head, has_tied_head)
+        if self.mesh.tensor.size > 1:
+            self._apply_tensor_parallelism(has_lm_head, has_tied_head)
+        if self.capabilities.supports_packing:
+            for layer in delta_nets(self.parts.backbone):
+                enable_packing(layer)
+        for name, experts in expert_modules(self.parts.model).items():
+            self.dispatchers[name] = Dispatcher(experts, self.mesh)
+        return network.eval()
+
+    def _choose_head(self, network: Network, spec: ModelSpec) -> None:
+        """Removes the modules outside the backbone that this role and stage do not use, and adds a head."""
+        parts = self.parts
+        if spec.head == "tokens":
+            # Without a plain head, the model's own code computes the logits and may use any of its modules.
+            if self.capabilities.plain_head:
+                head_names = [parts.head_name] if network.stage.last else []
+                parts.keep_only(parts.prefix, *head_names)
+            return
+        parts.keep_only(parts.prefix)
+        if network.stage.last and not spec.adapter:  # an adapter brings its own value head
+            network.score = parts.head if spec.head == "classes" else self.value_head("meta")
+
+    def _apply_pipeline_parallelism(self, stage: Stage, has_lm_head: bool, has_tied_head: bool) -> None:
+        parts = self.parts
+        pipeline = self.mesh.pipeline
+        block_sizes = [parameter_count(block) for block in parts.blocks]
+        head_size = parts.head.weight.numel() if has_lm_head else 0
+        blocks_by_stage = stage_blocks(
+            block_sizes, parameter_count(parts.embedding), head_size, pipeline.size
+        )
+        stage.keep(parts.backbone, parts.blocks, blocks_by_stage[pipeline.rank], self.dtype)
+        if has_tied_head and (stage.first or stage.last):
+            self.tied_across_stages = f"{parts.embedding_name}.weight"
+
+    def _apply_tensor_parallelism(self, has_lm_head: bool, has_tied_head: bool) -> None:
+        parts = self.parts
+        names_in_backbone = tensor.split_blocks(parts.backbone, self.mesh)
+        self.tensor_partial = [f"{parts.prefix}.{name}" for name in names_in_backbone]
+        tensor.split_embedding(parts.embedding, self.mesh)
+        if has_lm_head:
+            tensor.split_rows(parts.head, self.mesh)
+        if has_tied_head:  # splitting has replaced both parameters
+            parts.head.weight = parts.embedding.weight
+
+    def _load_weights(self, spec: ModelSpec, checkpoint: StoredModel, stays_on_host: bool) -> None:
+        parameter_device = torch.device("cpu") if stays_on_host else self.mesh.device
+        materialize(self.module, parameter_device, self.mesh.device)
+        optional_names = NEW_HEAD if spec.head == "values" else ()
+        checkpoint.fill(self.tensors(), optional_names, self.mesh.heartbeat.beat)
+
+
+def _choose_fusion(model_settings: ModelConfig, mesh: Mesh, can_compile: bool) -> Fusion:
+    """Applies `model.fused`. A failure to compile is an error only if the user asked for fused kernels."""
+    enabled = model_settings.fuses(mesh.kind.fast_path) and can_compile
+    explicitly_requested = model_settings.fuses(False)
+    return Fusion(enabled, forgiving=not explicitly_requested)

@@ -1,4 +1,4 @@
-"""How the transformer blocks run: fused or not, and which of them drop their activations."""
+"""Runs a model's transformer blocks, with fused kernels and activation checkpointing where they apply."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,55 +16,85 @@ from shardline.runtime.heartbeat import Heartbeat
 
 
 class BlockRunner:
-    """Takes over the blocks' forward passes."""
+    """Replaces the `forward` method of every block with a wrapper around the block's own code.
+
+    The wrapper decides for each pack whether the block is compiled and whether it is recomputed in the
+    backward pass. Call `expect` before each pack.
+
+    Args:
+        blocks: The blocks that this rank holds.
+        fusion: Compiles a block's forward function, if fused kernels are on.
+        heartbeat: Tells the watchdog at every block that the rank is making progress.
+        fill_missing_gradients: Whether weights that a pass did not use get a gradient of zeros. FSDP2 needs
+            all ranks to have gradients for the same weights.
+        replay: The routing replay of these blocks, if there is one.
+    """
 
     def __init__(
         self,
         blocks: Sequence[nn.Module],
         fusion: Fusion,
         heartbeat: Heartbeat,
-        sparse: bool,
+        fill_missing_gradients: bool,
         replay: RoutingReplay | None,
     ) -> None:
-        """`sparse`: a pass may skip weights, yet FSDP2 needs every rank to have the same gradients."""
-        self.sparse, self.replay = sparse, replay
-        self.fusion, self.heartbeat, self.count = fusion, heartbeat, len(blocks)
-        self.tokens = self.recomputed = 0
+        self.fusion = fusion
+        self.heartbeat = heartbeat
+        self.fill_missing_gradients = fill_missing_gradients
+        self.replay = replay
+        self.num_blocks = len(blocks)
+        self.num_tokens = 0  # of the current pack
+        self.num_recomputed_blocks = 0  # for the current pack
         for index, block in enumerate(blocks):
             block.forward = partial(self._forward, index, block)
 
     def expect(self, tokens: int, recomputed_share: float) -> None:
-        """Before each pack. The first blocks are recomputed: by their turn, the others' memory is free."""
-        self.tokens, self.recomputed = tokens, ceil(recomputed_share * self.count)
+        """Sets the length of the next pack, and the fraction of the blocks to recompute for it.
+
+        The first blocks are the ones to be recomputed. The backward pass reaches them last, when the
+        activations of the other blocks have been freed.
+        """
+        self.num_tokens = tokens
+        self.num_recomputed_blocks = ceil(recomputed_share * self.num_blocks)
 
     def _forward(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self.heartbeat.beat()
-        forward = self.fusion.apply(type(block).forward, self.tokens)
-        if index < self.recomputed:
-            forward = partial(
-                checkpoint, self.replay.bound(forward) if self.replay else forward, use_reentrant=False
-            )
+        # Compiling the class's function lets all blocks of that class share their graphs.
+        forward = self.fusion.apply(type(block).forward, self.num_tokens)
+        if index < self.num_recomputed_blocks:
+            if self.replay:
+                forward = self.replay.bound(forward)
+            forward = partial(checkpoint, forward, use_reentrant=False)
         output = forward(block, *args, **kwargs)
-        if not (self.sparse and torch.is_grad_enabled()):
-            return output
-        # Experts always get a gradient, and may have been sharded again by now.
-        experts = tuple(f"{name}." for name in expert_modules(block))
-        weights = [
-            w for name, w in block.named_parameters() if w.requires_grad and not name.startswith(experts)
-        ]
-        if isinstance(output, Tensor):
-            return _Touch.apply(output, *weights)
-        return (_Touch.apply(output[0], *weights), *output[1:]) if type(output) is tuple else output
+        if self.fill_missing_gradients and torch.is_grad_enabled():
+            return _attach_weights(block, output)
+        return output
 
 
-class _Touch(torch.autograd.Function):
-    """Gives each weight a gradient, if only of zeros."""
+def _attach_weights(block: nn.Module, output: Any) -> Any:
+    """Makes the block's hidden states depend on its weights, so that every weight gets a gradient."""
+    # Experts are skipped. They always get a gradient, and they may have been sharded again by now.
+    expert_prefixes = tuple(f"{name}." for name in expert_modules(block))
+    weights = []
+    for name, weight in block.named_parameters():
+        if weight.requires_grad and not name.startswith(expert_prefixes):
+            weights.append(weight)
+    if isinstance(output, Tensor):
+        return _AddZeroGradients.apply(output, *weights)
+    if type(output) is tuple:
+        return (_AddZeroGradients.apply(output[0], *weights), *output[1:])
+    return output
+
+
+class _AddZeroGradients(torch.autograd.Function):
+    """Passes the hidden states through, and adds zeros to the gradient of each weight."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, *weights: Tensor) -> Tensor:
-        ctx.kinds = [(weight.shape, weight.dtype) for weight in weights]
-        return output.clone()
+    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
+        ctx.shapes_and_dtypes = [(weight.shape, weight.dtype) for weight in weights]
+        return hidden.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return grad, *(grad.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.kinds)
+        weight_grads = [grad.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes_and_dtypes]
+        return grad, *weight_grads

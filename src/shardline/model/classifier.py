@@ -1,5 +1,6 @@
-"""A sequence classifier as a reward model."""
+"""Runs a sequence classifier as a reward model."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardline.data.batch import TokenSequence
+from shardline.data.sequences import TokenSequence
 from shardline.model.network import Network
 from shardline.model.probe.checks import label_index
 from shardline.model.sharded import ShardedModel
 
 
 class Classifier(ShardedModel):
-    """A decoder is packed like the other models. Any other kind runs its own forward pass on padded rows."""
+    """A sharded model that gives each text one score.
+
+    A decoder that supports packing runs like the other models. Any other classifier, such as an encoder,
+    runs its own forward pass on padded rows.
+    """
 
     @property
     def hf_config(self) -> Any:
@@ -22,44 +27,63 @@ class Classifier(ShardedModel):
 
     @torch.no_grad()
     def score(self, texts: list[list[int]]) -> Tensor:
-        """One score per text, given as this model's token ids. All ranks pass the same texts."""
-        logits = self._packed(texts) if isinstance(self.module, Network) else self._padded(texts)
-        if (label := label_index(self.hf_config, self.config.reward)) is None:
+        """Returns one score for each text, which is given as this model's token ids.
+
+        The score is the probability of the class `reward.label`, or without a label the model's only logit.
+        All ranks must call this with the same texts.
+        """
+        is_packed = isinstance(self.module, Network)
+        logits = self._packed_logits(texts) if is_packed else self._padded_logits(texts)  # [texts, labels]
+        label = label_index(self.hf_config, self.config.reward)
+        if label is None:
             return logits[:, 0]
         if logits.shape[1] == 1 or self.hf_config.problem_type == "multi_label_classification":
             return logits[:, label].sigmoid()
         return logits.softmax(1)[:, label]
 
-    def _packed(self, texts: list[list[int]]) -> Tensor:
-        branches = []
+    @property
+    def _pad_token_id(self) -> int | None:
+        return self.hf_config.get_text_config().pad_token_id
+
+    def _packed_logits(self, texts: list[list[int]]) -> Tensor:
+        pad_token_id = self._pad_token_id
+        sequences = []
         for text in texts:
             ids = np.array(text, np.int32)
-            real = np.flatnonzero(
-                ids != self.hf_config.get_text_config().pad_token_id
-            )  # transformers reads the last of these
-            branches.append(TokenSequence(ids[: real.max(initial=0) + 1]))
-        return torch.stack(self._pass(branches, None, False, self.hf_config.num_labels), 1)
+            # transformers classifies a text by its last token that is not padding.
+            last_index = np.flatnonzero(ids != pad_token_id).max(initial=0)
+            sequences.append(TokenSequence(ids[: last_index + 1]))
+        logits_by_label = self._pass(sequences, None, False, self.hf_config.num_labels)
+        return torch.stack(logits_by_label, 1)
 
-    def _padded(self, texts: list[list[int]]) -> Tensor:
-        mesh, pad = self.mesh, self.hf_config.get_text_config().pad_token_id
-        order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
+    def _padded_logits(self, texts: list[list[int]]) -> Tensor:
+        longest = max(map(len, texts), default=1)
+        return self._within_budget(partial(self._local_padded_logits, texts), longest, gradients=False)
 
-        def attempt(budget: int) -> Tensor:
-            logits = torch.zeros(len(texts), self.hf_config.num_labels, device=mesh.device)
-            done = 0
-            with self.fsdp.gathering(self.resources.keep_gathered):
-                while done < len(order):
-                    fitting = budget // mesh.sequence.size // len(texts[order[done]])
-                    rows = 1 if pad is None else max(1, fitting)
-                    mine = order[done : done + rows * mesh.size][mesh.rank :: mesh.size]
-                    done += rows * mesh.size
-                    ids = [torch.tensor(texts[index]) for index in mine or order[-1:]]  # all ranks must run
-                    mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True)
-                    padded = pad_sequence(ids, batch_first=True, padding_value=pad or 0)
-                    output = self.module(
-                        input_ids=padded.to(mesh.device), attention_mask=mask.to(mesh.device)
-                    )
-                    logits[mine] = output.logits[: len(mine)].float()
-            return logits
+    def _local_padded_logits(self, texts: list[list[int]], token_budget: int) -> Tensor:
+        """Runs this rank's share of the texts. Returns [texts, labels], with zeros for the other texts."""
+        mesh = self.mesh
+        longest_first = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
+        logits = torch.zeros(len(texts), self.hf_config.num_labels, device=mesh.device)
+        start = 0
+        with self.fsdp.gathering(self.resources.keep_gathered):
+            while start < len(texts):
+                padded_length = len(texts[longest_first[start]])
+                rows_per_rank = max(1, token_budget // mesh.sequence.size // padded_length)
+                if self._pad_token_id is None:  # the model could not tell where a padded row ends
+                    rows_per_rank = 1
+                end = start + rows_per_rank * mesh.size
+                local_indices = longest_first[start:end][mesh.rank :: mesh.size]
+                # A rank without texts runs the shortest one, because all ranks must join FSDP2's gathers.
+                rows = [texts[index] for index in local_indices or longest_first[-1:]]
+                logits[local_indices] = self._run_padded(rows)[: len(local_indices)].float()
+                start = end
+        return logits
 
-        return self._within_budget(attempt, max(map(len, texts), default=1), gradients=False)
+    def _run_padded(self, texts: list[list[int]]) -> Tensor:
+        """Runs the model's own forward pass on one padded batch, and returns [texts, labels]."""
+        rows = [torch.tensor(text) for text in texts]
+        attention_mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        input_ids = pad_sequence(rows, batch_first=True, padding_value=self._pad_token_id or 0)
+        device = self.mesh.device
+        return self.module(input_ids=input_ids.to(device), attention_mask=attention_mask.to(device)).logits

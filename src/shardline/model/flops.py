@@ -1,8 +1,9 @@
-"""Counts the arithmetic that a model's passes need, for MFU."""
+"""Counts the floating-point operations of a model's passes, for MFU and for balancing micro-batches."""
 
 from copy import copy
-from functools import reduce
 from typing import NamedTuple
+
+from torch import nn
 
 from shardline.config.models import ModelSpec
 from shardline.data.balance import Workload, segment_load
@@ -12,54 +13,80 @@ from shardline.weights.building import ModelParts
 
 
 class Heads(NamedTuple):
-    """A block's attention. One that mixes its tokens in another way has no heads."""
+    """The attention heads of one block. All fields are 0 for a block without softmax attention."""
 
-    queries: int = 0
-    kv: int = 0
-    width: int = 0
-    value_width: int = 0
+    queries: int = 0  # the number of query heads
+    kv: int = 0  # the number of key and value heads
+    width: int = 0  # the size of a query or key head
+    value_width: int = 0  # the size of a value head
 
 
 def heads_of(parts: ModelParts, layer: int) -> Heads:
-    names = [type(module).__name__.lower() for module in parts.blocks[layer].modules()]
-    count = parts.layer_setting(layer, "num_attention_heads", "n_head", "num_heads")
-    if not count or not any(
-        "attention" in name and not any(kind in name for kind in ("linear", "delta")) for name in names
-    ):
+    """Reads the attention heads of a block from the model's config."""
+    num_heads = parts.layer_setting(layer, "num_attention_heads", "n_head", "num_heads")
+    if not num_heads or not _has_softmax_attention(parts.blocks[layer]):
         return Heads()
-    width = parts.layer_setting(layer, "qk_head_dim", "head_dim") or parts.hidden // count
-    kv = parts.layer_setting(layer, "num_key_value_heads") or count
-    return Heads(count, kv, width, parts.layer_setting(layer, "v_head_dim") or width)
+    head_dim = parts.layer_setting(layer, "qk_head_dim", "head_dim") or parts.hidden // num_heads
+    return Heads(
+        queries=num_heads,
+        kv=parts.layer_setting(layer, "num_key_value_heads") or num_heads,
+        width=head_dim,
+        value_width=parts.layer_setting(layer, "v_head_dim") or head_dim,
+    )
+
+
+def _has_softmax_attention(block: nn.Module) -> bool:
+    for module in block.modules():
+        class_name = type(module).__name__.lower()
+        if "attention" in class_name and "linear" not in class_name and "delta" not in class_name:
+            return True
+    return False
 
 
 def experts_per_token(parts: ModelParts) -> int:
+    """Returns how many experts each token is routed to, or 0 for a dense model."""
     return parts.layer_setting(0, "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk")
 
 
-class FlopCounter:
-    """This rank's `flops` so far.
+def _active_parameters(parts: ModelParts) -> int:
+    """Returns how many matrix elements of the blocks one token is multiplied with."""
+    dense_parameters = 0
+    parameters_of_one_expert = 0  # summed over all layers
+    for name, weight in parts.blocks.named_parameters():
+        if weight.ndim == 2 and "bias" not in name:
+            dense_parameters += weight.numel()
+        elif weight.ndim == 3 and "expert" in name:  # the first dimension counts the experts
+            parameters_of_one_expert += weight[0].numel()
+    return dense_parameters + parameters_of_one_expert * experts_per_token(parts)
 
-    Shared tokens count once. Activation checkpointing is not counted, but the logits, which every backward
-    pass computes again, are.
+
+class FlopCounter:
+    """Estimates the FLOPs of a workload, and adds up in `flops` what this rank has computed.
+
+    Tokens that sequences share are counted once. Activation checkpointing is not counted. The logits are
+    counted again in the backward pass, because every backward pass recomputes them.
     """
 
     def __init__(self, parts: ModelParts) -> None:
-        blocks = list(parts.blocks.named_parameters())
-        matrices = sum(weight.numel() for name, weight in blocks if weight.ndim == 2 and "bias" not in name)
-        experts = [weight[0].numel() for name, weight in blocks if weight.ndim == 3 and "expert" in name]
-        heads = [heads_of(parts, layer) for layer in range(len(parts.blocks))]
-        self.head_widths = {each.width for each in heads if each.queries}
+        heads_by_layer = [heads_of(parts, layer) for layer in range(len(parts.blocks))]
+        self.head_widths = {heads.width for heads in heads_by_layer if heads.queries}
         self.has_experts = bool(expert_modules(parts.blocks))
-        self.per_token = 2 * (matrices + sum(experts) * experts_per_token(parts))
-        self.per_pair = 2 * sum(each.queries * (each.width + each.value_width) for each in heads)
-        self.hidden, self.per_prediction = parts.hidden, 2 * parts.hidden * parts.vocabulary
-        self.frozen, self.flops = False, 0.0
+        self.hidden_size = parts.hidden
+        self.frozen = False  # a frozen model computes no gradients for its own weights
+        self.flops = 0.0
+
+        # The forward FLOPs for one unit of each field of `Workload`. A multiply-add counts as two.
+        self.per_token = 2 * _active_parameters(parts)
+        self.per_pair = 2 * sum(heads.queries * (heads.width + heads.value_width) for heads in heads_by_layer)
+        self.per_prediction = 2 * parts.hidden * parts.vocabulary
 
     def of_role(self, spec: ModelSpec) -> "FlopCounter":
-        work = copy(self)
-        work.frozen = not spec.trains_weights
-        work.per_prediction = self.per_prediction if spec.head == "tokens" else 2 * self.hidden
-        return work
+        """Returns a separate counter for one role of this model, with that role's head."""
+        counter = copy(self)
+        counter.frozen = not spec.trains_weights
+        if spec.head != "tokens":
+            counter.per_prediction = 2 * self.hidden_size
+        return counter
 
     def forward_flops(self, load: Workload) -> float:
         return (
@@ -67,15 +94,20 @@ class FlopCounter:
         )
 
     def pass_flops(self, load: Workload, backward: bool) -> float:
-        forward, logits = self.forward_flops(load), self.per_prediction * load.predictions
-        weight_gradients = self.per_token * load.tokens + logits
-        return 3 * forward + logits - self.frozen * weight_gradients if backward else forward
+        """Returns the FLOPs of a forward pass, together with its backward pass if `backward` is true."""
+        forward_flops = self.forward_flops(load)
+        if not backward:
+            return forward_flops
+        # A backward pass costs two forward passes: one for the inputs' gradients, one for the weights'.
+        logit_flops = self.per_prediction * load.predictions
+        total = 3 * forward_flops + logit_flops
+        if self.frozen:
+            total -= self.per_token * load.tokens + logit_flops
+        return total
 
     def add(self, pack: Pack, backward: bool, share: float) -> None:
-        """`share` is this rank's part of the pack's work."""
-        load = reduce(
-            Workload.plus,
-            map(segment_load, pack.seqlens_q, pack.seqlens_k),
-            Workload(predictions=pack.predictions),
-        )
+        """Counts a pass over `pack`, of which this rank computes the fraction `share`."""
+        load = Workload(predictions=pack.predictions)
+        for num_queries, num_keys in zip(pack.seqlens_q, pack.seqlens_k, strict=True):
+            load = load.plus(segment_load(num_queries, num_keys))
         self.flops += share * self.pass_flops(load, backward)

@@ -1,6 +1,7 @@
-"""A transformers model with the head that its role needs: the module that FSDP2 takes as its root."""
+"""The root module of a sharded model: a transformers backbone, and the head that its role needs."""
 
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from shardline.data.packing import Pack
 from shardline.model.kernels.fusion import Fusion
-from shardline.model.kernels.logprobs import RULED_OUT, log_probs_and_entropy, ruled_out
+from shardline.model.kernels.logprobs import MASKED_LOGIT, log_probs_and_entropy, outside_sampling_mask
 from shardline.model.probe.capabilities import Capabilities, plain_head
 from shardline.model.routing_replay import RoutingReplay
 from shardline.parallel.mesh import Mesh
@@ -19,65 +20,128 @@ from shardline.weights.building import ModelParts, stored_tensors
 
 
 class Network(nn.Module):
+    """Runs packs through a transformers model, and returns log-probs, values or class logits.
+
+    FSDP2 takes this module as its root and gathers weights in its forward hooks. The head is applied inside
+    `forward` because its weight would be a shard anywhere else.
+    """
+
     def __init__(
         self, parts: ModelParts, capabilities: Capabilities, mesh: Mesh, temperature: float, fusion: Fusion
     ) -> None:
         super().__init__()
-        self.model, self.parts, self.capabilities, self.mesh = parts.model, parts, capabilities, mesh
-        self.score: Any = None  # a head that gives numbers, in place of the one that gives tokens
+        self.model = parts.model
+        self.parts = parts
+        self.capabilities = capabilities
+        self.mesh = mesh
+        self.stage = Stage(mesh.pipeline)
+        self.score: Any = None  # a critic's or classifier's linear head, used in place of the LM head
         self.replay: RoutingReplay | None = None
-        self.stage, self.last_id = Stage(mesh.pipeline), parts.vocabulary - 1
-        first_id = mesh.tensor.rank * -(-parts.vocabulary // mesh.tensor.size)
-        head = plain_head(parts.config, temperature)
-        self.logits = replace(head, group=mesh.tensor, first_id=first_id, fusion=fusion)
+        self.max_token_id = parts.vocabulary - 1
+        ids_per_tensor_rank = ceil(parts.vocabulary / mesh.tensor.size)
+        self.head_settings = replace(
+            plain_head(parts.config, temperature),
+            group=mesh.tensor,
+            first_id=mesh.tensor.rank * ids_per_tensor_rank,
+            fusion=fusion,
+        )
 
     @property
     def backbone(self) -> Any:
         return self.parts.backbone
 
     def tensors(self) -> dict[str, Tensor]:
-        """Under the names that they have in the transformers model."""
+        """Returns the parameters and persistent buffers, under their names in the transformers model."""
         return {name.removeprefix("model."): tensor for name, tensor in stored_tensors(self).items()}
 
     def forward(
         self, packs: list[Pack], received: Tensor | None = None, entropy: bool = False, score: Any = None
     ) -> tuple[Tensor, ...]:
-        """One tensor per output, over all the packs' predictions. Before the last stage: hidden states."""
-        self.stage.received = received
-        results = [self._outputs(pack, entropy, score or self.score) for pack in packs]
-        self.stage.received = None
-        return results[0] if len(packs) == 1 else tuple(map(torch.cat, zip(*results, strict=True)))
+        """Runs one micro-batch.
 
-    def _outputs(self, pack: Pack, entropy: bool, score: Any) -> tuple[Tensor, ...]:
-        # The actor may sample ids of an output layer that is padded further than this one. They mean nothing.
-        ids, targets = pack.ids.clamp(max=self.last_id)[None], pack.targets.clamp(max=self.last_id)
-        kept = None if pack.sampling_mask is None else pack.sampling_mask.clamp(max=self.last_id)
+        Args:
+            packs: The micro-batch. There is one pack, unless the model runs one sequence at a time.
+            received: The hidden states from the previous pipeline stage, if there is one.
+            entropy: Whether to return the entropy after the log-probs.
+            score: A linear head to use in place of this module's, such as the value head of a LoRA critic.
+
+        Returns:
+            One tensor of [predictions] for each output: the log-probs and perhaps the entropy, or each
+            output of a score head. They are separate tensors so that an output which the loss ignores costs
+            nothing in the backward pass. A pipeline stage before the last returns only its hidden states.
+        """
+        self.stage.received = received
+        outputs_by_pack = [self._run_pack(pack, entropy, score or self.score) for pack in packs]
+        self.stage.received = None
+        if len(packs) == 1:
+            return outputs_by_pack[0]
+        return tuple(torch.cat(pieces) for pieces in zip(*outputs_by_pack, strict=True))
+
+    def _run_pack(self, pack: Pack, entropy: bool, score_head: Any) -> tuple[Tensor, ...]:
+        # The actor's output layer may be padded further than this model's. The actor can sample those ids,
+        # but they have no meaning, so they are clamped.
+        input_ids = pack.ids.clamp(max=self.max_token_id)[None]  # [1, tokens]
+        targets = pack.targets.clamp(max=self.max_token_id)
+        sampling_mask = None
+        if pack.sampling_mask is not None:
+            sampling_mask = pack.sampling_mask.clamp(max=self.max_token_id)
         if self.replay:
             self.replay.routed_experts = pack.routed_experts
-        if not (self.capabilities.plain_head or score):
-            logits = self.model(input_ids=ids, use_cache=False).logits[0, pack.prediction_indices]
-            logits = logits if kept is None else logits.masked_fill(ruled_out(kept, logits), RULED_OUT)
-            table = (logits.float() / self.logits.temperature).log_softmax(-1)
-            chosen = table.gather(1, targets[:, None])[:, 0]
-            return (chosen, -(table.exp() * table.clamp(min=-1e30)).sum(-1)) if entropy else (chosen,)
-        packing = {"position_ids": pack.positions[None], "pack": pack, "sequence": self.mesh.sequence}
-        result = self.backbone(
-            input_ids=ids, use_cache=False, **(packing if self.capabilities.supports_packing else {})
-        )
+        if not self.capabilities.plain_head and not score_head:
+            return self._run_with_own_head(pack, input_ids, targets, sampling_mask, entropy)
+
+        hidden = self._run_backbone(pack, input_ids)  # [1, tokens, hidden_size]
         if not self.stage.last:
-            return (result.last_hidden_state.clone(),)  # FSDP2 wants no view
-        hidden, head = (
-            result.last_hidden_state.squeeze(0).index_select(0, pack.prediction_indices),
-            score or self.parts.head,
-        )
-        weight, bias = local(head.weight), None if head.bias is None else local(head.bias)
-        if score:
-            outputs: Any = F.linear(hidden.float(), weight.float(), None if bias is None else bias.float()).T
+            return (hidden.clone(),)  # FSDP2 does not want a view as its root's output
+        hidden = hidden.squeeze(0).index_select(
+            0, pack.prediction_indices
+        )  # [local predictions, hidden_size]
+        head = score_head or self.parts.head
+        weight = local(head.weight)
+        bias = None if head.bias is None else local(head.bias)
+        outputs: Any
+        if score_head:
+            outputs = _float32_scores(hidden, weight, bias)
         else:
-            outputs = log_probs_and_entropy(hidden, weight, bias, targets, self.logits, entropy, kept)
-            outputs = outputs if entropy else outputs[:1]
-        # Kept apart, so that an output which the loss ignores costs nothing in the backward pass.
+            log_probs, entropies = log_probs_and_entropy(
+                hidden, weight, bias, targets, self.head_settings, entropy, sampling_mask
+            )
+            outputs = (log_probs, entropies) if entropy else (log_probs,)
+
+        # Each Ulysses rank fills in its own predictions, and the sum gives every rank all of them.
         zeros = torch.zeros(pack.predictions, device=hidden.device)
         return tuple(
             self.mesh.sequence.sum(zeros.index_copy(0, pack.prediction_slots, output)) for output in outputs
         )
+
+    def _run_backbone(self, pack: Pack, input_ids: Tensor) -> Tensor:
+        packing_kwargs = {}
+        if self.capabilities.supports_packing:
+            packing_kwargs = {
+                "position_ids": pack.positions[None],
+                "pack": pack,
+                "sequence": self.mesh.sequence,
+            }
+        return self.backbone(input_ids=input_ids, use_cache=False, **packing_kwargs).last_hidden_state
+
+    def _run_with_own_head(
+        self, pack: Pack, input_ids: Tensor, targets: Tensor, sampling_mask: Tensor | None, entropy: bool
+    ) -> tuple[Tensor, ...]:
+        """Lets the model's own code compute all the logits of a pack that holds one sequence."""
+        logits = self.model(input_ids=input_ids, use_cache=False).logits[0, pack.prediction_indices]
+        if sampling_mask is not None:
+            logits = logits.masked_fill(outside_sampling_mask(sampling_mask, logits), MASKED_LOGIT)
+        scaled_logits = logits.float() / self.head_settings.temperature
+        all_log_probs = scaled_logits.log_softmax(-1)  # [predictions, vocabulary]
+        del scaled_logits  # it is as large as all the logits
+        log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
+        if not entropy:
+            return (log_probs,)
+        # A model may set logits to -inf, and 0 * -inf would be NaN.
+        entropies = -(all_log_probs.exp() * all_log_probs.clamp(min=-1e30)).sum(-1)
+        return log_probs, entropies
+
+
+def _float32_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Applies a score head in float32, and returns [outputs, predictions]."""
+    return F.linear(hidden.float(), weight.float(), None if bias is None else bias.float()).T

@@ -1,5 +1,12 @@
-"""Attention over a pack: the only part of a model that knows where its sequences begin and end."""
+"""Attention over a pack of sequences (see `shardline.data.packing`).
 
+The rest of a transformer block treats a pack as one long row of tokens. Only attention needs to know where
+the sequences begin and end. This module registers an attention function with transformers under the name
+`PACKED_ATTENTION`. A model that is built with it must be called with two extra keyword arguments, which
+transformers passes down to that function: `pack`, and `sequence`, the group of Ulysses ranks.
+"""
+
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,42 +24,68 @@ from shardline.parallel.ulysses import across_ranks, own_heads
 from shardline.runtime.device import is_gpu
 
 PACKED_ATTENTION = "shardline_packed"
-QUERIES_AT_ONCE = 256
+QUERY_CHUNK_SIZE = 256  # how many queries are processed together where flash attention cannot be used
 
 
 def sliding_window(module: Any, options: dict[str, Any]) -> int | None:
-    """Most models pass their layer's window to the attention function; the rest put it only in the mask."""
+    """Returns the sliding window of an attention layer, or None if the layer sees all earlier tokens.
+
+    Most models pass the window to the attention function in `options`. The others express it only in their
+    attention mask, which a pack does not use, so their window is read from the config.
+    """
     if "sliding_window" in options:
         return options["sliding_window"]
-    kinds = getattr(module.config, "layer_types", None)
-    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
-    return (getattr(module.config, "sliding_window", None) or None) if slides else None
+    layer_types = getattr(module.config, "layer_types", None)
+    if layer_types and layer_types[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(module.config, "sliding_window", None) or None
 
 
 @torch.compiler.disable
 def _packed_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    """Implements transformers' attention interface.
+
+    The inputs are [1, heads, tokens, head_dim], and the output is [1, tokens, heads, value_dim].
+    """
     if "pack" not in options or attention_mask is not None:
-        raise UserError(f"{type(module).__name__} is a kind of attention that cannot be packed.")
-    sequence: Group = options["sequence"]
-    sinks = options.get("s_aux")
+        raise UserError(
+            f"{type(module).__name__} cannot be packed: it builds its own attention mask, "
+            "or does not pass the model's keyword arguments on to the attention function."
+        )
+    sequence_group: Group = options["sequence"]
+    sinks = options.get("s_aux")  # [heads]
+    if sinks is not None:
+        sinks = sinks[own_heads(len(sinks), sequence_group)]
     attend = partial(
         attend_pack,
         pack=options["pack"],
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
         window=sliding_window(module, options),
         softcap=options.get("softcap"),
-        sinks=None if sinks is None else sinks[own_heads(len(sinks), sequence)],
+        sinks=sinks,
     )
-    width = value.shape[-1]
-    if width < key.shape[-1]:  # DeepSeek: the fast kernels want one width
-        value = F.pad(value, (0, key.shape[-1] - width))
+    key_dim = key.shape[-1]
+    value_dim = value.shape[-1]
+    if value_dim < key_dim:  # as in DeepSeek's models; the fast kernels need the two to be equal
+        value = F.pad(value, (0, key_dim - value_dim))
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return across_ranks(attend, query, key, value, sequence)[None, ..., :width], None
+    output = across_ranks(attend, query, key, value, sequence_group)  # [tokens, heads, key_dim]
+    return output[None, ..., :value_dim], None
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+
+
+@dataclass(frozen=True)
+class _AttentionSettings:
+    """The settings of one attention layer. `attend_pack` describes them."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
 
 
 def attend_pack(
@@ -65,75 +98,114 @@ def attend_pack(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention in which each segment's queries are the last of its keys. [token, head, width].
+    """Computes causal attention in which each segment of the pack sees its ancestors and itself.
 
-    A sink is one more logit in a head's softmax, with no value.
+    Args:
+        query: [tokens, heads, head_dim], for the whole row of the pack.
+        key: [tokens, kv_heads, head_dim].
+        value: [tokens, kv_heads, head_dim].
+        pack: Says which keys each segment sees.
+        scale: The factor on the attention scores.
+        window: The number of tokens that a query sees, itself included. None means all earlier tokens.
+        softcap: If set, the scores become `softcap * tanh(scores / softcap)`.
+        sinks: [heads]. A sink is one more logit in a head's softmax, and has no value.
+
+    Returns:
+        [tokens, heads, head_dim].
     """
     if pack.key_indices is not None:
-        key, value = key.index_select(0, pack.key_indices), value.index_select(0, pack.key_indices)
-    if flash.serves(query.device, query.dtype, query.shape[-1], softcap):
+        # Each segment gets a copy of its ancestors' keys and values, followed by its own.
+        key = key.index_select(0, pack.key_indices)
+        value = value.index_select(0, pack.key_indices)
+    if flash.is_supported(query.device, query.dtype, query.shape[-1], softcap):
         return flash.attend(query, key, value, pack, scale, window, sinks)
-    dtype = query.dtype
-    if not is_gpu(query.device):  # a CPU's kernel is far slower in bfloat16
-        query, key, value = query.float(), key.float(), value.float()
-    segments = zip(
-        query.split(pack.seqlens_q), key.split(pack.seqlens_k), value.split(pack.seqlens_k), strict=True
-    )
-    mask = _mask(max(pack.seqlens_k), window, query.dtype, query.device)
-    parts = [part for qkv in segments for part in _segment(*qkv, mask, scale, window, softcap, sinks)]
-    return torch.cat(parts).to(dtype)
+
+    output_dtype = query.dtype
+    if not is_gpu(query.device):  # the CPU kernel is far slower in bfloat16
+        query = query.float()
+        key = key.float()
+        value = value.float()
+    queries = query.split(pack.seqlens_q)
+    keys = key.split(pack.seqlens_k)
+    values = value.split(pack.seqlens_k)
+    mask = _causal_mask(max(pack.seqlens_k), window, query.dtype, query.device)
+    settings = _AttentionSettings(scale, window, softcap, sinks)
+    outputs = []
+    for segment_query, segment_key, segment_value in zip(queries, keys, values, strict=True):
+        outputs += _attend_segment(segment_query, segment_key, segment_value, mask, settings)
+    return torch.cat(outputs).to(output_dtype)
 
 
 @lru_cache(maxsize=2)
 @torch.inference_mode(False)  # the engine and the trainer share the cached masks
-def _mask(keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The mask of the last queries. Any chunk's mask is a bottom-right corner of it."""
-    queries = torch.arange(keys - QUERIES_AT_ONCE, keys, device=device)
-    back = queries[:, None] - torch.arange(keys, device=device)
-    hidden = (back < 0) | (back >= (window or keys))
-    return torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
+def _causal_mask(num_keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns the additive mask [QUERY_CHUNK_SIZE, num_keys] for the last queries of a sequence.
+
+    The mask of any shorter chunk of queries, over any fewer keys, is a bottom-right corner of this one.
+    """
+    query_positions = torch.arange(num_keys - QUERY_CHUNK_SIZE, num_keys, device=device)
+    distance = query_positions[:, None] - torch.arange(num_keys, device=device)
+    is_masked = (distance < 0) | (distance >= (window or num_keys))
+    return torch.zeros(is_masked.shape, dtype=dtype, device=device).masked_fill_(is_masked, -torch.inf)
 
 
-def _segment(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
+def _attend_segment(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: _AttentionSettings
 ) -> list[Tensor]:
-    """A chunk of queries at a time, so that no mask or score matrix grows with the square of the length."""
-    outputs, stop = [], len(key) - len(query)
-    for chunk in query.split(QUERIES_AT_ONCE):
-        start = max(0, stop - window + 1) if window else 0
-        stop += len(chunk)
-        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (chunk, key[start:stop], value[start:stop]))
-        corner = mask[-len(chunk) :, start - stop :]
-        if not is_gpu(query.device) and not softcap and sinks is None:
-            output = F.scaled_dot_product_attention(q, k, v, corner, scale=scale, enable_gqa=True)
+    """Returns the outputs of one segment, whose queries belong to the last of its keys.
+
+    The queries are taken in chunks, so that no mask or score matrix grows with the square of the length.
+    There is one output of [chunk, heads, head_dim] for each chunk.
+    """
+    use_sdpa = not is_gpu(query.device) and not settings.softcap and settings.sinks is None
+    outputs = []
+    chunk_start = len(key) - len(query)  # the position of the chunk's first query among the keys
+    for chunk in query.split(QUERY_CHUNK_SIZE):
+        key_start = max(0, chunk_start - settings.window + 1) if settings.window else 0
+        key_end = chunk_start + len(chunk)
+        inputs = (chunk, key[key_start:key_end], value[key_start:key_end])
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)  # [1, heads, tokens, head_dim]
+        chunk_mask = mask[-len(chunk) :, -(key_end - key_start) :]
+        if use_sdpa:
+            output = F.scaled_dot_product_attention(
+                q, k, v, chunk_mask, scale=settings.scale, enable_gqa=True
+            )
         else:
-            output = checkpoint(_plain, q, k, v, corner, scale, softcap, sinks, use_reentrant=False)
+            output = checkpoint(
+                _eager_attention,
+                q,
+                k,
+                v,
+                chunk_mask,
+                settings.scale,
+                settings.softcap,
+                settings.sinks,
+                use_reentrant=False,
+            )
         outputs.append(output.squeeze(0).transpose(0, 1))
+        chunk_start = key_end
     return outputs
 
 
-def _plain(
+def _eager_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor,
     scale: float,
-    cap: float | None,
+    softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    scores = query.unflatten(1, (key.shape[1], -1)) @ key.unsqueeze(2).mT * scale
-    if cap:
-        scores = torch.tanh(scores / cap) * cap
+    """Computes attention from an explicit score matrix. Tensors are [1, heads, tokens, head_dim]."""
+    num_kv_heads = key.shape[1]
+    num_keys = key.shape[2]
+    grouped_query = query.unflatten(1, (num_kv_heads, -1))
+    scores = grouped_query @ key.unsqueeze(2).mT * scale  # [1, kv_heads, heads per KV head, queries, keys]
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
     scores = scores + mask
     if sinks is not None:
-        column = sinks.view(1, key.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)
-        scores = torch.cat([scores, column.to(scores.dtype)], -1)
-    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype)
+        sink_scores = sinks.view(1, num_kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sink_scores.to(scores.dtype)], -1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., :num_keys].to(value.dtype)
     return (weights @ value.unsqueeze(2)).flatten(1, 2)

@@ -1,4 +1,7 @@
-"""Fuses the elementwise work between matrix products with torch.compile, once for packs of any length."""
+"""Fuses the elementwise work between matrix products with torch.compile.
+
+Functions are compiled with dynamic shapes, so one compilation serves packs of any length.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,32 +17,43 @@ Compilable = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Fusion:
+    """Decides whether a function runs compiled or eagerly."""
+
     enabled: bool = False
-    forgiving: bool = False  # what does not compile then runs unfused, after torch's warning
+    # If true, code that fails to compile runs eagerly after torch's warning. Otherwise the error is raised.
+    forgiving: bool = False
 
     def apply(self, function: Compilable, tokens: int) -> Compilable:
-        """The form of `function` to call on so many tokens. Sizes of 0 and 1 would be compiled apart."""
-        return partial(self._call, function) if self.enabled and tokens > 1 else function
+        """Returns the form of `function` to call on an input of `tokens` tokens."""
+        # torch.compile specializes on sizes 0 and 1, so those would need compilations of their own.
+        if self.enabled and tokens > 1:
+            return partial(self._call_compiled, function)
+        return function
 
-    def _call(self, function: Compilable, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_compiled(self, function: Compilable, /, *args: Any, **kwargs: Any) -> Any:
         with private_api.compiler_settings(self.forgiving):
             return _compiled(function)(*args, **kwargs)
 
 
 def compiler_failure(device: torch.device) -> str | None:
-    """Why torch.compile cannot make a kernel on this machine. Triton, for one, needs a C compiler."""
+    """Returns why torch.compile cannot build a kernel on this machine, or None if it can.
+
+    A common cause is that Triton finds no C compiler.
+    """
     try:
-        Fusion(enabled=True).apply(_trial, tokens=8)(torch.ones(8, device=device))
+        compiled = Fusion(enabled=True).apply(_square_plus_one, tokens=8)
+        compiled(torch.ones(8, device=device))
     except Exception as error:
         return str(error).strip().partition("\n")[0]
     return None
 
 
-def _trial(x: torch.Tensor) -> torch.Tensor:
+def _square_plus_one(x: torch.Tensor) -> torch.Tensor:
     return x * x + 1
 
 
 @cache
 def _compiled(function: Compilable) -> Compilable:
-    """It rounds wherever unfused code does, so that passes with and without gradients give a ratio of 1."""
+    # The compiled code must round wherever eager code does. Otherwise passes with and without gradients,
+    # which are fused differently, would not give a probability ratio of 1 on equal weights.
     return torch.compile(function, dynamic=True, options={"emulate_precision_casts": True})

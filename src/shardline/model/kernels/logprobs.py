@@ -1,8 +1,22 @@
-"""Log-probs and entropy from hidden states, without ever holding all the logits.
+"""Computes log-probs and entropy from hidden states, without ever holding all the logits.
 
-The vocabulary is taken a block at a time, and the backward pass computes each block again. Blocks of
-vocabulary rather than of tokens mean that each row of the weight's gradient is written once, and that a
-vocabulary split over ranks is only more blocks.
+The logits are computed for one block of the vocabulary at a time, and folded into a running softmax as in
+flash attention. With `m` the largest logit so far, each token keeps three sums over the blocks:
+
+    exp_sum      = sum(exp(logit - m))
+    weighted_sum = sum(exp(logit - m) * logit)
+    target_logit = the logit of the token's target, once its block has come
+
+After the last block, with `lse = m + log(exp_sum)`:
+
+    log_prob = target_logit - lse
+    entropy  = lse - weighted_sum / exp_sum
+
+The backward pass computes each block of logits again. Splitting the vocabulary rather than the tokens has two
+benefits: each row of the weight's gradient is written only once, and a vocabulary that is split over tensor
+parallel ranks is just more blocks.
+
+In this module, "raw logits" are the output of the linear layer, before `Head.logits` transforms them.
 """
 
 from dataclasses import dataclass
@@ -17,33 +31,43 @@ from shardline.parallel.collectives import Group
 from shardline.runtime.cpu import float32_linear, linear
 from shardline.runtime.device import kind_of
 
-RULED_OUT = -1e9  # as a logit. Finite, since it is multiplied by its probability of 0
+# The logit of an id outside the sampling mask. It is finite because the entropy multiplies it by 0.
+MASKED_LOGIT = -1e9
+BLOCK_SIZE_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
 class Head:
-    """logits = cap(scale * (weight @ hidden + bias)) / temperature"""
+    """Describes how a language model head turns hidden states into logits.
+
+    The formula is `logits = cap(scale * (weight @ hidden + bias)) / temperature`.
+    """
 
     temperature: float = 1.0
     scale: float = 1.0
-    softcap: float | None = None
+    softcap: float | None = None  # if set, cap(x) = softcap * tanh(x / softcap)
     group: Group | None = None  # the ranks that split the vocabulary
-    first_id: int = 0  # of this rank's part
-    logits_at_once: int | None = None
-    fusion: Fusion = Fusion()
+    first_id: int = 0  # the first token id in this rank's part of the vocabulary
+    logits_at_once: int | None = None  # the number of logits in a block; None takes the device's default
+    fusion: Fusion = Fusion()  # compiles the work on each block
 
     def blocks(self, hidden: Tensor, weight: Tensor) -> list[slice]:
-        at_once = self.logits_at_once or kind_of(hidden.device).logits_at_once
-        width = max(1, at_once // max(1, len(hidden)) // 64) * 64
-        return [slice(start, start + width) for start in range(0, len(weight), width)]
+        """Splits the rows of `weight` into blocks that give about `logits_at_once` logits each."""
+        max_logits = self.logits_at_once or kind_of(hidden.device).logits_at_once
+        ids_per_block = max_logits // max(1, len(hidden))
+        block_size = max(1, ids_per_block // BLOCK_SIZE_MULTIPLE) * BLOCK_SIZE_MULTIPLE
+        return [slice(start, start + block_size) for start in range(0, len(weight), block_size)]
 
-    def logits(self, products: Tensor) -> Tensor:
-        """In place."""
+    def logits(self, raw_logits: Tensor) -> Tensor:
+        """Applies the scale, the soft cap and the temperature. This may overwrite `raw_logits`."""
         if torch.compiler.is_compiling():
-            products = products.clone()  # costs a fused kernel nothing, and spares it writing to its input
+            # The copy is free in a fused kernel, and spares the kernel from writing to its input.
+            raw_logits = raw_logits.clone()
         if self.softcap:
-            return products.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / self.temperature)
-        return products if self.scale == self.temperature else products.mul_(self.scale / self.temperature)
+            return raw_logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / self.temperature)
+        if self.scale == self.temperature:
+            return raw_logits
+        return raw_logits.mul_(self.scale / self.temperature)
 
 
 def log_probs_and_entropy(
@@ -53,91 +77,132 @@ def log_probs_and_entropy(
     targets: Tensor,
     head: Head,
     entropy: bool,
-    kept: Tensor | None = None,
+    sampling_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Float32, one of each per row of `hidden`. The entropy is zero unless asked for.
+    """Returns the log-prob of each target and the entropy of each distribution, as float32 [tokens].
 
-    With `kept`, each row's distribution is over those ids alone.
+    Args:
+        hidden: [tokens, hidden_size].
+        weight: [vocabulary, hidden_size], or this rank's rows of it.
+        bias: [vocabulary], or this rank's part of it.
+        targets: [tokens], the ids whose log-probs are returned.
+        head: How the logits are computed.
+        entropy: Whether to compute the entropy. If false, zeros are returned for it.
+        sampling_mask: [tokens, k]. If given, each token's distribution covers only these ids.
     """
-    return _LogProbs.apply(hidden, weight, bias, targets, head, entropy, kept)
+    return _LogProbs.apply(hidden, weight, bias, targets, head, entropy, sampling_mask)
 
 
-def ruled_out(kept: Tensor, logits: Tensor) -> Tensor:
-    """Which of the logits are not in the columns `kept`, some of which may lie outside them."""
-    width = logits.shape[1]
-    mask = torch.ones(len(logits), width + 2, dtype=torch.bool, device=logits.device)
-    return mask.scatter_(1, kept.clamp(-1, width) + 1, False)[:, 1:-1]
+def outside_sampling_mask(allowed_columns: Tensor, logits: Tensor) -> Tensor:
+    """Returns booleans in the shape of `logits` that are true for all but each row's allowed columns.
+
+    `allowed_columns` is [tokens, k]. Entries that lie outside the columns of `logits` are ignored.
+    """
+    num_columns = logits.shape[1]
+    # A spare column on each side receives the entries that are out of range.
+    mask = torch.ones(len(logits), num_columns + 2, dtype=torch.bool, device=logits.device)
+    return mask.scatter_(1, allowed_columns.clamp(-1, num_columns) + 1, False)[:, 1:-1]
 
 
-def _logits(products: Tensor, kept: Tensor | None, head: Head) -> Tensor:
-    logits = head.logits(products)
-    return logits if kept is None else logits.masked_fill_(ruled_out(kept, logits), RULED_OUT)
+def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
+    """Returns the linear layer's output for one block of the vocabulary, as float32 [tokens, block]."""
+    block_bias = None if bias is None else bias[block]
+    return float32_linear(hidden, weight[block], block_bias)
 
 
-def _within(block: slice, head: Head, *ids: Tensor | None) -> list[Tensor | None]:
-    return [None if each is None else each - (head.first_id + block.start) for each in ids]
+def _block_columns(ids: Tensor | None, block: slice, head: Head) -> Tensor | None:
+    """Converts token ids to columns of a block. The ids of other blocks end up out of range."""
+    if ids is None:
+        return None
+    return ids - (head.first_id + block.start)
 
 
-def _products(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
-    return float32_linear(hidden, weight[block], None if bias is None else bias[block])
+def _masked_logits(raw_logits: Tensor, allowed_columns: Tensor | None, head: Head) -> Tensor:
+    logits = head.logits(raw_logits)
+    if allowed_columns is None:
+        return logits
+    return logits.masked_fill_(outside_sampling_mask(allowed_columns, logits), MASKED_LOGIT)
 
 
-def _locate(wanted: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The column of each row's target, and whether it is in this block at all."""
-    columns = wanted.clamp(0, logits.shape[1] - 1)
-    return columns[:, None], (columns == wanted)[:, None]
+def _locate_targets(target_columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the targets' columns clamped into the block, and which targets are in it, as [tokens, 1]."""
+    columns = target_columns.clamp(0, logits.shape[1] - 1)
+    return columns[:, None], (columns == target_columns)[:, None]
 
 
 def _add_block(
-    products: Tensor,
-    wanted: Tensor,
-    kept: Tensor | None,
-    peak: Tensor,
+    raw_logits: Tensor,
+    target_columns: Tensor,
+    allowed_columns: Tensor | None,
+    max_logit: Tensor,
     sums: Tensor,
     head: Head,
     entropy: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`sums` has three rows: exp(logit - peak), the same weighted by the logit, and the target's logit."""
-    logits = _logits(products, kept, head)
-    columns, inside = _locate(wanted, logits)
-    mass, moment, picked = sums
-    higher = torch.maximum(peak, logits.amax(1))
-    fading, shares = (peak - higher).exp(), (logits - higher[:, None]).exp_()
-    mass = mass * fading + shares.sum(1)
+    """Folds one block into the running softmax, and returns the new `max_logit` and `sums`.
+
+    `max_logit` is [tokens]. `sums` is [3, tokens], and holds the three sums of the module's docstring.
+    This function is compiled when fused kernels are on.
+    """
+    logits = _masked_logits(raw_logits, allowed_columns, head)  # [tokens, block]
+    columns, in_block = _locate_targets(target_columns, logits)
+    exp_sum, weighted_sum, target_logit = sums
+    new_max_logit = torch.maximum(max_logit, logits.amax(1))
+    rescale = (max_logit - new_max_logit).exp()
+    exps = (logits - new_max_logit[:, None]).exp_()
+    exp_sum = exp_sum * rescale + exps.sum(1)
     if entropy:
-        moment = moment * fading + shares.mul_(logits).sum(1)
-    return higher, torch.stack([mass, moment, picked + (logits.gather(1, columns) * inside).squeeze(1)])
+        weighted_sum = weighted_sum * rescale + exps.mul_(logits).sum(1)
+    target_logit = target_logit + (logits.gather(1, columns) * in_block).squeeze(1)
+    return new_max_logit, torch.stack([exp_sum, weighted_sum, target_logit])
 
 
 def _block_gradient(
-    products: Tensor,
-    wanted: Tensor,
-    kept: Tensor | None,
-    log_total: Tensor,
+    raw_logits: Tensor,
+    target_columns: Tensor,
+    allowed_columns: Tensor | None,
+    lse: Tensor,
     mean_logit: Tensor,
-    pull: Tensor,
-    entropy_pull: Tensor | None,
+    log_prob_grad: Tensor,
+    entropy_grad: Tensor | None,
     head: Head,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Of the products. The pulls are the log-prob's gradient and the entropy's, times the head's slope."""
+    """Returns the gradient of one block of raw logits, as [tokens, block] in `dtype`.
 
-    def gradient(logits: Tensor, as_target: Tensor | None = None) -> Tensor:
-        push = -pull if entropy_pull is None else (logits - mean_logit).mul_(-entropy_pull).sub_(pull)
-        grad = (logits - log_total).exp_().mul_(push)
-        if as_target is not None:
-            grad += as_target
-        if head.softcap:
+    For a logit with probability `p`, the derivatives are:
+
+        d log_prob / d logit = (1 if it is the target's logit, else 0) - p
+        d entropy / d logit  = -p * (logit - mean_logit)
+
+    `lse`, `mean_logit` and the two incoming gradients are [tokens, 1]. The gradients must already be
+    multiplied by `head.scale / head.temperature`. This function is compiled when fused kernels are on.
+    """
+
+    def gradient(logits: Tensor, target_term: Tensor | None = None) -> Tensor:
+        if entropy_grad is None:
+            factor = -log_prob_grad
+        else:
+            factor = (logits - mean_logit).mul_(-entropy_grad).sub_(log_prob_grad)
+        grad = (logits - lse).exp_().mul_(factor)
+        if target_term is not None:
+            grad += target_term
+        if head.softcap:  # the derivative of tanh is 1 - tanh^2
             grad *= 1 - (logits * (head.temperature / head.softcap)).square()
         return grad.to(dtype)
 
-    logits = _logits(products, kept, head)
-    columns, inside = _locate(wanted, logits)
-    # A likely target's two terms nearly cancel, so they are added before the rounding.
-    return gradient(logits).scatter_(1, columns, gradient(logits.gather(1, columns), pull * inside))
+    logits = _masked_logits(raw_logits, allowed_columns, head)
+    columns, in_block = _locate_targets(target_columns, logits)
+    block_grad = gradient(logits)
+    # For a likely target, 1 and -p nearly cancel. Its entry is computed again, so that the two terms are
+    # added before they are rounded to `dtype`.
+    target_grad = gradient(logits.gather(1, columns), log_prob_grad * in_block)
+    return block_grad.scatter_(1, columns, target_grad)
 
 
 class _LogProbs(torch.autograd.Function):
+    """Implements `log_probs_and_entropy`."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -147,50 +212,80 @@ class _LogProbs(torch.autograd.Function):
         targets: Tensor,
         head: Head,
         entropy: bool,
-        kept: Tensor | None,
+        sampling_mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        peak = torch.full((len(hidden),), -torch.inf, device=hidden.device)
-        sums = torch.zeros(3, len(hidden), device=hidden.device)
-        add_block = head.fusion.apply(_add_block, len(hidden))
+        num_tokens = len(hidden)
+        max_logit = torch.full((num_tokens,), -torch.inf, device=hidden.device)
+        sums = torch.zeros(3, num_tokens, device=hidden.device)
+        add_block = head.fusion.apply(_add_block, num_tokens)
         for block in head.blocks(hidden, weight):
-            wanted = _within(block, head, targets, kept)
-            peak, sums = add_block(_products(hidden, weight, bias, block), *wanted, peak, sums, head, entropy)
+            target_columns = _block_columns(targets, block, head)
+            allowed_columns = _block_columns(sampling_mask, block, head)
+            # The raw logits get no variable, so that they are freed before the next block's are computed.
+            max_logit, sums = add_block(
+                _raw_logits(hidden, weight, bias, block),
+                target_columns,
+                allowed_columns,
+                max_logit,
+                sums,
+                head,
+                entropy,
+            )
         if head.group and head.group.size > 1:
-            earlier, peak = peak, head.group.reduce(peak.clone(), dist.ReduceOp.MAX)
-            sums[:2] *= (earlier - peak).exp()
+            local_max_logit = max_logit
+            max_logit = head.group.reduce(local_max_logit.clone(), dist.ReduceOp.MAX)
+            sums[:2] *= (local_max_logit - max_logit).exp()  # the target's logit needs no rescaling
             head.group.reduce(sums)
-        mass, moment, picked = sums
-        log_total, mean_logit = peak + mass.log(), moment / mass
-        ctx.save_for_backward(hidden, weight, bias, targets, kept, log_total, mean_logit)
+
+        exp_sum, weighted_sum, target_logit = sums
+        lse = max_logit + exp_sum.log()
+        mean_logit = weighted_sum / exp_sum
+        ctx.save_for_backward(hidden, weight, bias, targets, sampling_mask, lse, mean_logit)
         ctx.head = head
-        ctx.set_materialize_grads(False)
-        return picked - log_total, log_total - mean_logit if entropy else torch.zeros_like(mass)
+        ctx.set_materialize_grads(False)  # an output that the loss ignores then has None as its gradient
+        log_probs = target_logit - lse
+        entropies = lse - mean_logit if entropy else torch.zeros_like(exp_sum)
+        return log_probs, entropies
 
     @staticmethod
     def backward(
         ctx: Any, log_prob_grad: Tensor | None, entropy_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, kept, log_total, mean_logit = ctx.saved_tensors
+        hidden, weight, bias, targets, sampling_mask, lse, mean_logit = ctx.saved_tensors
         head: Head = ctx.head
         if log_prob_grad is None:
-            log_prob_grad = torch.zeros_like(log_total)
-        slope = head.scale / head.temperature
-        pulls = [None if grad is None else slope * grad[:, None] for grad in (log_prob_grad, entropy_grad)]
-        per_row = log_total[:, None], mean_logit[:, None], *pulls
+            log_prob_grad = torch.zeros_like(lse)
+        # These four become [tokens, 1], to broadcast over a block of logits.
+        logit_scale = head.scale / head.temperature
+        log_prob_grad = logit_scale * log_prob_grad[:, None]
+        if entropy_grad is not None:
+            entropy_grad = logit_scale * entropy_grad[:, None]
+        lse = lse[:, None]
+        mean_logit = mean_logit[:, None]
+
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         block_gradient = head.fusion.apply(_block_gradient, len(hidden))
         for block in head.blocks(hidden, weight):
-            wanted = _within(block, head, targets, kept)
-            grad = block_gradient(
-                _products(hidden, weight, bias, block), *wanted, *per_row, head, weight.dtype
+            target_columns = _block_columns(targets, block, head)
+            allowed_columns = _block_columns(sampling_mask, block, head)
+            logits_grad = block_gradient(  # [tokens, block]
+                _raw_logits(hidden, weight, bias, block),
+                target_columns,
+                allowed_columns,
+                lse,
+                mean_logit,
+                log_prob_grad,
+                entropy_grad,
+                head,
+                weight.dtype,
             )
-            hidden_grad += linear(grad, weight[block].T)
+            hidden_grad += linear(logits_grad, weight[block].T)
             if weight_grad is not None:
-                weight_grad[block] = linear(grad.T, hidden.T)
+                weight_grad[block] = linear(logits_grad.T, hidden.T)
             if bias_grad is not None:
-                bias_grad[block] = grad.sum(0)
+                bias_grad[block] = logits_grad.sum(0)
         if head.group:
             head.group.reduce(hidden_grad)
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None

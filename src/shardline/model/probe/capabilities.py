@@ -1,227 +1,291 @@
-"""Chooses the fastest way through a model that agrees with its own forward pass, by trying them."""
+"""Finds out which fast paths a model supports, by testing them on a tiny random copy of it.
+
+The reference is always the copy's own forward pass with eager attention, one sequence at a time. The probe
+asks these questions in order:
+
+1. Is the model causal? If a token's output depends on later tokens, the model cannot be trained.
+2. Are its logits a linear function of its last hidden states? If so, log-probs can be computed without
+   holding all the logits. If not, the model's own code computes them, one sequence at a time.
+3. Does it give the same hidden states in a pack? If not, it runs one sequence at a time.
+4. If it can be packed: can it be cut into pipeline stages, and does a pass use all of its weights?
+
+The answers depend only on the model's config, so every rank gets the same ones without communication.
+"""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardline.compat import private_api
-from shardline.data.batch import TokenSequence
 from shardline.data.packing import Pack
+from shardline.data.sequences import TokenSequence
 from shardline.model.kernels.attention import PACKED_ATTENTION
-from shardline.model.kernels.delta_net import delta_nets, follow_packs
+from shardline.model.kernels.delta_net import delta_nets, enable_packing
 from shardline.model.kernels.logprobs import Head
-from shardline.model.probe.tiny_model import VOCABULARY, random_model, shrunken_configs, trying_out
+from shardline.model.probe.block_chain import is_simple_chain, record_calls
+from shardline.model.probe.tiny_model import TINY_VOCAB_SIZE, random_model, shrunken_configs, trying_out
 from shardline.parallel.collectives import ALONE
 from shardline.parallel.expert import Dispatcher, expert_modules
 from shardline.weights.building import ModelParts, empty_model
 
-TOLERANCE = 1e-3  # of the largest output. Rounding stays far below it, and a fault far above
+# The largest accepted error, relative to the largest output. Rounding is far below it, and a fault far above.
+TOLERANCE = 1e-3
+# A near tie between two experts can make correct code disagree, so a mismatch is retried with other weights.
+NUM_SEEDS = 2
+CAUSALITY_PREFIX_LENGTH = 15  # the outputs of this many tokens must not change when more tokens follow
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    supports_packing: bool = False  # else one sequence at a time
-    recurrent: bool = False  # some of its mixers carry a state along a pack
-    plain_head: bool = (
-        False  # its logits are a product of its last hidden states; else its own code makes them
-    )
-    attention: str | None = "eager"  # as transformers names it; None is its default
-    supports_pipeline: bool = False  # only the hidden states pass from block to block
-    has_unused_weights: bool = True  # a pass may leave some of a block's weights unused
-    reason: str = ""  # why it takes no packs
-    refusal: str = ""  # why it cannot be trained at all
-    tiny_config: Any = None  # the config on which this was tried
+    """What the probe found out about a model. The defaults describe the slowest and safest path."""
+
+    # Whether several sequences can share a pack. If not, the model runs one sequence at a time.
+    supports_packing: bool = False
+    # Whether the model is packed and has layers that carry a state from token to token.
+    recurrent: bool = False
+    # Whether the function `plain_head` reproduces the logits. If not, the model's own code computes them.
+    plain_head: bool = False
+    # The `attn_implementation` to build the model with. None is transformers' default.
+    attention: str | None = "eager"
+    # Whether only the hidden states pass from block to block.
+    supports_pipeline: bool = False
+    # Whether a pass may leave some weights of a block without a gradient.
+    has_unused_weights: bool = True
+    # Why the model cannot be packed, as a clause for a message. Empty if it can be.
+    no_packing_reason: str = ""
+    # Whether a token's output depends only on itself and earlier tokens. If not, it cannot be trained.
+    is_causal: bool = True
+    # The config of the tiny copy, or None if no copy could be run.
+    tiny_config: Any = None
 
     def __str__(self) -> str:
+        """Returns the short name of the model's path, as the table in docs/models.md has it."""
         if not self.supports_packing:
-            return f"one sequence at a time, since {self.reason}"
+            return f"one sequence at a time, since {self.no_packing_reason}"
         return "packs with state" if self.recurrent else "tree packs"
+
+    def describe(self) -> str:
+        """Returns a sentence for the log that says how the model is run."""
+        if not self.supports_packing:
+            return f"sequences run one at a time, because {self.no_packing_reason}."
+        sentence = "sequences are packed, and shared prefixes are computed once."
+        if self.recurrent:
+            sentence += " Its recurrent layers continue from the state at the end of the prefix."
+        return sentence
 
 
 def plain_head(config: Any, temperature: float = 1.0) -> Head:
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    return Head(temperature, scale, getattr(config, "final_logit_softcapping", None))
-
-
-@dataclass(frozen=True)
-class _Settings:
-    """A config that a cache can look up."""
-
-    text: str
-    config: Any = field(compare=False)
+    """Returns the scale and soft cap that a model's config prescribes for its logits."""
+    multiplier = getattr(config, "logit_scale", None) or 1
+    divisor = getattr(config, "logits_scaling", None) or 1
+    return Head(temperature, multiplier / divisor, getattr(config, "final_logit_softcapping", None))
 
 
 def probe_model(config: Any, classifier: bool = False) -> Capabilities:
-    return _find(_Settings(config.to_json_string(use_diff=False), config), classifier)
+    """Returns the capabilities of the model with this transformers config. The result is cached."""
+    return _probe_cached(_HashableConfig(config.to_json_string(use_diff=False), config), classifier)
+
+
+@dataclass(frozen=True)
+class _HashableConfig:
+    """A transformers config that is hashed and compared by its JSON form, to serve as a cache key."""
+
+    json: str
+    config: Any = field(compare=False)
+
+
+class _ProbeResult(NamedTuple):
+    """The outcome of probing one tiny model."""
+
+    capabilities: Capabilities
+    # Whether a test failed only because numbers disagreed. Other random weights might pass it.
+    numerical_mismatch: bool = False
 
 
 @lru_cache(maxsize=8)
-def _find(settings: _Settings, classifier: bool) -> Capabilities:
-    config, kind = settings.config, type(settings.config)
+def _probe_cached(key: _HashableConfig, classifier: bool) -> Capabilities:
+    """Probes the first tiny version of the model that can be built and run."""
+    capabilities = Capabilities()
     with warnings.catch_warnings(action="ignore"):
-        empty_model(config, torch.float32, None, classifier)  # imports its code, or says why it cannot
-        capabilities = Capabilities()
-        for smaller in shrunken_configs(config):
-            for seed in range(2):  # a near tie between two experts can spoil one trial
-                try:
-                    with trying_out(config, seed), torch.enable_grad():
-                        capabilities = _Trial(kind.from_dict(deepcopy(smaller)), classifier).capabilities()
-                except Exception as error:
-                    capabilities = Capabilities(
-                        reason=f"no smaller copy of it could be tried ({_first_line(error)})"
-                    )
-                    break
-                if capabilities.supports_packing or not capabilities.reason.endswith("differ"):
-                    return capabilities
-            if capabilities.tiny_config:
-                break
+        # This imports the model's code, or raises the error that says why transformers cannot build it.
+        empty_model(key.config, torch.float32, None, classifier)
+        for tiny_settings in shrunken_configs(key.config):
+            try:
+                return _probe_with_retry(key.config, tiny_settings, classifier)
+            except Exception as error:
+                reason = f"no tiny copy of it could be built and run for a test ({_summarize(error)})"
+                capabilities = Capabilities(no_packing_reason=reason)
     return capabilities
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+def _probe_with_retry(config: Any, tiny_settings: dict[str, Any], classifier: bool) -> Capabilities:
+    for seed in range(NUM_SEEDS):
+        with trying_out(config, seed), torch.enable_grad():
+            tiny_config = type(config).from_dict(deepcopy(tiny_settings))
+            result = _ModelProbe(tiny_config, classifier).run()
+        if not result.numerical_mismatch:
+            break
+    return result.capabilities
 
 
-def agree(found: Tensor, expected: Tensor) -> bool:
-    return found.shape == expected.shape and bool(
-        (found - expected).abs().max() < TOLERANCE * expected.abs().max()
-    )
+class _ModelProbe:
+    """Runs the tests of the module's docstring on one tiny model with random weights."""
+
+    def __init__(self, tiny_config: Any, classifier: bool) -> None:
+        self.tiny_config = tiny_config
+        self.classifier = classifier
+        self.reference = random_model(tiny_config, "eager", classifier)
+        self.sequences = _test_sequences(self.reference)
+
+    def run(self) -> _ProbeResult:
+        """Returns the model's capabilities. Raises an error if even its own forward pass does not work."""
+        capabilities = Capabilities(tiny_config=self.tiny_config)
+        input_ids = _input_ids(self.sequences[0])
+        expected = self._outputs(self.reference, input_ids)
+        if not expected.isfinite().all():
+            raise ValueError("its outputs are not finite")
+
+        prefix_outputs = self._outputs(self.reference, input_ids[:, :CAUSALITY_PREFIX_LENGTH])
+        if not _is_close(prefix_outputs, expected[:CAUSALITY_PREFIX_LENGTH]):
+            capabilities = replace(capabilities, is_causal=False, no_packing_reason="it is not causal")
+            return _ProbeResult(capabilities, numerical_mismatch=True)
+
+        has_plain_head = _passes(lambda: self._has_plain_head(input_ids, expected))
+        capabilities = replace(capabilities, plain_head=has_plain_head)
+        numerical_mismatch = False
+        if not has_plain_head:
+            reason = "its logits are not a linear function of its last hidden states"
+        else:
+            try:
+                packed_capabilities = self._try_packing(capabilities)
+                if packed_capabilities is not None:
+                    return _ProbeResult(packed_capabilities)
+                reason = "it gives different results when sequences are packed"
+                numerical_mismatch = True
+            except Exception as error:
+                reason = f"it fails on packed sequences ({_summarize(error)})"
+
+        attention = self._unpacked_attention(input_ids, expected)
+        capabilities = replace(capabilities, no_packing_reason=reason, attention=attention)
+        return _ProbeResult(capabilities, numerical_mismatch)
+
+    @torch.no_grad()
+    def _outputs(self, parts: ModelParts, input_ids: Tensor) -> Tensor:
+        """Returns one row per token: the logits, or for a classifier the last hidden states."""
+        if self.classifier:
+            return _hidden_states(parts, input_ids)
+        return parts.model(input_ids=input_ids, use_cache=False).logits[0]
+
+    @torch.no_grad()
+    def _has_plain_head(self, input_ids: Tensor, expected_logits: Tensor) -> bool:
+        if type(self.reference.head) is not nn.Linear:
+            return False
+        if self.classifier:
+            return True
+        raw_logits = self.reference.head(_hidden_states(self.reference, input_ids))
+        return _is_close(plain_head(self.reference.config).logits(raw_logits), expected_logits)
+
+    def _unpacked_attention(self, input_ids: Tensor, expected: Tensor) -> str | None:
+        """Chooses transformers' default attention if it agrees with eager attention, which is slower."""
+
+        def default_agrees() -> bool:
+            return _is_close(self._outputs(self._copy_with_attention(None), input_ids), expected)
+
+        return None if _passes(default_agrees) else "eager"
+
+    def _copy_with_attention(self, attention: str | None) -> ModelParts:
+        """Builds the model again with another attention implementation. It shares the reference's weights."""
+        parts = ModelParts(empty_model(self.tiny_config, torch.float32, attention, self.classifier))
+        parts.model.load_state_dict(self.reference.model.state_dict(), assign=True)
+        return parts
+
+    def _try_packing(self, capabilities: Capabilities) -> Capabilities | None:
+        """Returns the capabilities of the packed model, or None if packing changes its results."""
+        packed = self._copy_with_attention(PACKED_ATTENTION)
+        recurrent_layers = delta_nets(packed.backbone)
+        for layer in recurrent_layers:
+            enable_packing(layer)
+        for experts in expert_modules(packed.backbone).values():
+            Dispatcher(experts)  # takes over the module's forward pass, as it does in training
+        if not self._pack_matches_reference(packed):
+            return None
+
+        # An empty pack holds one padding token, so it leaves as many weights unused as any pass can.
+        calls = record_calls(packed)
+        hidden = _packed_hidden_states(packed, Pack([], torch.device("cpu")))
+        weights = [weight for weight in packed.blocks.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(hidden.sum(), weights, allow_unused=True)
+        return replace(
+            capabilities,
+            supports_packing=True,
+            recurrent=bool(recurrent_layers),
+            attention=PACKED_ATTENTION,
+            supports_pipeline=is_simple_chain(packed, calls),
+            has_unused_weights=any(gradient is None for gradient in gradients),
+        )
+
+    @torch.no_grad()
+    def _pack_matches_reference(self, packed: ModelParts) -> bool:
+        """Compares the hidden states that predict the responses, in one pack and sequence by sequence."""
+        expected = []
+        for sequence in self.sequences:
+            hidden = _hidden_states(self.reference, _input_ids(sequence))
+            expected.append(hidden[len(sequence.prompt) - 1 :])
+        pack = Pack(self.sequences, torch.device("cpu"))
+        actual = _packed_hidden_states(packed, pack)[pack.prediction_indices]
+        return _is_close(actual, torch.cat(expected))
 
 
-def _holds(check: Callable[[], bool]) -> bool:
+def _test_sequences(parts: ModelParts) -> list[TokenSequence]:
+    """Returns four sequences of random tokens that cover each kind of sharing in a pack."""
+    vocab_size = parts.layer_setting(0, "vocab_size") or TINY_VOCAB_SIZE
+    # The first three ids and the last one are left out, because they may be special tokens.
+    ids = np.random.default_rng(0).integers(3, min(TINY_VOCAB_SIZE - 1, vocab_size), 64, np.int32)
+    prompt = ids[:13]
+    prompt_with_same_prefix = np.append(ids[:9], ids[13:15])
+    unrelated_prompt = ids[15:17]
+    return [
+        TokenSequence(prompt, ids[20:34]),
+        TokenSequence(prompt, ids[34:39]),
+        TokenSequence(prompt_with_same_prefix, ids[39:50]),
+        TokenSequence(unrelated_prompt, ids[50:53]),
+    ]
+
+
+def _input_ids(sequence: TokenSequence) -> Tensor:
+    """Returns a whole sequence as [1, tokens]."""
+    return torch.from_numpy(np.append(sequence.prompt, sequence.continuation)).long()[None]
+
+
+def _hidden_states(parts: ModelParts, input_ids: Tensor, **kwargs: Any) -> Tensor:
+    """Returns the backbone's last hidden states as [tokens, hidden_size]."""
+    return parts.backbone(input_ids=input_ids, use_cache=False, **kwargs).last_hidden_state[0]
+
+
+def _packed_hidden_states(parts: ModelParts, pack: Pack) -> Tensor:
+    return _hidden_states(parts, pack.ids[None], position_ids=pack.positions[None], pack=pack, sequence=ALONE)
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    return bool((actual - expected).abs().max() < TOLERANCE * expected.abs().max())
+
+
+def _passes(test: Callable[[], bool]) -> bool:
+    """Runs a test on a model's own code, and counts any exception as a failure."""
     try:
-        return check()
+        return test()
     except Exception:
         return False
 
 
-class _Trial:
-    """Two responses to one prompt, a third to a prompt that begins alike, and a short one."""
-
-    def __init__(self, config: Any, classifier: bool) -> None:
-        self.config, self.classifier = config, classifier
-        self.own = random_model(config, "eager", classifier)
-        words = min(VOCABULARY - 1, self.own.layer_setting(0, "vocab_size") or VOCABULARY)
-        ids = np.random.default_rng(0).integers(3, words, 64, np.int32)
-        prompts = ids[:13], ids[:13], np.append(ids[:9], ids[13:15]), ids[15:17]
-        self.branches = list(map(TokenSequence, prompts, (ids[20:34], ids[34:39], ids[39:50], ids[50:53])))
-        self.rows = [
-            torch.from_numpy(np.append(each.prompt, each.continuation)).long()[None] for each in self.branches
-        ]
-
-    def capabilities(self) -> Capabilities:
-        capabilities, row = Capabilities(tiny_config=self.config), self.rows[0]
-        with torch.no_grad():
-            outputs = self._hidden if self.classifier else self._logits
-            expected = outputs(self.own, row)
-            if not expected.isfinite().all():
-                raise ValueError("its outputs are not finite")
-            if not agree(outputs(self.own, row[:, :15]), expected[:15]):
-                return replace(
-                    capabilities, refusal="a token's logits depend on the tokens after it", reason="differ"
-                )
-            capabilities = replace(
-                capabilities, plain_head=_holds(lambda: self._has_plain_head(row, expected))
-            )
-        if not capabilities.plain_head:
-            reason = "its logits are no plain product of its hidden states"
-        else:
-            try:
-                if packed := self._packed(capabilities):
-                    return packed
-                reason = "its results in a pack differ"
-            except Exception as error:
-                reason = f"it cannot read a pack ({_first_line(error)})"
-        with torch.no_grad():
-            usual = _holds(lambda: agree(outputs(self._twin(None), row), expected))
-        return replace(capabilities, reason=reason, attention=None if usual else "eager")
-
-    def _logits(self, parts: ModelParts, row: Tensor) -> Tensor:
-        return parts.model(input_ids=row, use_cache=False).logits[0]
-
-    def _hidden(self, parts: ModelParts, row: Tensor, **arguments: Any) -> Tensor:
-        return parts.backbone(input_ids=row, use_cache=False, **arguments).last_hidden_state[0]
-
-    def _has_plain_head(self, row: Tensor, logits: Tensor) -> bool:
-        if type(self.own.head) is not nn.Linear or self.classifier:
-            return type(self.own.head) is nn.Linear
-        products = self.own.head(self._hidden(self.own, row))
-        return agree(plain_head(self.own.config).logits(products), logits)
-
-    def _twin(self, attention: str | None) -> ModelParts:
-        twin = ModelParts(empty_model(self.config, torch.float32, attention, self.classifier))
-        twin.model.load_state_dict(self.own.model.state_dict(), assign=True)
-        return twin
-
-    def _packed(self, capabilities: Capabilities) -> Capabilities | None:
-        twin = self._twin(PACKED_ATTENTION)
-        for mixer in (mixers := delta_nets(twin.backbone)):
-            follow_packs(mixer)
-        for experts in expert_modules(twin.backbone).values():
-            Dispatcher(experts)
-
-        def run(branches: list[TokenSequence]) -> Tensor:
-            pack = Pack(branches, torch.device("cpu"))
-            hidden = self._hidden(
-                twin, pack.ids[None], position_ids=pack.positions[None], pack=pack, sequence=ALONE
-            )
-            return hidden[pack.prediction_indices] if branches else hidden
-
-        with torch.no_grad():
-            pairs = zip(self.branches, self.rows, strict=True)
-            expected = torch.cat([self._hidden(self.own, row)[len(each.prompt) - 1 :] for each, row in pairs])
-            if not agree(run(self.branches), expected):
-                return None
-        calls = _record_calls(twin)
-        weights = [weight for weight in twin.blocks.parameters() if weight.requires_grad]
-        gradients = torch.autograd.grad(run([]).sum(), weights, allow_unused=True)
-        has_unused_weights = any(gradient is None for gradient in gradients)
-        supports_pipeline = _is_chain(twin, calls)
-        return replace(
-            capabilities,
-            supports_packing=True,
-            recurrent=bool(mixers),
-            attention=PACKED_ATTENTION,
-            supports_pipeline=supports_pipeline,
-            has_unused_weights=has_unused_weights,
-        )
-
-
-def _record_calls(parts: ModelParts) -> list[tuple[Any, ...]]:
-    """Will hold the module, arguments and result of each call of a block, or of a sibling with weights."""
-    calls: list[tuple[Any, ...]] = []
-    siblings = [
-        each for each in parts.backbone.children() if each is not parts.blocks and list(each.parameters())
-    ]
-    for module in (*parts.blocks, *siblings):
-        module.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True)
-    return calls
-
-
-def _is_chain(parts: ModelParts, calls: list[tuple[Any, ...]]) -> bool:
-    """Whether embeddings come first, and then each module reads only what the one before it gave."""
-    first = next((at for at, (module, *_) in enumerate(calls) if not isinstance(module, nn.Embedding)), 0)
-    chain, blocks = calls[first:], list(parts.blocks)
-    called = {id(parameter) for module, *_ in calls for parameter in module.parameters()}
-    if [module for module, *_ in chain[: len(blocks)]] != blocks or len(called) != len(
-        list(parts.backbone.parameters())
-    ):
-        return False
-    previous = None
-    for module, args, kwargs, result in chain:
-        given = [dict(each) if isinstance(each, Mapping) else each for each in (*args[1:], *kwargs.values())]
-        others = [leaf for leaf in private_api.leaves(given) if isinstance(leaf, Tensor)]
-        fits = isinstance(result, Tensor) and result.shape == (1, 1, parts.config.hidden_size)
-        if not (args and fits) or isinstance(module, nn.Embedding) or any(x.requires_grad for x in others):
-            return False
-        if previous is not None and not torch.equal(args[0], previous):
-            return False
-        previous = result
-    return True
+def _summarize(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"
