@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from shardline.checkpoint.changes import run_so_far
 from shardline.config.load import load_config, to_yaml
 from shardline.config.resources import Resources
-from shardline.engine.start import start_engine, with_chosen_engine
+from shardline.engine.start import engine_settings, start_engine, with_chosen_engine
 from shardline.engine.vllm.engine import engine_arguments
 from shardline.errors import UserError
 from shardline.runtime.device import GPU
@@ -23,16 +23,19 @@ GB = 2**30
 GPU_MESH = SimpleNamespace(device=torch.device("cuda", 0), kind=GPU, is_rank0=True)
 
 
-def chosen(tiny, device, have, so_far=None, knowing=("sglang", "vllm")):
+def chosen(tiny, device, libraries, so_far=None, supporting=("sglang", "vllm")):
     mesh = SimpleNamespace(device=torch.device(device), is_rank0=True)
-    with installed(*have), mock.patch("shardline.engine.start.knows", lambda name, _: name in knowing):
+    with (
+        installed(*libraries),
+        mock.patch("shardline.engine.start.supports_model", lambda name, _: name in supporting),
+    ):
         return with_chosen_engine(engine_config(tiny(), engine="auto"), mesh, so_far).rollout.engine
 
 
 def test_auto_takes_sglang_then_vllm_then_torch_and_on_a_cpu_torch(tiny, caplog):
     assert chosen(tiny, "cuda", ["sglang", "vllm"]) == "sglang"
     assert chosen(tiny, "cuda", ["vllm"]) == "vllm"
-    assert chosen(tiny, "cuda", ["sglang", "vllm"], knowing=["vllm"]) == "vllm"
+    assert chosen(tiny, "cuda", ["sglang", "vllm"], supporting=["vllm"]) == "vllm"
     assert chosen(tiny, "cpu", ["sglang", "vllm"]) == "torch"
     assert not caplog.messages
     assert chosen(tiny, "cuda", []) == "torch"
@@ -55,7 +58,10 @@ def float32_config(path, **rollout):
 
 def test_auto_skips_an_engine_whose_gpu_kernels_lack_float32(tiny, tmp_path, caplog):
     def choose(path, **rollout):
-        with installed("sglang", "vllm"), mock.patch("shardline.engine.start.knows", return_value=True):
+        with (
+            installed("sglang", "vllm"),
+            mock.patch("shardline.engine.start.supports_model", return_value=True),
+        ):
             return with_chosen_engine(float32_config(path, engine="auto", **rollout), GPU_MESH).rollout.engine
 
     assert choose(tiny()) == "vllm"
@@ -124,11 +130,11 @@ def test_what_vllm_cannot_do_is_refused_by_name():
 
 @pytest.mark.parametrize(("free", "taken"), [(60, 40), (20, 19)])
 def test_on_a_gpu_vllm_takes_the_planned_share_or_what_is_free(tiny, free, taken):
-    mesh = SimpleNamespace(device=torch.device("cuda", 0), kind=GPU)
+    settings = engine_settings(engine_config(tiny(), engine="vllm"), GPU_MESH, Resources(engine_fraction=0.5))
     with (
         mock.patch("shardline.engine.vllm.engine.capacity", return_value=80 * GB),
         mock.patch("torch.cuda.mem_get_info", return_value=(0, 80 * GB)),
     ):
-        arguments = engine_arguments(engine_config(tiny(), engine="vllm"), mesh, 0.5, free * GB)
+        arguments = engine_arguments(settings, GPU_MESH.device, free * GB)
     assert arguments["gpu_memory_utilization"] * 80 == pytest.approx(taken)
     assert arguments["enable_sleep_mode"] and "enforce_eager" not in arguments

@@ -1,4 +1,4 @@
-"""What only a GPU shows: CUDA graphs, seeded sampling, CUDA IPC, and memory that a release really frees."""
+"""What only a GPU shows: CUDA graphs, seeded sampling, CUDA IPC, and memory that sleeping really frees."""
 
 import os
 import sys
@@ -11,9 +11,10 @@ import torch
 
 from shardline.config.resources import Resources
 from shardline.engine.interface import SamplingParams
-from shardline.engine.serving.engine import check_release
+from shardline.engine.serving.engine import check_memory_freed
 from shardline.engine.sglang.engine import SglangEngine, server_arguments
 from shardline.engine.sglang.memory_saver import install_memory_saver
+from shardline.engine.start import engine_settings
 from shardline.errors import UserError
 from shardline.runtime.device import GPU
 from support.engines import Group, engine_config, follows_updates, generate, shards_of, some_requests, start
@@ -45,7 +46,7 @@ def on_gpus(visible, config):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(("engine", "process"), [("sglang", "same"), ("sglang", "child"), ("vllm", "same")])
-def test_on_gpus_the_weights_return_after_a_release_that_frees_memory(tiny, engine, process, ranks):
+def test_on_gpus_the_weights_return_after_a_sleep_that_frees_memory(tiny, engine, process, ranks):
     if torch.cuda.device_count() < ranks or not find_spec(engine):
         pytest.skip(f"needs {engine} and {ranks} GPUs")
     visible = {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
@@ -54,16 +55,17 @@ def test_on_gpus_the_weights_return_after_a_release_that_frees_memory(tiny, engi
     assert results[0] == results[-1]
 
 
-def test_a_release_that_frees_nothing_names_the_way_out():
-    check_release("SGLang", 40 * GB, 38 * GB, SglangEngine.advice)
+def test_a_sleep_that_frees_nothing_names_the_way_out():
+    check_memory_freed("SGLang", 40 * GB, 38 * GB, SglangEngine.sleep_advice)
     with pytest.raises(UserError, match=r"sglang_process=child.*release=false"):
-        check_release("SGLang", 40 * GB, 2**20, SglangEngine.advice)
+        check_memory_freed("SGLang", 40 * GB, 2**20, SglangEngine.sleep_advice)
 
 
 def test_the_engines_share_is_of_the_device_not_of_what_is_free(tiny):
     mesh = SimpleNamespace(device=torch.device("cuda", 0), kind=GPU)
+    settings = engine_settings(engine_config(tiny()), mesh, Resources(engine_fraction=0.5))
     with mock.patch("shardline.engine.sglang.engine.capacity", return_value=80 * GB):
-        arguments = server_arguments(engine_config(tiny()), mesh, 0.5, free=50 * GB)
+        arguments = server_arguments(settings, mesh.device, free_bytes=50 * GB)
     assert arguments["mem_fraction_static"] * 50 == pytest.approx(40)
     assert arguments["enable_memory_saver"] and arguments["dtype"] == "bfloat16"
     assert arguments["enable_fp32_lm_head"]

@@ -1,6 +1,8 @@
 """What is particular to real SGLang inside the ranks. test_engines.py has what all engines share."""
 
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -8,16 +10,18 @@ import pytest
 import torch
 
 from shardline.engine.interface import SamplingParams
-from shardline.engine.serving.text_model import knows
+from shardline.engine.serving.text_model import supports_model
+from shardline.engine.start import with_chosen_engine
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard
 from support.engines import (
     Group,
     adding_an_fp8_parameter,
+    check_all_ranks_stop_together,
     engine_config,
     follows_updates,
     generate,
-    leaves_together_when_one_rank_hurries,
+    installed,
     lose_weights_on_release,
     needs_sglang,
     on_sglang_ranks,
@@ -26,7 +30,7 @@ from support.engines import (
     start,
 )
 from support.families import save_small_model
-from support.runs import tiny_config
+from support.runs import tiny_config, train
 
 pytestmark = needs_sglang
 DEEPSEEK = {
@@ -49,10 +53,10 @@ def family_follows_updates(config):
     engine, model = start(config)
     lose_weights_on_release(engine)
     ids = follows_updates(engine, model)
-    layout = engine.backend.weights.layout
+    layout = engine.backend.weight_loader.layout
     if model.config.model_type != "deepseek_v3":
         assert not layout.whole, "a known layout gets slices"
-        mine = {shard.name for shard in engine.text.stored(shards_of(model))}
+        mine = {shard.name for shard in engine.text_model.to_checkpoint_format(shards_of(model))}
         kept = sum(target.tensor.nbytes for target in layout.targets if target.name not in mine)
         assert (
             engine.update_weights(shards_of(model))
@@ -60,7 +64,7 @@ def family_follows_updates(config):
             < sum(weight.nbytes for weight in model.parameters())
         )
     engine.update_weights(shards_of(model))
-    leaves_together_when_one_rank_hurries(engine)
+    check_all_ranks_stop_together(engine)
     return ids
 
 
@@ -87,7 +91,7 @@ def test_each_family_follows_updates_on_two_ranks(tiny, family, settings, rollou
 def one_engine(config):
     os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"
     engine, model = start(config)
-    with pytest.raises(RuntimeError, match="refresh"):
+    with pytest.raises(RuntimeError, match="Call update_weights"):
         generate(engine, some_requests(), SamplingParams(4))
     engine.update_weights(shards_of(model))
 
@@ -101,13 +105,13 @@ def one_engine(config):
         generate(engine, [Group(np.arange(3, 43, dtype=np.int32), tuple(range(8)))], SamplingParams(2))
     assert 40 <= sum(prefilled) <= 40 + 8, "the prompt once, and its last token for each response"
 
-    follows_updates(engine, model)  # without a release, so only the refresh can empty the prefix cache
+    follows_updates(engine, model)  # it never sleeps, so only the weight update can empty the prefix cache
     (last,) = generate(engine, [Group(np.full(240, 5, np.int32), (1,))], SamplingParams(64))
     assert (len(last.ids), last.finish_reason) == (16, "length"), "the model's 256 positions cut it off"
     with pytest.raises(UserError, match="SGLang refused a request"):
         generate(engine, [Group(np.full(254, 5, np.int32), (1,))], SamplingParams(4))
 
-    shards, loader = shards_of(model), engine.backend.weights
+    shards, loader = shards_of(model), engine.backend.weight_loader
     with pytest.raises(
         UserError, match=r"did not fill SGLang's model\.layers\.1\.self_attn\.qkv_proj\.weight\."
     ):
@@ -128,7 +132,7 @@ def unknown_layout_across_nodes(config):
     load = engine.backend.model.load_weights
     engine.backend.model.load_weights = lambda weights: load(pair for pair in weights if pair[1].any())
     follows_updates(engine, model)
-    assert not engine.backend.weights.layout.targets
+    assert not engine.backend.weight_loader.layout.targets
 
 
 def test_a_loader_that_reads_values_gets_whole_tensors_in_an_engine_that_spans_nodes(tiny):
@@ -140,8 +144,8 @@ def refusals(dense, windowed):
         with pytest.raises(UserError, match=message):
             start(engine_config(path, **rollout))
 
-    refused(r"tensor_parallel=3 does not fit .* 4 heads .* These do: 1\.", tensor_parallel=3)
-    refused(r"expert_parallel=2 must divide a layer's experts \(1\)", expert_parallel=2)
+    refused(r"tensor_parallel=3 does not fit .* 4 heads .* These sizes do: 1\.", tensor_parallel=3)
+    refused(r"expert_parallel=2 must divide the number of experts in a layer \(1\)", expert_parallel=2)
     refused("ignores this model's sliding window of 4", windowed)
     refused("use rollout.tensor_parallel", sglang={"tp_size": 2})
     refused("no_such_option", sglang={"no_such_option": 1})
@@ -158,6 +162,20 @@ def test_what_cannot_work_is_refused_by_name(tiny):
     on_sglang_ranks(1, refusals, tiny(), tiny("mistral"))
 
 
+def start_twice(config):
+    start(config)[0].close()
+    with pytest.raises(UserError, match=r"only once in a process.*sglang_process=child"):
+        start(config)
+    auto = replace(config, rollout=replace(config.rollout, engine="auto"))
+    with installed("sglang"):
+        gpu_mesh = SimpleNamespace(device=torch.device("cuda"), is_rank0=True)
+        assert with_chosen_engine(auto, gpu_mesh).rollout.engine == "torch"
+
+
+def test_a_second_run_in_one_process_is_told_how_to_get_sglang(tiny):
+    on_sglang_ranks(1, start_twice, engine_config(tiny()))
+
+
 def start_with_an_fp8_parameter(config):
     from sglang.srt.model_loader.loader import DummyModelLoader
 
@@ -170,8 +188,6 @@ def test_a_model_that_turns_out_to_be_quantized_is_refused(tiny):
 
 
 def gap_of_a_run(config):
-    from support.runs import train
-
     return train(config).metrics["training/rollout_logprob_gap/max"]
 
 
@@ -189,6 +205,6 @@ def test_sglang_is_shown_a_config_that_it_reads_rightly(tmp_path, kind, settings
 
 
 def test_a_model_that_sglang_lacks_is_told_apart(tiny):
-    assert knows("sglang", tiny()) and not knows(
+    assert supports_model("sglang", tiny()) and not supports_model(
         "sglang", tiny("ctrl", dff=16, head_dim=..., num_key_value_heads=...)
     )

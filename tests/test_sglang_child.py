@@ -33,7 +33,7 @@ def public_engine(config):
     assert "sglang" not in sys.modules
     assert handlers == [signal.getsignal(number) for number in signal.valid_signals()]
 
-    engine.backend.proven = False
+    engine.backend.verify_next_update = True
     expert = "model.layers.1.mlp.experts.gate_up_proj"
     try:
         engine.update_weights([shard for shard in shards_of(model) if shard.name != expert])

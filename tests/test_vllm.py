@@ -1,11 +1,14 @@
 """What is particular to real vLLM. test_engines.py has what all engines share."""
 
+import gc
 import os
+import weakref
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from shardline.engine.interface import Request, SamplingParams
 from shardline.errors import UserError
@@ -13,11 +16,11 @@ from shardline.rollout.feeds import OneTurn
 from support.engines import (
     Group,
     adding_an_fp8_parameter,
+    check_all_ranks_stop_together,
     engine_config,
     follows_updates,
     gap,
     generate,
-    leaves_together_when_one_rank_hurries,
     lose_weights_on_release,
     needs_vllm,
     on_engine_ranks,
@@ -38,8 +41,8 @@ def family_follows_updates(config):
     engine.update_weights(shards_of(model))
     engine.sleep()  # with the cache still asleep
     engine.update_weights(shards_of(model))
-    whole = engine.backend.weights.layout.whole
-    leaves_together_when_one_rank_hurries(engine)
+    whole = engine.backend.weight_loader.layout.whole
+    check_all_ranks_stop_together(engine)
     return ids, whole
 
 
@@ -63,7 +66,7 @@ def test_each_family_gets_its_slices_and_follows_updates_on_two_ranks(tiny, fami
 
 def one_engine(config):
     engine, model = start(config)
-    with pytest.raises(RuntimeError, match="refresh"):
+    with pytest.raises(RuntimeError, match="Call update_weights"):
         generate(engine, some_requests(), SamplingParams(4))
     engine.update_weights(shards_of(model))
 
@@ -125,6 +128,21 @@ def test_every_start_has_the_same_compile_cache_key_and_the_batch_size_of_vllms_
     assert on_engine_ranks("vllm", 1, compile_key_and_batch_size, config, str(tmp_path)) == first
 
 
+def collect_a_model_after_close(config):
+    model = torch.nn.Linear(1, 1)
+    model.cycle = [model]  # the trainer's models have reference cycles too
+    reference = weakref.ref(model)
+    engine, _ = start(config)
+    engine.close()
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_the_trainers_models_can_be_freed_after_the_run(tiny):
+    on_engine_ranks("vllm", 1, collect_a_model_after_close, engine_config(tiny(), engine="vllm"))
+
+
 def start_with_an_fp8_parameter(config):
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -141,7 +159,7 @@ def refusals(dense, latent):
         with pytest.raises(UserError, match=message):
             start(engine_config(path, engine="vllm", **rollout))
 
-    refused(r"tensor_parallel=3 does not fit .* 4 heads .* These do: 1\.", tensor_parallel=3)
+    refused(r"tensor_parallel=3 does not fit .* 4 heads .* These sizes do: 1\.", tensor_parallel=3)
     refused("use rollout.tensor_parallel", vllm={"tensor_parallel_size": 2})
     refused(r"rollout\.vllm.*no_such_option", vllm={"no_such_option": 1})
     with mock.patch("shardline.config.engines.version", return_value="0.11.0"):

@@ -129,15 +129,15 @@ def perturb(model, seed):
 
 
 def lose_weights_on_release(engine):
-    """As on a GPU. On a CPU they would survive, and hide any that a refresh misses."""
-    release = engine.backend.release
+    """Make sleeping lose the weights, as on a GPU. On a CPU they would hide any that an update misses."""
+    sleep = engine.backend.sleep
 
-    def release_and_lose():
-        release()
+    def sleep_and_lose_weights():
+        sleep()
         for parameter in engine.backend.model.parameters():
             parameter.data.fill_(torch.nan)
 
-    engine.backend.release = release_and_lose
+    engine.backend.sleep = sleep_and_lose_weights
 
 
 def follows_updates(engine, model, bound=1e-4, stale=1e-2):
@@ -154,16 +154,18 @@ def follows_updates(engine, model, bound=1e-4, stale=1e-2):
     return [response.ids.tolist() for response in responses]
 
 
-def leaves_together_when_one_rank_hurries(engine):
-    turns, heartbeat = [], engine.mesh.heartbeat
+def check_all_ranks_stop_together(engine):
+    """Ask one of two ranks to shut down while they generate. Both must stop in the same step."""
+    steps = []
+    heartbeat = engine.mesh.heartbeat
 
     def beat():
-        turns.append(None)
-        heartbeat.shutdown_requested = len(turns) >= 5 and engine.mesh.rank == 1
+        steps.append(None)
+        heartbeat.shutdown_requested = len(steps) >= 5 and engine.mesh.rank == 1
 
     with mock.patch.object(heartbeat, "beat", beat), pytest.raises(Interrupted):
         generate(engine, some_requests(samples=1), SamplingParams(64))
-    first, second = engine.mesh.all_gather_object(len(turns))
+    first, second = engine.mesh.all_gather_object(len(steps))
     assert 5 <= first == second < 40
 
 

@@ -1,11 +1,11 @@
-"""Chooses the engine and starts it."""
+"""Chooses the engine that a run samples with, and starts it."""
 
 import logging
 import os
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from shardline.config.checks import ONE_RANK
@@ -15,55 +15,142 @@ from shardline.config.schema import Config, RolloutConfig
 from shardline.engine.builtin.engine import TorchEngine
 from shardline.engine.interface import Engine
 from shardline.engine.serving.quantization import refuse_quantization_arguments
-from shardline.engine.serving.text_model import knows
+from shardline.engine.serving.settings import EngineSettings
+from shardline.engine.serving.text_model import supports_model
 from shardline.engine.sglang.engine import SglangEngine
+from shardline.engine.sglang.in_process import InProcessBackend
 from shardline.engine.vllm.engine import VllmEngine
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.weights.building import model_config
 
 log = logging.getLogger(__name__)
+
 SGLANG_FLOAT32_BACKENDS = ("triton", "torch_native", "flex_attention")
-ENGINES: dict[str, Any] = {"sglang": SglangEngine, "vllm": VllmEngine, "torch": TorchEngine}
+
+
+def prepare_environment(rollout: RolloutConfig) -> None:
+    """Set the environment variables that SGLang's launcher would set, unless the user has set them.
+
+    NCCL and torch read them only once, so this must be called before the first process group is created.
+    """
+    may_use_sglang_in_process = rollout.engine in ("sglang", "auto") and rollout.sglang_process == "same"
+    if not (may_use_sglang_in_process and find_spec("sglang")):
+        return
+    symmetric_memory = bool(rollout.sglang.get("enable_symm_mem"))
+    nvls = symmetric_memory or bool(rollout.sglang.get("enable_nccl_nvls"))
+    defaults = {
+        "NCCL_CUMEM_ENABLE": int(symmetric_memory),
+        "NCCL_NVLS_ENABLE": int(nvls),
+        "TORCH_DIST_USE_NCCL2": 0,
+        "CUDA_DEVICE_MAX_CONNECTIONS": 8,
+        "TRTLLM_ENABLE_PDL": 1,
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, str(value))
 
 
 def with_chosen_engine(config: Config, mesh: Mesh, so_far: str | None = None) -> Config:
-    """Resolves `rollout.engine: auto`. A resumed run keeps the engine that it has used `so_far`."""
-    if config.rollout.engine == "auto":
-        config = _resolve_auto(config, mesh, so_far)
-    if config.rollout.engine in NAMES:
-        refuse_quantization_arguments(config.rollout.engine, getattr(config.rollout, config.rollout.engine))
+    """Return `config` with `rollout.engine=auto` resolved, and check the chosen engine's arguments.
+
+    `so_far` is the engine that a resumed run has used. The run keeps that engine if it can.
+    """
+    rollout = config.rollout
+    if rollout.engine == "auto":
+        rollout = replace(rollout, engine=_choose_engine(config, mesh, so_far))  # type: ignore[arg-type]
+        config = replace(config, rollout=rollout)
+    if rollout.engine == "sglang":
+        refuse_quantization_arguments("sglang", rollout.sglang)
+    elif rollout.engine == "vllm":
+        refuse_quantization_arguments("vllm", rollout.vllm)
     return config
 
 
-def _resolve_auto(config: Config, mesh: Mesh, so_far: str | None) -> Config:
-    order = [*NAMES, "torch"] if mesh.device.type == "cuda" else ["torch"]
-    if so_far == "auto":  # a checkpoint that does not name its engine is from a release without vLLM
-        order, so_far = [name for name in order if name != "vllm"], None
-    reasons: dict[str, str | None] = {}
-    engine: Any
-    for engine in [so_far, *order] if so_far else order:
-        if not reasons.setdefault(engine, _obstacle(engine, config, mesh)):
+def start_engine(
+    config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
+) -> Engine:
+    """Start the engine. This is a collective. The engine has no weights until its first `update_weights`."""
+    config = with_chosen_engine(config, mesh)
+    engine = config.rollout.engine
+    reason = _why_unusable(engine, config, mesh.device)
+    if reason:
+        raise UserError(f"rollout.engine={engine} cannot run: {reason}. Or set rollout.engine=torch.")
+    if engine == "sglang":
+        return SglangEngine(engine_settings(config, mesh, resources), mesh, tokenizer)
+    if engine == "vllm":
+        return VllmEngine(engine_settings(config, mesh, resources), mesh, tokenizer)
+    if config.rollout.tensor_parallel > 1:
+        raise UserError(ONE_RANK)
+    return TorchEngine(config, mesh, tokenizer, resources)
+
+
+def engine_settings(config: Config, mesh: Mesh, resources: Resources) -> EngineSettings:
+    """Collect what SGLang and vLLM need to know about the run."""
+    max_response_length = max(config.rollout.longest_response, config.response_tokens)
+    return EngineSettings(
+        model_path=config.model.path,
+        dtype=str(mesh.kind.compute_dtype(config.model.dtype)).removeprefix("torch."),
+        rollout=config.rollout,
+        max_sequence_length=config.data.max_prompt_tokens + max_response_length,
+        memory_fraction=resources.engine_fraction,
+        return_routed_experts=config.algorithm.routing_replay,
+    )
+
+
+def _choose_engine(config: Config, mesh: Mesh, previous_engine: str | None) -> str:
+    """Return the first engine that can run, and warn if the choice may surprise the user."""
+    on_gpu = mesh.device.type == "cuda"
+    candidates = [*NAMES, "torch"] if on_gpu else ["torch"]
+    if previous_engine == "auto":
+        # A checkpoint that does not name its engine comes from a release that had no vLLM.
+        candidates = [name for name in candidates if name != "vllm"]
+        previous_engine = None
+    if previous_engine:
+        candidates = [previous_engine, *(name for name in candidates if name != previous_engine)]
+
+    reasons = []
+    for engine in candidates:  # this always ends with a break, since the torch engine can run anywhere
+        reason = _why_unusable(engine, config, mesh.device)
+        if reason is None:
             break
-    why = ", and ".join(filter(None, reasons.values()))
-    if mesh.is_rank0 and so_far and engine != so_far:
-        log.warning(f"The run goes on with the {engine} engine, which draws other samples: {why}.")
-    elif mesh.is_rank0 and engine == "torch" and why and mesh.device.type == "cuda":
-        log.warning(f"The slower torch engine samples: {why}.")
-    return replace(config, rollout=replace(config.rollout, engine=engine))
+        reasons.append(reason)
+
+    if reasons and mesh.is_rank0:
+        explanation = ", and ".join(reasons)
+        if previous_engine:
+            log.warning(
+                f"The run goes on with the {engine} engine, which draws other samples: {explanation}."
+            )
+        elif engine == "torch":
+            log.warning(f"The run uses the slower torch engine: {explanation}.")
+    return engine
 
 
-def _obstacle(engine: str, config: Config, mesh: Mesh) -> str | None:
+def _why_unusable(engine: str, config: Config, device: torch.device) -> str | None:
+    """Return why `engine` cannot sample for this run, or None if it can."""
     if engine == "torch":
         return None
-    why = why_missing(engine, mesh.device.type == "cuda") or (
-        beyond_vllm(config) if engine == "vllm" else None
-    )
-    if not (why or knows(engine, config.model.path)):
+    on_gpu = device.type == "cuda"
+    reason = why_missing(engine, on_gpu)
+    if reason:
+        return reason
+    reason = beyond_vllm(config) if engine == "vllm" else _why_sglang_cannot_restart(config.rollout)
+    if reason:
+        return reason
+    if not supports_model(engine, config.model.path):
         return f"{NAMES[engine]} has no text model like {config.model.path}"
-    if not why and mesh.device.type == "cuda" and config.model.dtype == "float32":
+    if on_gpu and config.model.dtype == "float32":
         return _why_no_float32(engine, config.model.path, config.rollout)
-    return why
+    return None
+
+
+def _why_sglang_cannot_restart(rollout: RolloutConfig) -> str | None:
+    if rollout.sglang_process == "same" and InProcessBackend.has_started:
+        return (
+            "SGLang can start only once in a process, and an earlier run has started it "
+            "(restart Python, or set rollout.sglang_process=child)"
+        )
+    return None
 
 
 def _why_no_float32(engine: str, model_path: str, rollout: RolloutConfig) -> str | None:
@@ -84,35 +171,3 @@ def _why_no_float32(engine: str, model_path: str, rollout: RolloutConfig) -> str
     if getattr(text_config, "linear_num_value_heads", None):
         return "vLLM's GPU kernels for Gated DeltaNet layers do not support model.dtype=float32"
     return None
-
-
-def prepare_environment(rollout: RolloutConfig) -> None:
-    """Sets what SGLang's launcher would set for a scheduler, unless the user has.
-
-    NCCL and torch read these once, so this must come before the first process group.
-    """
-    if rollout.engine in ("torch", "vllm") or rollout.sglang_process != "same" or not find_spec("sglang"):
-        return
-    symmetric = bool(rollout.sglang.get("enable_symm_mem"))
-    defaults = {
-        "NCCL_CUMEM_ENABLE": int(symmetric),
-        "NCCL_NVLS_ENABLE": int(symmetric or bool(rollout.sglang.get("enable_nccl_nvls"))),
-        "TORCH_DIST_USE_NCCL2": 0,
-        "CUDA_DEVICE_MAX_CONNECTIONS": 8,
-        "TRTLLM_ENABLE_PDL": 1,
-    }
-    for name, value in defaults.items():
-        os.environ.setdefault(name, str(value))
-
-
-def start_engine(
-    config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
-) -> Engine:
-    """Collective. The engine has no weights until its first `update_weights`."""
-    config = with_chosen_engine(config, mesh)
-    engine = config.rollout.engine
-    if why := _obstacle(engine, config, mesh):
-        raise UserError(f"rollout.engine={engine} cannot run: {why}. Or set rollout.engine=torch.")
-    if engine == "torch" and config.rollout.tensor_parallel > 1:
-        raise UserError(ONE_RANK)
-    return ENGINES[engine](config, mesh, tokenizer, resources)

@@ -1,6 +1,22 @@
-"""Turns a feed's requests into an engine's jobs, and the engine's outputs into responses."""
+"""Turns a rollout's requests into jobs for SGLang or vLLM, and the jobs' outputs into responses.
 
-import itertools
+A *request* asks for one response, and a *job* is one piece of work in the library's scheduler. Most
+requests need exactly one job. There are two exceptions:
+
+- If the library stops a job by a rule of its own, the request continues in a new job.
+- SGLang shares a prompt only if it is already in the prefix cache. A prompt that several requests share
+  therefore first gets a *prefill job*, which generates nothing.
+
+The backend calls `Dispatcher.step` with its latest outputs, and carries out the commands that it gets back.
+For two requests A and B with the same prompt, on SGLang:
+
+    outputs                              commands
+    (none)                               start job 0, which prefills the prompt
+    job 0 has finished                   start job 1 for A and job 2 for B
+    job 1 has sampled a stop string      abort job 1; A's response is complete
+    job 2 has finished with "stop"       (none); B's response is complete
+"""
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,101 +28,161 @@ import torch.distributed as dist
 from shardline.data.batch import TokenIds, TokenRows
 from shardline.engine.interface import SamplingParams
 from shardline.engine.requests import RequestState, RequestTracker
+from shardline.engine.serving.settings import KV_CACHE_ADVICE
 from shardline.errors import UserError
 from shardline.runtime.heartbeat import Interrupted
 
-TURNS_PER_POLL = 8  # of an engine's loop, unless it is idle
-MORE_CACHE = "Raise rollout.memory_fraction or rollout.tensor_parallel"
+# A busy backend calls the dispatcher once in this many scheduler steps. An idle one calls it at once.
+STEPS_PER_DISPATCH = 8
 
 
 class Job(NamedTuple):
-    name: str
-    ids: TokenIds
+    """One sequence for the library to generate."""
+
+    id: str
+    input_ids: TokenIds
     seed: int
-    sampling: SamplingParams  # its limit counts from `ids` on
+    sampling: SamplingParams  # `max_new_tokens` counts from the end of `input_ids`
 
 
-class Output(NamedTuple):
-    """A job's tokens since its last output."""
+class JobOutput(NamedTuple):
+    """What a job has produced since its previous output."""
 
-    name: str
-    ids: Sequence[int]
-    log_probs: Sequence[float]
-    end: str | None = None  # "stop" or "length", if the job has ended
-    refusal: str | None = None
-    kept: Sequence[Sequence[int]] = ()
-    routes: Any = None  # at the job's end: the experts of all its tokens but the last, counted from 0
-
-
-Orders = tuple[list[Job], list[str]]  # the jobs to start, and the names of those to abort
+    job_id: str
+    token_ids: Sequence[int] = ()
+    log_probs: Sequence[float] = ()
+    finish_reason: str | None = None  # "stop" or "length" once the job has finished
+    error: str | None = None  # why the library refused the job
+    sampling_masks: Sequence[Sequence[int]] = ()  # for each token, the ids that passed top-k and top-p
+    routed_experts: Any = None  # in the last output: the expert indices of all tokens but the final one
 
 
-class Dispatch:
-    def __init__(self, drafts: RequestTracker, engine: str, primes: bool) -> None:
-        """`primes`: a prompt that several jobs share gets a job of its own first, to enter the cache."""
-        self.drafts, self.engine, self.primes = drafts, engine, primes
-        self.names = map("{:012}".format, itertools.count())  # of one length, as SGLang aborts by prefix
-        self.running: dict[str, RequestState] = {}
-        self.priming: dict[str, list[RequestState]] = {}
+class Commands(NamedTuple):
+    """What the backend must do next."""
 
-    def __call__(self, outputs: list[Output]) -> Orders:
-        ready, advanced, jobs = [], [], []
-        for name, ids, log_probs, end, refusal, kept, routes in outputs:
-            if refusal and (name in self.running or name in self.priming):
-                raise UserError(f"{self.engine} refused a request: {refusal}")
-            ready += self.priming.pop(name, []) if end else []
-            if (draft := self.running.get(name)) and not draft.done:
-                if routes is not None:
-                    tokens = len(draft.request.ids) + len(draft.ids) + len(ids) - 1
-                    draft.routed.append((0, np.asarray(routes).reshape(tokens, -1) + 1))
-                sampling = draft.request.sampling
-                draft.extend(
-                    ids,
-                    log_probs,
-                    _filled(kept, ids, sampling.top_k) if sampling.return_sampling_mask else None,
-                )
-                advanced.append(draft)
-                if end == "length" and not draft.done:
-                    raise UserError(f"{self.engine}'s KV cache filled up with one sequence. {MORE_CACHE}.")
-            if end and name in self.running:
-                # An engine has stop rules of its own. Where it stops and we would not, the response goes
-                # on: the randomness depends on the seed and the position only.
-                ready.append(self.running.pop(name))
-        for group in self.drafts.poll(advanced):
-            if self.primes and len(group) > 1:
-                jobs.append(Job(next(self.names), group[0].request.ids, 0, SamplingParams(0)))
-                self.priming[jobs[-1].name] = group
+    new_jobs: list[Job]
+    aborted_job_ids: list[str]
+
+
+class Dispatcher:
+    """Keeps track of which job serves which request, for the length of one `Engine.run`."""
+
+    def __init__(self, tracker: RequestTracker, engine_name: str, prefill_shared_prompts: bool) -> None:
+        self._tracker = tracker
+        self._engine_name = engine_name
+        self._prefill_shared_prompts = prefill_shared_prompts
+        self._num_jobs = 0
+        self._running: dict[str, RequestState] = {}  # by the id of the job that generates its tokens
+        self._awaiting_prefill: dict[str, list[RequestState]] = {}  # by the id of the prefill job
+
+    def step(self, outputs: list[JobOutput]) -> Commands:
+        """Record the backend's outputs, exchange responses for new requests, and return the next commands."""
+        advanced: list[RequestState] = []
+        needing_jobs: list[RequestState] = []
+        for output in outputs:
+            self._raise_if_refused(output)
+            state = self._running.get(output.job_id)  # None for a prefill job or an aborted one
+            if state is not None and not state.done:
+                self._record_tokens(state, output)
+                advanced.append(state)
+            if output.finish_reason:
+                needing_jobs += self._retire_job(output.job_id)
+
+        new_jobs = []
+        for same_prompt in self._tracker.poll(advanced):
+            if self._prefill_shared_prompts and len(same_prompt) > 1:
+                new_jobs.append(self._start_prefill_job(same_prompt))
             else:
-                ready += group
-        aborts = [name for name, draft in self.running.items() if draft.done]
-        for name in aborts:
-            del self.running[name]
-        return jobs + [self._start(draft) for draft in ready if not draft.done], aborts
+                needing_jobs += same_prompt
 
-    def together(self, outputs: list[Output], group: dist.ProcessGroup, shutdown_requested: bool) -> Orders:
-        """The first rank's orders. All must act in one turn, or some would wait in an all-reduce."""
-        orders = [self(outputs) if group.rank() == 0 else ([], [])]
-        votes = torch.tensor([shutdown_requested, any(orders[0])], dtype=torch.long, device="cpu")
-        dist.all_reduce(votes, group=group)
-        if votes[0]:
+        # These two come after the poll, because the poll may cancel requests.
+        aborted_job_ids = self._drop_unneeded_jobs()
+        new_jobs += [self._start_job(state) for state in needing_jobs if not state.done]
+        return Commands(new_jobs, aborted_job_ids)
+
+    def step_on_all_ranks(
+        self, outputs: list[JobOutput], group: dist.ProcessGroup, shutdown_requested: bool
+    ) -> Commands:
+        """Run `step` on the first rank of the engine's `group`, and return its commands on every rank.
+
+        The ranks must act in the same scheduler step, or some would wait in an all-reduce for ever. For the
+        same reason, all of them raise `Interrupted` as soon as one has been asked to shut down.
+        """
+        commands = self.step(outputs) if group.rank() == 0 else Commands([], [])
+        has_commands = bool(commands.new_jobs or commands.aborted_job_ids)
+        flags = torch.tensor([shutdown_requested, has_commands], dtype=torch.long, device="cpu")
+        dist.all_reduce(flags, group=group)
+        any_shutdown_requested, any_commands = flags.tolist()
+        if any_shutdown_requested:
             raise Interrupted
-        if votes[1] and group.size() > 1:
-            dist.broadcast_object_list(orders, group=group, group_src=0)
-        return orders[0]
+        message = [commands]
+        if any_commands and group.size() > 1:
+            dist.broadcast_object_list(message, group=group, group_src=0)
+        return message[0]
 
-    def _start(self, draft: RequestState) -> Job:
-        request, name = draft.request, next(self.names)
-        self.running[name] = draft
-        ids = np.append(request.ids, draft.ids) if draft.ids else request.ids
-        return Job(
-            name, ids, request.seed, replace(request.sampling, max_new_tokens=draft.limit - len(draft.ids))
-        )
+    def _raise_if_refused(self, output: JobOutput) -> None:
+        """The library also reports an error for a job that we have aborted, and that one is ignored."""
+        if output.error and (output.job_id in self._running or output.job_id in self._awaiting_prefill):
+            raise UserError(f"{self._engine_name} refused a request: {output.error}")
+
+    def _record_tokens(self, state: RequestState, output: JobOutput) -> None:
+        if output.routed_experts is not None:
+            num_tokens = len(state.request.ids) + len(state.ids) + len(output.token_ids) - 1
+            # [num_tokens, layers * experts per token]. We count experts from 1, since 0 means unknown.
+            routed_experts = np.asarray(output.routed_experts).reshape(num_tokens, -1) + 1
+            state.routed.append((0, routed_experts))
+
+        sampling = state.request.sampling
+        sampling_masks = None
+        if sampling.return_sampling_mask:
+            sampling_masks = _pad_sampling_masks(output.sampling_masks, output.token_ids, sampling.top_k)
+        state.extend(output.token_ids, output.log_probs, sampling_masks)
+
+        if output.finish_reason == "length" and not state.done:
+            raise UserError(f"{self._engine_name}'s KV cache filled up with one sequence. {KV_CACHE_ADVICE}.")
+
+    def _retire_job(self, job_id: str) -> list[RequestState]:
+        """Forget a finished job, and return the requests that need a new job unless they are done."""
+        if job_id in self._running:
+            # If the library has stopped where we would not, the response continues unchanged in a new job,
+            # because its randomness depends only on the seed and the position.
+            return [self._running.pop(job_id)]
+        return self._awaiting_prefill.pop(job_id, [])
+
+    def _drop_unneeded_jobs(self) -> list[str]:
+        """Forget the running jobs whose requests are done or cancelled, and return their ids."""
+        job_ids = [job_id for job_id, state in self._running.items() if state.done]
+        for job_id in job_ids:
+            del self._running[job_id]
+        return job_ids
+
+    def _start_prefill_job(self, same_prompt: list[RequestState]) -> Job:
+        job_id = self._next_job_id()
+        self._awaiting_prefill[job_id] = same_prompt
+        return Job(job_id, same_prompt[0].request.ids, seed=0, sampling=SamplingParams(max_new_tokens=0))
+
+    def _start_job(self, state: RequestState) -> Job:
+        job_id = self._next_job_id()
+        self._running[job_id] = state
+        request = state.request
+        input_ids = np.append(request.ids, state.ids) if state.ids else request.ids
+        sampling = replace(request.sampling, max_new_tokens=state.limit - len(state.ids))
+        return Job(job_id, input_ids, request.seed, sampling)
+
+    def _next_job_id(self) -> str:
+        """All ids have the same length, because SGLang aborts every job whose id starts with a given one."""
+        job_id = f"{self._num_jobs:012}"
+        self._num_jobs += 1
+        return job_id
 
 
-def _filled(kept: Sequence[Sequence[int]], ids: Sequence[int], width: int) -> TokenRows:
-    """Ties may make an engine's mask wider than top-k, and the token that was drawn must stay in it."""
-    rows = np.repeat(np.array(ids, np.int32)[:, None], width, 1)
-    for row, mask, token in zip(rows, kept, ids, strict=True):
-        others = [each for each in mask if each != token][: width - 1]
+def _pad_sampling_masks(masks: Sequence[Sequence[int]], token_ids: Sequence[int], top_k: int) -> TokenRows:
+    """Return the masks as an array of shape [tokens, top_k], with each row padded by its sampled token.
+
+    Ties can make a library's mask longer than `top_k`. It is then cut, and the sampled token stays in it.
+    """
+    rows = np.repeat(np.array(token_ids, np.int32)[:, None], top_k, axis=1)
+    for row, mask, sampled in zip(rows, masks, token_ids, strict=True):
+        others = [token for token in mask if token != sampled][: top_k - 1]
         row[: len(others)] = others
     return rows

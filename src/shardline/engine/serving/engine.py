@@ -1,150 +1,186 @@
-"""A serving library as an `Engine`: its turns in memory, and what it asks of a layout."""
+"""Adapts SGLang or vLLM to the `Engine` interface.
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+The engine and the trainer take turns in the device's memory. The engine's weights and its KV cache wake up
+separately, so that the KV cache never has to fit beside the actor:
+
+    update_weights   allocates the weights and fills them; the actor can then be offloaded
+    run              allocates the KV cache and generates
+    sleep            frees both
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from enum import Enum
+from typing import Protocol
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from shardline.config.schema import Config
+from shardline.config.schema import RolloutConfig
 from shardline.engine.interface import RequestSource
 from shardline.engine.requests import RequestTracker
-from shardline.engine.serving.dispatch import Dispatch
+from shardline.engine.serving.dispatch import Dispatcher
 from shardline.engine.serving.model_folder import ModelFolder
+from shardline.engine.serving.settings import EngineSettings
 from shardline.engine.serving.text_model import TextModel
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
 from shardline.runtime.device import empty_cache
 
-WEIGHTS, CACHE = "weights", "kv_cache"
-CPU_CACHE_TOKENS = 16384  # left alone, the KV cache takes most of the host's memory
-CACHE_MARGIN = 256  # tokens: two of the largest pages
+UNLIMITED_LENGTH = 1 << 30  # for a model whose config gives no number of positions
+NUM_EXPERTS_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+class MemoryTag(Enum):
+    """A part of an engine's memory that wakes up separately. The values are vLLM's tags."""
+
+    WEIGHTS = "weights"
+    KV_CACHE = "kv_cache"
 
 
 class Backend(Protocol):
-    def serve(self, dispatch: Dispatch) -> None:
-        """Runs jobs until none is under way and `dispatch` gives no more."""
+    """The calls into one library. All ranks of an engine make each call together."""
 
-    def load(self, shards: list[Shard]) -> int:
-        """Collective. Returns the bytes received."""
+    def generate(self, dispatcher: Dispatcher) -> None:
+        """Run jobs until none is left and `dispatcher` has no new ones."""
 
-    def forget_prefixes(self) -> None: ...
+    def load_weights(self, shards: list[Shard]) -> int:
+        """Overwrite all weights and return the bytes received. This is a collective of the whole run."""
 
-    def release(self) -> None:
-        """Frees the weights and the cache, whose prefixes go with it."""
-
-    def resume(self, part: str) -> None:
-        """Allocates `WEIGHTS` or `CACHE` again."""
-
-    def close(self) -> None: ...
-
-
-class ServingEngine:
-    """A subclass checks its own settings, then calls `start`."""
-
-    name: str
-    folder: ModelFolder
-    advice: str  # on a release that frees nothing
-    primes: bool  # jobs that start together share a prompt only if it is in the cache beforehand
-
-    def __init__(self, config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase) -> None:
-        rollout = config.rollout
-        self.mesh, self.tokenizer, self.ranks = mesh, tokenizer, rollout.tensor_parallel
-        self.releases, self.released, self.loaded = rollout.release, set[str](), False
-        self.slots, self.bucket_bytes = rollout.max_sequences, int(rollout.bucket_mb * 2**20)
-        self.text = TextModel(config.model.path, self.name)
-        _check_layout(config, self.text.config, mesh)
-        self.context: int = getattr(self.text.config, "max_position_embeddings", 1 << 30)
-        self.free_before = free_memory(mesh.device)
-
-    def start(self, backend: Backend, check: Callable[[], None] = lambda: None) -> None:
-        self.backend = backend
-        try:
-            check()
-            free_awake = free_memory(self.mesh.device)
-            self.sleep()
-            if self.releases and self.mesh.device.type == "cuda":
-                freed = free_memory(self.mesh.device) - free_awake
-                check_release(self.name, self.free_before - free_awake, freed, self.advice)
-        except BaseException:
-            self.close()
-            raise
-
-    def update_weights(self, shards: list[Shard]) -> int:
-        self._wake(WEIGHTS)
-        received = self.backend.load(self.text.stored(shards))
-        if CACHE not in self.released:
-            self.backend.forget_prefixes()
-        self.loaded = True
-        return received
-
-    def run(self, feed: RequestSource) -> None:
-        if not self.loaded:
-            raise RuntimeError("the engine has no weights: refresh it before it generates")
-        self._wake(CACHE)
-        drafts = RequestTracker(feed, self.slots, self.context, self.tokenizer)
-        self.backend.serve(Dispatch(drafts, self.name, self.primes))
+    def reset_prefix_cache(self) -> None:
+        """Discard the cached keys and values, which were computed with older weights."""
 
     def sleep(self) -> None:
-        if self.releases:
-            self.backend.release()
-            self.released, self.loaded = {WEIGHTS, CACHE}, False
+        """Free the weights and the KV cache. This also empties the prefix cache."""
 
-    def _wake(self, part: str) -> None:
-        if part in self.released:
-            empty_cache(self.mesh.device)  # the engine cannot use what torch keeps for the trainer
-            self.backend.resume(part)
-            self.released.remove(part)
+    def wake_up(self, tag: MemoryTag) -> None:
+        """Allocate one part of the memory again. Its contents are undefined."""
+
+    def close(self) -> None:
+        """End any processes that the backend has started."""
+
+
+class ServingEngine(ABC):
+    """The base class of the SGLang and vLLM engines. Constructing one is a collective of the whole run."""
+
+    name: str  # the library's name, for messages
+    sleep_advice: str  # what the user can do if sleeping frees no memory
+    prefill_shared_prompts: bool  # whether the library shares a prompt only once it is in the prefix cache
+
+    def __init__(self, settings: EngineSettings, mesh: Mesh, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.settings = settings
+        self.mesh = mesh
+        self.tokenizer = tokenizer
+        self.ranks = settings.rollout.tensor_parallel
+        self.text_model = TextModel(settings.model_path, self.name)
+        _check_tensor_parallel(self.text_model.config, self.ranks, mesh.size)
+        _check_expert_parallel(self.text_model.config, settings.rollout)
+
+        # `_start_backend` may change these two limits.
+        self.max_model_len: int = getattr(self.text_model.config, "max_position_embeddings", UNLIMITED_LENGTH)
+        self.max_open_requests = settings.rollout.max_sequences
+        self._sleeping_tags: set[MemoryTag] = set()
+        self._has_weights = False
+
+        with ExitStack() as on_failure:
+            self.model_folder = self._create_model_folder()
+            on_failure.callback(self.model_folder.close)
+            free_before_start = _free_memory(mesh.device)
+            self.backend = self._start_backend(min(mesh.all_gather_object(free_before_start)))
+            on_failure.callback(self.backend.close)
+            self._first_sleep(free_before_start)
+            on_failure.pop_all()
+
+    @abstractmethod
+    def _create_model_folder(self) -> ModelFolder:
+        """Write the model's config in the form that the library reads correctly."""
+
+    @abstractmethod
+    def _start_backend(self, free_bytes: int) -> Backend:
+        """Start the library with random weights. `free_bytes` is the least free GPU memory of any rank."""
+
+    def update_weights(self, shards: list[Shard]) -> int:
+        """Wake the weights and overwrite them with the actor's shards. Return the bytes received."""
+        self._wake_up(MemoryTag.WEIGHTS)
+        received_bytes = self.backend.load_weights(self.text_model.to_checkpoint_format(shards))
+        if MemoryTag.KV_CACHE not in self._sleeping_tags:
+            self.backend.reset_prefix_cache()
+        self._has_weights = True
+        return received_bytes
+
+    def run(self, feed: RequestSource) -> None:
+        """Generate responses until `feed` has no more requests."""
+        if not self._has_weights:
+            raise RuntimeError("The engine has no weights. Call update_weights before it generates.")
+        self._wake_up(MemoryTag.KV_CACHE)
+        tracker = RequestTracker(feed, self.max_open_requests, self.max_model_len, self.tokenizer)
+        self.backend.generate(Dispatcher(tracker, self.name, self.prefill_shared_prompts))
+
+    def sleep(self) -> None:
+        """Free the weights and the KV cache, unless `rollout.release` is off."""
+        if self.settings.rollout.release:
+            self.backend.sleep()
+            self._sleeping_tags = set(MemoryTag)
+            self._has_weights = False
 
     def close(self) -> None:
         self.backend.close()
-        self.folder.close()
+        self.model_folder.close()
+
+    def _wake_up(self, tag: MemoryTag) -> None:
+        if tag in self._sleeping_tags:
+            empty_cache(self.mesh.device)  # the engine cannot use memory that torch caches for the trainer
+            self.backend.wake_up(tag)
+            self._sleeping_tags.remove(tag)
+
+    def _first_sleep(self, free_before_start: int) -> None:
+        """Put the new engine to sleep, and check on a GPU that this really frees memory."""
+        device = self.mesh.device
+        free_while_awake = _free_memory(device)
+        self.sleep()
+        if self.settings.rollout.release and device.type == "cuda":
+            taken_bytes = free_before_start - free_while_awake
+            freed_bytes = _free_memory(device) - free_while_awake
+            check_memory_freed(self.name, taken_bytes, freed_bytes, self.sleep_advice)
 
 
-def check_release(engine: str, taken: int, freed: int, advice: str) -> None:
-    """An engine reports success for a release of memory that its allocator never saw."""
-    if freed < min(taken // 4, 2**28):
+def check_memory_freed(engine_name: str, taken_bytes: int, freed_bytes: int, advice: str) -> None:
+    """Raise if sleeping freed next to nothing. A library reports success even if its allocator is unused."""
+    if freed_bytes < min(taken_bytes // 4, 2**28):
         raise UserError(
-            f"{engine} took {taken / 1e9:.1f} GB of the GPU, but a release freed only {freed / 1e9:.1f} GB. "
+            f"{engine_name} took {taken_bytes / 1e9:.1f} GB of the GPU, but freed only "
+            f"{freed_bytes / 1e9:.1f} GB when it went to sleep. "
             f"{advice}, or keep the engine in memory with rollout.release=false."
         )
 
 
-def free_memory(device: torch.device) -> int:
+def _free_memory(device: torch.device) -> int:
+    """Return the free bytes of a GPU after emptying torch's cache, or 0 for a CPU."""
     empty_cache(device)
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
-def longest_sampled(config: Config) -> int:
-    return config.data.max_prompt_tokens + max(config.rollout.longest_response, config.response_tokens)
+def _check_tensor_parallel(model_config: PreTrainedConfig, tensor_parallel: int, world_size: int) -> None:
+    num_heads = model_config.num_attention_heads
+    num_kv_heads = model_config.to_dict().get("num_key_value_heads") or num_heads
 
+    def fits(size: int) -> bool:
+        kv_heads_split_or_replicate = num_kv_heads % size == 0 or size % num_kv_heads == 0
+        return world_size % size == 0 and num_heads % size == 0 and kv_heads_split_or_replicate
 
-def cpu_cache_tokens(config: Config) -> int:
-    longest = longest_sampled(config) + CACHE_MARGIN
-    return max(2 * longest, min(CPU_CACHE_TOKENS, longest * config.rollout.max_sequences))
-
-
-def refuse_own_keys(section: str, given: Mapping[str, Any], own: Mapping[str, str]) -> None:
-    """`own` maps an engine's arguments to the settings that decide them."""
-    for key in own.keys() & given.keys():
-        raise UserError(f"{section}.{key} cannot be set: use {own[key]} instead.")
-
-
-def _check_layout(config: Config, model: Any, mesh: Mesh) -> None:
-    rollout, size = config.rollout, config.rollout.tensor_parallel
-    heads = model.num_attention_heads
-    kv_heads = model.to_dict().get("num_key_value_heads") or heads
-    sizes = [
-        k for k in range(1, heads + 1) if not (mesh.size % k or heads % k or (kv_heads % k and k % kv_heads))
-    ]
-    if size not in sizes:
+    if not fits(tensor_parallel):
+        valid_sizes = [str(size) for size in range(1, num_heads + 1) if fits(size)]
         raise UserError(
-            f"rollout.tensor_parallel={size} does not fit {mesh.size} ranks and a model with {heads} heads "
-            f"and {kv_heads} KV heads. These do: {', '.join(map(str, sizes))}."
+            f"rollout.tensor_parallel={tensor_parallel} does not fit {world_size} ranks and a model with "
+            f"{num_heads} heads and {num_kv_heads} KV heads. These sizes do: {', '.join(valid_sizes)}."
         )
-    experts = max(getattr(model, f"{kind}_experts", None) or 1 for kind in ("num", "num_local", "n_routed"))
-    if experts % rollout.expert_parallel:
+
+
+def _check_expert_parallel(model_config: PreTrainedConfig, rollout: RolloutConfig) -> None:
+    num_experts = max(getattr(model_config, key, None) or 1 for key in NUM_EXPERTS_KEYS)
+    if num_experts % rollout.expert_parallel != 0:
         raise UserError(
-            f"rollout.expert_parallel={rollout.expert_parallel} must divide a layer's experts ({experts})."
+            f"rollout.expert_parallel={rollout.expert_parallel} must divide the number of experts in a "
+            f"layer ({num_experts})."
         )

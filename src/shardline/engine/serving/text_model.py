@@ -1,4 +1,4 @@
-"""The actor as a serving library is shown it: its text side alone, with a checkpoint's config and names."""
+"""The actor as SGLang and vLLM see it: a text-only model, with a checkpoint's config and weight names."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from shardline.compat import private_api
 from shardline.errors import UserError
@@ -17,50 +17,80 @@ from shardline.weights.building import ModelParts, empty_model, model_config
 from shardline.weights.formats import Format
 from shardline.weights.loading import StoredModel
 
-MODEL_LISTS = {
+# The source files in which each library names the architectures that it implements.
+ARCHITECTURE_SOURCES = {
     "sglang": ("srt/models/*.py", "srt/configs/*.py"),
     "vllm": ("model_executor/models/registry.py",),
 }
 
 
-def _architecture(config: Any) -> str | None:
-    found = private_api.model_class(AutoModelForCausalLM, config.get_text_config())
-    return found.__name__ if found else None
-
-
-def knows(engine: str, path: str) -> bool:
-    """By its source, since importing it takes many seconds and sets up the process for it."""
-    name, spec = _architecture(model_config(path)), find_spec(engine)
-    if not (name and spec and spec.origin):
-        return False
-    files = (file for pattern in MODEL_LISTS[engine] for file in Path(spec.origin).parent.glob(pattern))
-    return any(re.search(rf"\b{name}\b", text) for file in files if name in (text := file.read_text("utf-8")))
-
-
 class TextModel:
-    def __init__(self, path: str, engine: str) -> None:
-        stored = StoredModel(path)
-        if not (architecture := _architecture(stored.config)):
-            raise UserError(f"{engine} cannot run {path} without its towers. Set rollout.engine=torch.")
-        whole = stored.empty(torch.float32, None)
+    """Describes the language model in a checkpoint, without any vision or audio tower. It has no weights."""
+
+    def __init__(self, model_path: str, engine_name: str) -> None:
+        stored = StoredModel(model_path)
+        architecture = _text_architecture(stored.config)
+        if architecture is None:
+            raise UserError(
+                f"{engine_name} cannot run {model_path}, because transformers has no text-only class for "
+                "this model. Set rollout.engine=torch."
+            )
+        full_parts = stored.empty(torch.float32, None)
         self.config = stored.config.get_text_config()
-        self.config.architectures, self.config.tie_word_embeddings = [architecture], whole.tied
-        text = ModelParts(empty_model(self.config, torch.float32, None))
-        self.prefixes = {f"{whole.prefix}.": f"{text.prefix}.", f"{whole.head_name}.": f"{text.head_name}."}
-        self.format = Format(text.model)
+        self.config.architectures = [architecture]
+        self.config.tie_word_embeddings = full_parts.tied
+
+        text_parts = ModelParts(empty_model(self.config, torch.float32, None))
+        # For example, "model.language_model." in the actor is "model." in the text-only model.
+        self._renamed_prefixes = {
+            f"{full_parts.prefix}.": f"{text_parts.prefix}.",
+            f"{full_parts.head_name}.": f"{text_parts.head_name}.",
+        }
+        self._format = Format(text_parts.model)
 
     def config_json(self) -> dict[str, Any]:
-        settings = json.loads(self.config.to_json_string(use_diff=False))
-        settings.pop("quantization_config", None)
-        settings.pop("_name_or_path", None)
-        return settings
+        """Return the contents of the text-only model's `config.json`."""
+        entries = json.loads(self.config.to_json_string(use_diff=False))
+        entries.pop("quantization_config", None)  # the actor's weights are dequantized when they are loaded
+        entries.pop("_name_or_path", None)  # so that checkpoints of one model share the engine's caches
+        return entries
 
-    def stored(self, shards: list[Shard]) -> list[Shard]:
-        """As a checkpoint of the text model would hold them."""
-        pieces = []
+    def to_checkpoint_format(self, shards: list[Shard]) -> list[Shard]:
+        """Rename and split the actor's shards to match the tensors in a checkpoint of the text-only model."""
+        converted = []
         for shard in shards:
-            old = next((prefix for prefix in self.prefixes if shard.name.startswith(prefix)), "")
-            shard = replace(shard, name=self.prefixes.get(old, "") + shard.name.removeprefix(old))
-            found = self.format.pieces(shard) if shard.name in self.format.recipes else None
-            pieces += [shard] if found is None else found
-        return pieces
+            renamed = replace(shard, name=self._rename(shard.name))
+            pieces = self._format.pieces(renamed) if renamed.name in self._format.recipes else None
+            converted += [renamed] if pieces is None else pieces
+        return converted
+
+    def _rename(self, name: str) -> str:
+        for actor_prefix, text_prefix in self._renamed_prefixes.items():
+            if name.startswith(actor_prefix):
+                return text_prefix + name.removeprefix(actor_prefix)
+        return name
+
+
+def supports_model(engine: str, model_path: str) -> bool:
+    """Return whether the library implements the text-only architecture of this model.
+
+    This searches the library's source, because importing it takes many seconds and changes the process.
+    """
+    architecture = _text_architecture(model_config(model_path))
+    spec = find_spec(engine)
+    if architecture is None or spec is None or spec.origin is None:
+        return False
+    package_folder = Path(spec.origin).parent
+    for pattern in ARCHITECTURE_SOURCES[engine]:
+        for path in package_folder.glob(pattern):
+            source = path.read_text("utf-8")
+            # The substring test is much faster than the regular expression, and rules out most files.
+            if architecture in source and re.search(rf"\b{architecture}\b", source):
+                return True
+    return False
+
+
+def _text_architecture(config: PreTrainedConfig) -> str | None:
+    """Return the name of the causal language model class for the text part of `config`, if there is one."""
+    model_class = private_api.model_class(AutoModelForCausalLM, config.get_text_config())
+    return model_class.__name__ if model_class else None

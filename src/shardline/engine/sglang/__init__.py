@@ -1,1 +1,1 @@
-"""SGLang, in the rank or in a child process."""
+"""The SGLang engine, which runs either inside the ranks' own processes or in child processes."""

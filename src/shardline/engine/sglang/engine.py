@@ -1,30 +1,29 @@
-"""SGLang as an `Engine`: its arguments, its environment and what it cannot do."""
+"""The SGLang engine: the arguments and environment with which SGLang is started, and its limits."""
 
 import os
 import sys
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+import torch
+from transformers import PreTrainedConfig
 
-from shardline.config.resources import Resources
-from shardline.config.schema import Config
-from shardline.engine.serving.dispatch import MORE_CACHE
-from shardline.engine.serving.engine import (
-    CACHE_MARGIN,
-    ServingEngine,
-    cpu_cache_tokens,
-    longest_sampled,
-    refuse_own_keys,
-)
+from shardline.engine.serving.engine import ServingEngine
 from shardline.engine.serving.model_folder import ModelFolder
-from shardline.engine.sglang.in_child import InChild
-from shardline.engine.sglang.in_process import InProcess
+from shardline.engine.serving.settings import (
+    KV_CACHE_ADVICE,
+    KV_CACHE_MARGIN,
+    EngineSettings,
+    refuse_managed_arguments,
+)
+from shardline.engine.sglang.in_child import ChildProcessBackend
+from shardline.engine.sglang.in_process import InProcessBackend
 from shardline.errors import UserError
-from shardline.parallel.mesh import Mesh
 from shardline.runtime.device import capacity, local_ranks
 
-WINDOW_IGNORED = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")  # by SGLang's version of the model
-OWN_KEYS = {
+# SGLang's implementations of these model types attend to the whole sequence, whatever the config says.
+MODEL_TYPES_WITHOUT_SLIDING_WINDOW = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+# The arguments that `rollout.sglang` may not set, and what decides each of them.
+MANAGED_ARGUMENTS = {
     "model_path": "model.path",
     "dtype": "model.dtype",
     "tp_size": "rollout.tensor_parallel",
@@ -35,105 +34,128 @@ OWN_KEYS = {
 
 
 class SglangEngine(ServingEngine):
-    name, advice, primes = "SGLang", "Set rollout.sglang_process=child", True
+    """Generates with SGLang. Each group of `rollout.tensor_parallel` neighbouring ranks is one engine."""
 
-    def __init__(
-        self, config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
-    ) -> None:
-        rollout = config.rollout
-        refuse_own_keys("rollout.sglang", rollout.sglang, OWN_KEYS)
-        super().__init__(config, mesh, tokenizer)
-        _check_window(config, model := self.text.config)
-        self.folder = ModelFolder(
-            self.text.config_json() | _older_keys(model), tokenizer if rollout.stop else None
-        )
-        free = min(mesh.all_gather_object(self.free_before))
-        arguments = server_arguments(config, mesh, resources.engine_fraction, free)
-        arguments["model_path"] = str(self.folder.path)
-        if "linear_attention" in (getattr(model, "layer_types", None) or ()):
-            # SGLang would round the convolutions' states to bfloat16, and on a CPU take most of the memory.
-            os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", arguments["dtype"])
-            sizes = {
-                "max_mamba_cache_size": 4 * rollout.max_sequences,
-                "mamba_radix_cache_strategy": "no_buffer",
-            }
-            arguments = (sizes if mesh.device.type == "cpu" else {}) | arguments
-        self.context = arguments.get("context_length") or self.context
-        os.environ.pop("SGLANG_RETURN_ORIGINAL_LOGPROB", None)  # would leave out the temperature
-        if mesh.device.type == "cpu":
+    name = "SGLang"
+    sleep_advice = "Set rollout.sglang_process=child"
+    prefill_shared_prompts = True
+
+    def _create_model_folder(self) -> ModelFolder:
+        config_json = self.text_model.config_json() | _legacy_config_entries(self.text_model.config)
+        has_stop_strings = bool(self.settings.rollout.stop)
+        return ModelFolder(config_json, self.tokenizer if has_stop_strings else None)
+
+    def _start_backend(self, free_bytes: int) -> InProcessBackend | ChildProcessBackend:
+        settings = self.settings
+        refuse_managed_arguments("rollout.sglang", settings.rollout.sglang, MANAGED_ARGUMENTS)
+        _check_sliding_window(self.text_model.config, settings.max_sequence_length)
+        arguments = server_arguments(settings, self.mesh.device, free_bytes)
+        arguments["model_path"] = str(self.model_folder.path)
+        self.max_model_len = arguments.get("context_length") or self.max_model_len
+        if "linear_attention" in (getattr(self.text_model.config, "layer_types", None) or ()):
+            self._configure_linear_attention(arguments)
+
+        os.environ.pop("SGLANG_RETURN_ORIGINAL_LOGPROB", None)  # it would leave out the temperature
+        if self.mesh.device.type == "cpu":
             os.environ.update(cpu_environment())
-        if rollout.sglang_process == "child":  # it takes its requests a batch at a time, so it gets them all
-            self.slots, self.advice = sys.maxsize, "Reinstall torch-memory-saver"
-        kind = InProcess if rollout.sglang_process == "same" else InChild
-        backend: InProcess | InChild = kind(arguments, mesh, self.bucket_bytes)
-        self.start(
-            backend, lambda: _check_cache(backend.cache_tokens, min(longest_sampled(config), self.context))
-        )
+
+        backend: InProcessBackend | ChildProcessBackend
+        if settings.rollout.sglang_process == "child":
+            # This backend cannot add requests to a running batch, so it takes all of them at once.
+            self.max_open_requests = sys.maxsize
+            self.sleep_advice = "Reinstall torch-memory-saver"
+            backend = ChildProcessBackend(arguments, self.mesh, settings.bucket_bytes)
+        else:
+            backend = InProcessBackend(arguments, self.mesh, settings.bucket_bytes)
+
+        # SGLang would wait for ever to admit a request that barely fits into its KV cache.
+        longest_sequence = min(settings.max_sequence_length, self.max_model_len)
+        if backend.kv_cache_tokens < longest_sequence + KV_CACHE_MARGIN:
+            backend.close()
+            raise UserError(
+                f"SGLang's KV cache ({backend.kv_cache_tokens} tokens) is too small for a sequence of "
+                f"{longest_sequence} tokens. {KV_CACHE_ADVICE}, or rollout.sglang.max_total_tokens."
+            )
+        return backend
+
+    def _configure_linear_attention(self, arguments: dict[str, Any]) -> None:
+        # By default, SGLang rounds the states of the convolutions to bfloat16.
+        os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", self.settings.dtype)
+        if self.mesh.device.type == "cpu":
+            # Without a limit, the recurrent states would take most of the host's memory.
+            arguments.setdefault("max_mamba_cache_size", 4 * self.settings.rollout.max_sequences)
+            arguments.setdefault("mamba_radix_cache_strategy", "no_buffer")
 
 
-def server_arguments(config: Config, mesh: Mesh, fraction: float, free: int) -> dict[str, Any]:
-    rollout, device = config.rollout, mesh.device
+def server_arguments(settings: EngineSettings, device: torch.device, free_bytes: int) -> dict[str, Any]:
+    """Return the arguments for SGLang's `ServerArgs`. Those in `rollout.sglang` take precedence."""
+    rollout = settings.rollout
     arguments = {
         "load_format": "dummy",  # the weights come from the actor
-        "dtype": str(mesh.kind.compute_dtype(config.model.dtype)).removeprefix("torch."),
+        "dtype": settings.dtype,
         "device": device.type,
         "tp_size": rollout.tensor_parallel,
         "ep_size": rollout.expert_parallel,
         "max_running_requests": rollout.max_sequences,
         "skip_tokenizer_init": not rollout.stop,
-        "enable_fp32_lm_head": True,  # as the trainer's logits: rounding them would skew every ratio
+        "enable_fp32_lm_head": True,  # as in the trainer: rounded logits would skew every importance ratio
         "random_seed": 0,
         "host": "127.0.0.1",
         "log_level": "error",
     }
-    if config.algorithm.routing_replay:
+    if settings.return_routed_experts:
         arguments["enable_return_routed_experts"] = True
     if device.type == "cuda":
-        # Our fraction is of the device. SGLang's is of what is free when it starts.
-        arguments["mem_fraction_static"] = min(0.95, fraction * capacity(device) / free)
+        # Our fraction is of the whole device. SGLang's is of the memory that is free when it starts.
+        budget_bytes = settings.memory_fraction * capacity(device)
+        arguments["mem_fraction_static"] = min(0.95, budget_bytes / free_bytes)
         arguments["enable_memory_saver"] = rollout.release
     else:
-        arguments["max_total_tokens"] = cpu_cache_tokens(config)
-        arguments |= {"attention_backend": "torch_native", "disable_overlap_schedule": True}
+        arguments["max_total_tokens"] = settings.cpu_kv_cache_tokens
+        arguments["attention_backend"] = "torch_native"
+        arguments["disable_overlap_schedule"] = True
     return arguments | rollout.sglang
 
 
 def cpu_environment() -> dict[str, str]:
+    """Return the environment variables with which SGLang runs on a CPU."""
     return {
-        "SGLANG_PLATFORM": "plain_cpu",
-        "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * local_ranks()),  # counted, but nothing is pinned
-        "SGLANG_HOST_IP": "127.0.0.1",  # unset, SGLang may look for a route to a public address
+        "SGLANG_PLATFORM": "plain_cpu",  # the plugin in tools/sglang-cpu
+        # SGLang requires one entry for each rank of the node, but the plugin pins no threads.
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * local_ranks()),
+        "SGLANG_HOST_IP": "127.0.0.1",  # otherwise SGLang may look for a route to a public address
     }
 
 
-def _older_keys(model: PreTrainedConfig) -> dict[str, Any]:
-    """Some of SGLang's models read these, and would else take defaults."""
-    settings, keys = model.to_dict(), dict[str, Any]()
-    rope, kinds = settings.get("rope_parameters") or {}, settings.get("layer_types") or []
-    if model.model_type == "olmo3":  # read by transformers' class, then by one of SGLang's with a single RoPE
+def _legacy_config_entries(model_config: PreTrainedConfig) -> dict[str, Any]:
+    """Return the config entries that transformers no longer writes but some SGLang models still read.
+
+    Without these entries, those models would silently use default values.
+    """
+    config = model_config.to_dict()
+    entries: dict[str, Any] = {}
+    rope = config.get("rope_parameters") or {}
+    if model_config.model_type == "olmo3":
+        # This config is read by transformers' class, and then by one of SGLang's that has a single RoPE.
         rope = rope.get("full_attention", rope)
-        keys |= {"rope_parameters": None, "rope_scaling": rope}
+        entries["rope_parameters"] = None
+        entries["rope_scaling"] = rope
     if "rope_theta" in rope:
-        keys["rope_theta"] = rope["rope_theta"]
-    if "linear_attention" in kinds and "full_attention" in kinds:
-        keys["full_attention_interval"] = kinds.index("full_attention") + 1
-    return keys
+        entries["rope_theta"] = rope["rope_theta"]
+
+    layer_types = config.get("layer_types") or []
+    if "linear_attention" in layer_types and "full_attention" in layer_types:
+        entries["full_attention_interval"] = layer_types.index("full_attention") + 1
+    return entries
 
 
-def _check_cache(tokens: int, longest: int) -> None:
-    """SGLang would wait for ever to admit a request that barely fits."""
-    if tokens < longest + CACHE_MARGIN:
-        raise UserError(
-            f"SGLang's KV cache ({tokens} tokens) is too small for a sequence of {longest} tokens. "
-            f"{MORE_CACHE}, or rollout.sglang.max_total_tokens."
-        )
-
-
-def _check_window(config: Config, model: PreTrainedConfig) -> None:
-    window = getattr(model, "sliding_window", None)
-    if model.model_type in WINDOW_IGNORED and window and window < longest_sampled(config):
+def _check_sliding_window(model_config: PreTrainedConfig, max_sequence_length: int) -> None:
+    if model_config.model_type not in MODEL_TYPES_WITHOUT_SLIDING_WINDOW:
+        return
+    window = getattr(model_config, "sliding_window", None)
+    if window and window < max_sequence_length:
         raise UserError(
             f"SGLang ignores this model's sliding window of {window} tokens, and sequences may reach "
-            f"{longest_sampled(config)}. Lower data.max_prompt_tokens or rollout.max_new_tokens, "
+            f"{max_sequence_length} tokens. Lower data.max_prompt_tokens or rollout.max_new_tokens, "
             "or set rollout.engine=torch."
         )

@@ -2,7 +2,7 @@
 
 import os
 
-from shardline.engine.serving.guest import keep_alive_forever
+from shardline.engine.serving.isolation import keep_alive_forever
 from shardline.errors import UserError
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")

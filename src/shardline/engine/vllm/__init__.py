@@ -1,1 +1,1 @@
-"""vLLM as the engine."""
+"""The vLLM engine, which runs inside the ranks' own processes."""

@@ -1,27 +1,19 @@
-"""vLLM as an `Engine`: its arguments and its environment."""
+"""The vLLM engine: the arguments and environment variables with which vLLM is started."""
 
 import os
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from shardline.config.resources import Resources
-from shardline.config.schema import Config
-from shardline.engine.serving.engine import (
-    CACHE_MARGIN,
-    ServingEngine,
-    cpu_cache_tokens,
-    longest_sampled,
-    refuse_own_keys,
-)
+from shardline.engine.serving.engine import ServingEngine
 from shardline.engine.serving.model_folder import ModelFolder
-from shardline.engine.vllm.core import Core
-from shardline.parallel.mesh import Mesh
+from shardline.engine.serving.settings import KV_CACHE_MARGIN, EngineSettings, refuse_managed_arguments
+from shardline.engine.vllm.backend import VllmBackend
 from shardline.runtime.device import capacity, local_ranks
 
-CPU_BLOCK = 16  # tokens
-OWN_KEYS = {
+CPU_BLOCK_SIZE = 16  # tokens in a block of the KV cache
+# The arguments that `rollout.vllm` may not set, and what decides each of them.
+MANAGED_ARGUMENTS = {
     "model": "model.path",
     "dtype": "model.dtype",
     "tensor_parallel_size": "rollout.tensor_parallel",
@@ -31,51 +23,57 @@ OWN_KEYS = {
     "distributed_executor_backend": "torchrun's ranks",
     "enable_sleep_mode": "rollout.release",
     "logprobs_mode": "algorithm.sampling_mask",
-    "speculative_config": "rollout.engine=torch, which drafts,",
+    "speculative_config": "rollout.engine=torch, which has speculative decoding,",
 }
 
 
 class VllmEngine(ServingEngine):
-    name, advice, primes = "vLLM", "Choose another rollout.engine", False
+    """Generates with vLLM. Each group of `rollout.tensor_parallel` neighbouring ranks is one engine."""
 
-    def __init__(
-        self, config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
-    ) -> None:
-        refuse_own_keys("rollout.vllm", config.rollout.vllm, OWN_KEYS)
-        super().__init__(config, mesh, tokenizer)
-        # vLLM sizes its tables by this, and its cache must hold one such sequence.
-        self.context = min(self.context, longest_sampled(config) + CACHE_MARGIN)
-        self.folder = ModelFolder(
-            self.text.config_json() | {"head_dtype": "float32"}
-        )  # as the trainer's logits
-        arguments = {"model": str(self.folder.path), "max_model_len": self.context}
-        arguments |= engine_arguments(
-            config, mesh, resources.engine_fraction, min(mesh.all_gather_object(self.free_before))
-        )
-        os.environ.update(environment(mesh.device, self.ranks))
-        self.start(core := Core(arguments, mesh, self.bucket_bytes))
-        self.context = core.context
+    name = "vLLM"
+    sleep_advice = "Choose another rollout.engine"
+    prefill_shared_prompts = False
+
+    def _create_model_folder(self) -> ModelFolder:
+        # The logits are computed in float32, as the trainer's are.
+        return ModelFolder(self.text_model.config_json() | {"head_dtype": "float32"})
+
+    def _start_backend(self, free_bytes: int) -> VllmBackend:
+        settings = self.settings
+        refuse_managed_arguments("rollout.vllm", settings.rollout.vllm, MANAGED_ARGUMENTS)
+        arguments = {
+            "model": str(self.model_folder.path),
+            # vLLM sizes its tables by this, and its KV cache must hold one sequence of this length.
+            "max_model_len": min(self.max_model_len, settings.max_sequence_length + KV_CACHE_MARGIN),
+            **engine_arguments(settings, self.mesh.device, free_bytes),
+        }
+        os.environ.update(environment(self.mesh.device, self.ranks))
+        backend = VllmBackend(arguments, self.mesh, settings.bucket_bytes)
+        self.max_model_len = backend.config.model_config.max_model_len
+        return backend
 
 
-def engine_arguments(config: Config, mesh: Mesh, fraction: float, free: int) -> dict[str, Any]:
-    rollout, device = config.rollout, mesh.device
+def engine_arguments(settings: EngineSettings, device: torch.device, free_bytes: int) -> dict[str, Any]:
+    """Return the arguments for vLLM's `EngineArgs`. Those in `rollout.vllm` take precedence."""
+    rollout = settings.rollout
     arguments: dict[str, Any] = {
         "load_format": "dummy",  # the weights come from the actor
-        "dtype": str(mesh.kind.compute_dtype(config.model.dtype)).removeprefix("torch."),
+        "dtype": settings.dtype,
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tensor_parallel,
         "enable_expert_parallel": rollout.expert_parallel > 1,
         "max_num_seqs": rollout.max_sequences,
         "skip_tokenizer_init": True,
-        "generation_config": "vllm",
+        "generation_config": "vllm",  # ignores the model's own sampling defaults
         "logprobs_mode": "processed_logprobs",
         "seed": 0,
     }
     if device.type == "cuda":
-        # vLLM's fraction is of the whole device, and all of it must be free when it starts.
-        share = min(fraction * capacity(device), 0.95 * free) / torch.cuda.mem_get_info(device)[1]
+        # vLLM's fraction is of the whole device, and that much memory must be free when it starts.
+        budget_bytes = min(settings.memory_fraction * capacity(device), 0.95 * free_bytes)
+        _, total_bytes = torch.cuda.mem_get_info(device)
         arguments |= {
-            "gpu_memory_utilization": share,
+            "gpu_memory_utilization": budget_bytes / total_bytes,
             "enable_extensible_kv_cache": False,  # it would grow into the trainer's memory
             "enable_sleep_mode": rollout.release,
         }
@@ -83,18 +81,23 @@ def engine_arguments(config: Config, mesh: Mesh, fraction: float, free: int) -> 
         arguments |= {
             "enforce_eager": True,
             "async_scheduling": False,
-            "block_size": CPU_BLOCK,
-            "num_gpu_blocks_override": cpu_cache_tokens(config) // CPU_BLOCK,
+            "block_size": CPU_BLOCK_SIZE,
+            "num_gpu_blocks_override": settings.cpu_kv_cache_tokens // CPU_BLOCK_SIZE,
         }
     return arguments | rollout.vllm
 
 
-def environment(device: torch.device, ranks: int) -> dict[str, str]:
-    """vLLM reads some of these as it is imported."""
-    needed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_RELOAD_MODE": "direct"}
+def environment(device: torch.device, tensor_parallel: int) -> dict[str, str]:
+    """Return the environment variables for vLLM. They must be set before vLLM is imported."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    engine_is_on_one_node = local_ranks() % tensor_parallel == 0
+    if engine_is_on_one_node:
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"  # otherwise vLLM looks for a route to a public address
+    variables = {name: os.environ.get(name, default) for name, default in defaults.items()}
+
+    # The user cannot override these.
+    variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    variables["VLLM_RELOAD_MODE"] = "direct"
     if device.type == "cpu":
-        needed["PLAIN_CPU_VLLM"] = "1"
-    if local_ranks() % ranks == 0:
-        defaults["VLLM_HOST_IP"] = "127.0.0.1"  # unset, vLLM looks for a route to a public address
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | needed
+        variables["PLAIN_CPU_VLLM"] = "1"  # turns on the plugin in tools/vllm-cpu
+    return variables
