@@ -1,4 +1,4 @@
-"""Start-up time and memory for a large prompt file, beside a rank that reads and tokenises all of it.
+"""Start-up time and memory for a large prompt file, beside a rank that reads and tokenizes all of it.
 
 torchrun --nproc_per_node=2 benchmarks/prompt_loading.py [--rows 1000000] [--model NAME]
 """
@@ -26,18 +26,19 @@ EAGER_ROWS = 20_000  # the plain way is measured on this many rows, and scaled
 
 
 def write_files(folder, count):
-    dice = random.Random(0)
+    rng = random.Random(0)
     schema = None
     with open(folder / "prompts.jsonl", "w") as lines:
         for start in range(0, count, 10_000):
             numbers = range(start, min(count, start + 10_000))
-            texts = {n: " ".join(dice.choices(WORDS, k=dice.randint(20, 80))) for n in numbers}
+            texts = {n: " ".join(rng.choices(WORDS, k=rng.randint(20, 80))) for n in numbers}
             lines.writelines(
                 json.dumps({"prompt": text, "answer": str(n)}) + "\n" for n, text in texts.items()
             )
             table = pa.Table.from_pylist([verl_row(n, text) for n, text in texts.items()])
             if schema is None:
-                schema, parquet = table.schema, pq.ParquetWriter(folder / "verl.parquet", table.schema)
+                schema = table.schema
+                parquet = pq.ParquetWriter(folder / "verl.parquet", schema)
             parquet.write_table(table)
     parquet.close()
 
@@ -52,13 +53,14 @@ def verl_row(number, text):
 
 
 def measured(work):
-    """What `work` returns, its CPU seconds, and the megabytes that it adds to this rank alone."""
+    """Returns the result of `work`, its CPU seconds, and the megabytes that it adds to this rank alone."""
 
     def private():
         memory = psutil.Process().memory_info()
         return (memory.rss - memory.shared) / 1e6
 
-    before, start = private(), time.process_time()
+    before = private()
+    start = time.process_time()
     result = work()
     return result, time.process_time() - start, private() - before
 
@@ -68,7 +70,8 @@ def main():
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--model", default=ModelConfig.path)
     options = parser.parse_args()
-    mesh, tokenizer = Mesh(ParallelConfig()), load_tokenizer(options.model)
+    mesh = Mesh(ParallelConfig())
+    tokenizer = load_tokenizer(options.model)
     tokenizer.apply_chat_template([{"role": "user", "content": "warm up"}])
 
     def start(path):
@@ -88,16 +91,17 @@ def main():
         if mesh.is_rank0:
             write_files(folder, options.rows)
         mesh.all_gather_object(None)
-        kept, seconds, megabytes = measured(lambda: eager(folder / "prompts.jsonl"))
-        scale = options.rows / len(kept)
+        retained, seconds, megabytes = measured(lambda: eager(folder / "prompts.jsonl"))
+        # Results stay in `retained`, so that the next measurement cannot reuse their memory.
+        scale = options.rows / len(retained)
         results = {
-            "every rank tokenises the JSONL (scaled)": mesh.all_gather_object(
+            "every rank tokenizes the JSONL (scaled)": mesh.all_gather_object(
                 (seconds * scale, megabytes * scale)
             )
         }
         for name in ("prompts.jsonl", "verl.parquet"):
             stream, seconds, megabytes = measured(lambda name=name: start(folder / name))
-            kept.append(stream)
+            retained.append(stream)
             results[f"shardline, {name}"] = mesh.all_gather_object((seconds, megabytes))
     if mesh.is_rank0:
         print(f"{options.rows:,} prompts. Per rank: CPU seconds until the first step's prompts, private MB.")

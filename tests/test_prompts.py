@@ -1,3 +1,5 @@
+"""From the rows of a file to prompts: templates, length limits, tokenizers, and the order of the stream."""
+
 import json
 import os
 import tempfile
@@ -17,12 +19,13 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 from shardline import UserError
 from shardline.config.schema import DataConfig, ParallelConfig
 from shardline.data.prompts import load_prompts
+from shardline.data.sources import ReadOptions
 from shardline.data.stream import PromptStream
 from shardline.parallel.mesh import Mesh
 from shardline.rendering.encoder import PromptEncoder
 from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from support.ranks import on_ranks
-from support.tiny import tiny_tokenizer
+from support.tiny import TOKENS, tiny_tokenizer
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}{{ m.name }}:{{ m.content }}\n{% endfor %}"
@@ -227,6 +230,29 @@ def test_stop_ids_come_from_the_tokenizer_and_both_configs(tmp_path):
     assert stop_ids(str(tmp_path), load_tokenizer(str(tmp_path))) == (2, 5)
     GenerationConfig(eos_token_id=[2, 3]).save_pretrained(tmp_path)
     assert stop_ids(str(tmp_path), load_tokenizer(str(tmp_path))) == (2, 3, 5)
+
+
+def word_tokenizer(words):
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+
+
+def test_a_tokenizer_that_knows_only_the_words_of_its_task_is_accepted(tmp_path):
+    word_tokenizer(["left", "right", "up", ",", "<unk>"]).save_pretrained(tmp_path)
+    prompts = load(tmp_path, ["left, right\nup", "up"], load_tokenizer(str(tmp_path)))
+    assert [prompt.ids.tolist() for prompt in every(prompts)] == [[0, 3, 1, 2], [2]]
+
+
+def test_a_tokenizer_that_garbles_the_prompts_is_refused_unless_the_run_began_with_it(tmp_path):
+    joins_words = tiny_tokenizer()
+    joins_words.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    lacks_spaces = tiny_tokenizer([token for token in TOKENS if token != " "])
+    path = write(tmp_path, ["up", "up down"])
+    for garbling in (word_tokenizer(["<unk>", "up"]), joins_words, lacks_spaces):
+        with pytest.raises(UserError, match=r"line 2: .*does not give its text back: 'up down' becomes"):
+            load_prompts([path], DataConfig(), garbling, Alone())
+        assert len(load_prompts([path], DataConfig(), garbling, Alone(), ReadOptions(format_1=True))) == 2
 
 
 def test_a_model_without_a_tokenizer_is_refused(tmp_path):

@@ -1,3 +1,5 @@
+"""Prompt files in every format and encoding, as people save them and as they get them wrong."""
+
 import csv
 import gzip
 import io
@@ -11,9 +13,9 @@ from hypothesis import strategies as st
 
 from shardline import UserError
 from shardline.config.schema import DataConfig
-from shardline.data.readers import MAX_ROW
 from shardline.data.records import read_records
-from shardline.data.sources import ReadOptions, expand, tables
+from shardline.data.rows import MAX_ROW
+from shardline.data.sources import ReadOptions, find_files, open_tables
 
 ROWS = [{"prompt": "Two, plus two?", "answer": "4"}, {"prompt": 'The "café";\nwhere?', "answer": "007"}]
 RECORDS = [(row["prompt"], row["answer"], "", {}) for row in ROWS]
@@ -46,7 +48,8 @@ def read(folder, kind, content, **config):
     path = folder / f"data.{kind}"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     settings = DataConfig(**config)
-    return [record for _, record in read_records(next(tables(str(path), settings, ReadOptions())), settings)]
+    [opened] = open_tables(str(path), settings, ReadOptions())
+    return [tuple(located.record) for located in read_records(opened, settings)]
 
 
 @pytest.mark.parametrize("text", ["∑x²≤√π ∀ε>0 ∃δ", "¿Qué?", "½¼¾", "日本語のテキスト", "😀", "a"])
@@ -204,12 +207,12 @@ def test_columns_are_chosen_by_the_config(tmp_path):
 def test_patterns_and_missing_files(tmp_path):
     for name in ("b.txt", "a.txt", "c[1].csv"):
         (tmp_path / name).touch()
-    found = expand([f"{tmp_path}/*.txt", f"{tmp_path}/c[1].csv"])
+    found = find_files(f"{tmp_path}/*.txt") + find_files(f"{tmp_path}/c[1].csv")
     assert [path.name for path in found] == ["a.txt", "b.txt", "c[1].csv"]
     with pytest.raises(UserError, match=r"no prompt file .* Did you mean a\.txt"):
-        expand([f"{tmp_path}/aa.txt"])
+        find_files(f"{tmp_path}/aa.txt")
     with pytest.raises(UserError, match="is a folder"):
-        expand([str(tmp_path)])
+        find_files(str(tmp_path))
 
 
 cells = st.text(st.sampled_from("ab ,;|\t\n\"'\\#[]{}é日😀\u2028\x85"), max_size=8)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from shardline.errors import UserError
+from shardline.reward.model import render_for_scoring
 from support.chat_formats import (
     ARGUMENTS,
     FIND,
@@ -126,3 +127,12 @@ def test_a_refused_request_leaves_the_conversation_as_it_was():
     assert (conversation.messages, conversation.context) == (messages, context)
     answer(conversation)
     assert context_text(conversation) == templated(conversation)
+
+
+def test_a_reward_model_reads_calls_that_its_own_template_refuses():
+    conversation = start_conversation(renderer_for("qwen3"))
+    add_turn(conversation, FORMATS["qwen3"].call * 2 + "</s>")
+    one_call_only = renderer_for("llama3").encoder.template
+    call = '{"name": "find", "arguments": {"q": "7", "n": 42}}'
+    expected = f"<s>user:Go</s><s>assistant:{call}\n{call}</s>"
+    assert render_for_scoring(one_call_only, conversation.messages) == expected

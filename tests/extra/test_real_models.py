@@ -11,11 +11,17 @@ from statistics import fmean
 import pytest
 from transformers import AutoModelForMultimodalLM, AutoProcessor, pipeline
 
+from shardline.config.schema import DataConfig
+from shardline.rendering.encoder import PromptEncoder
+from shardline.rendering.renderer import Renderer
+from shardline.rendering.tokenizer import load_tokenizer, stop_ids
+from support.chat_formats import ARGUMENTS, FORMATS, add_turn, answer, start_conversation, survive_turn
 from support.engines import needs_vllm
 from support.runs import read_metrics, read_samples
 
 ROOT = Path(__file__).parents[2]
 GSM8K = ROOT.parent / "shared/data/gsm8k/train.jsonl"
+GRANITE = "ibm-granite/granite-4.0-350m"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -74,6 +80,25 @@ def test_engine_and_trainer_agree_after_a_large_update(tmp_path, engine):
     assert [step["training/rollout_logprob_gap/max"] < 1e-3 for step in steps] == [True, True]
     # The reference holds the weights that an engine without the reshard would still have.
     assert abs(steps[1]["actor/ref_kl"]) > 1e-2
+
+
+def test_granites_own_template_takes_a_call_that_is_cut_off_anywhere():
+    tokenizer = load_tokenizer(GRANITE)
+    renderer = Renderer(PromptEncoder(DataConfig(), tokenizer), stop_ids(GRANITE, tokenizer))
+    turn = FORMATS["qwen3"].call + tokenizer.eos_token
+    ids = renderer.encode(turn)
+    for length in range(len(ids) + 1):
+        calls = survive_turn(renderer, ids[:length], errors_as_text=length % 2 == 0)
+        assert all(call.arguments == ARGUMENTS for call in calls)
+    assert calls
+
+    conversation = start_conversation(renderer)
+    add_turn(conversation, turn)
+    answer(conversation)
+    expected = tokenizer.apply_chat_template(
+        conversation.messages, conversation.tools, add_generation_prompt=True
+    )
+    assert conversation.context == expected["input_ids"]
 
 
 @pytest.mark.sweep

@@ -1,15 +1,12 @@
-"""The prompts of a run: read once per node, shared through memory mapping, tokenised when they are used."""
+"""The prompts of a run: read once per node, shared through a mapped file, and tokenized on use."""
 
 import hashlib
-import mmap
 import os
-import pickle
 import tempfile
-import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -19,126 +16,213 @@ from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import DataConfig
 from shardline.data.batch import Prompt
-from shardline.data.records import Record, read_records, tool_schemas
-from shardline.data.sources import ReadOptions, tables
+from shardline.data.nulls import NullRule, message_without_padding
+from shardline.data.record_file import RecordFile, RecordIndex, RecordWriter
+from shardline.data.records import LocatedRecord, read_records, tool_schemas
+from shardline.data.sources import ReadOptions, open_tables
 from shardline.errors import UserError
 from shardline.rendering.encoder import PromptEncoder
-from shardline.text import warn_rank0
+from shardline.rendering.tokenizer import garbled_form, preserves_ordinary_text
+from shardline.rendering.types import Content, Schema, as_messages
+from shardline.text import short_repr, warn_rank0
 
-BLOCK = 16  # rows that are stored together
+TOKENIZER_BATCH = 256  # prompts that are tokenized in one call
+MAX_CHECKED_PROMPTS = 256  # on which a doubtful tokenizer is tried
 
 
 class Ranks(Protocol):
+    """The part of `Mesh` that loading needs."""
+
     rank: int
     size: int
 
     def all_gather_object(self, item: Any) -> list[Any]: ...
 
 
-class RowFile(NamedTuple):
-    """What a node's first rank tells the others about the file of rows that it wrote."""
+class TemplateInput(NamedTuple):
+    content: Content
+    tools: list[Schema] | None
 
-    file: str
-    digest: str
-    rows: int
-    offsets: NDArray[np.int64]  # of the blocks, and of the end
-    may_be_long: NDArray[np.uint8]  # one bit per row
-    checksums: NDArray[np.uint32]  # of each row, to tell a resumed run which have changed
-    entries: list[tuple[str, int]]  # for each entry of the config's list, the rows up to its end
-    columns: set[str]  # that any row has
+
+class OverlongRows(NamedTuple):
+    rows: NDArray[np.intp]
+    max_length: int  # in tokens
 
 
 class PromptSet:
-    def __init__(self, encoder: PromptEncoder, rows: RowFile | None = None) -> None:
-        self.encoder, self._file = encoder, rows
-        self._rows = np.arange(rows.rows if rows else 0, dtype=np.int32)
-        if rows:
-            with open(rows.file, "rb") as file:
-                self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    """The prompts of data.train or data.validation.
+
+    A *row* counts all records of the files. An *index* counts only the prompts in use, so the two differ
+    once overlong prompts have been dropped.
+    """
+
+    def __init__(self, encoder: PromptEncoder, records: RecordFile | None = None) -> None:
+        self.encoder = encoder
+        self._records = records
+        self._rows = np.arange(records.index.num_rows if records else 0, dtype=np.int32)  # by index
+        self._keeps_padding = encoder.format_1
 
     def __len__(self) -> int:
         return len(self._rows)
 
     @property
     def fingerprint(self) -> str:
-        """Of the rows in use, whatever their file's name, format and encoding."""
-        digest = self._file.digest if self._file else ""
-        return hashlib.sha256(digest.encode() + self._rows.tobytes()).hexdigest()
+        """Identifies the rows in use, whatever the name, the format and the encoding of their files."""
+        return self._fingerprint_of(self._rows)
 
     @property
     def checksums(self) -> NDArray[np.uint32]:
-        return self._file.checksums[self._rows] if self._file else np.zeros(0, np.uint32)
+        """The checksum of each prompt's row."""
+        return self._records.index.checksums[self._rows] if self._records else np.zeros(0, np.uint32)
 
     @property
     def columns(self) -> set[str]:
-        return self._file.columns if self._file else set()
+        return self._records.index.columns if self._records else set()
 
     @cached_property
     def entries(self) -> list[range]:
-        """The indices that each entry of the config's list gave."""
-        ends = np.searchsorted(self._rows, [end for _, end in self._file.entries] if self._file else [])
-        return [range(*pair) for pair in pairwise([0, *ends.tolist()])]
+        """The indices that come from each entry of the config's list."""
+        end_rows = [entry.end for entry in self._records.index.entries] if self._records else []
+        end_indices = np.searchsorted(self._rows, end_rows).tolist()
+        return [range(start, end) for start, end in pairwise([0, *end_indices])]
 
     def place(self, index: int) -> str:
-        return self._place(int(self._rows[index]))
+        """Returns the file and the line of a prompt, for messages."""
+        return self._read(self._rows[index]).location
 
     def prompt(self, index: int, position: int) -> Prompt:
-        encoder, row = self.encoder, int(self._rows[index])
-        content, answer, source, extra = self._read(row)[2]
-        content, tools = encoder.add_instructions(content), _tools(encoder, extra)
+        """Renders and tokenizes a prompt. `position` is its place in the prompt stream."""
+        encoder = self.encoder
+        row = int(self._rows[index])
+        located = self._read(row)
+        content, tools = self._complete_input(located)
         text = encoder.render(content, tools)
         [ids] = encoder.encode([text])
         if not ids:
-            raise UserError(f"{self._place(row)}: the tokenizer makes no tokens of the prompt.")
+            raise UserError(f"{located.location}: the tokenizer makes no tokens of the prompt.")
         if len(ids) > encoder.config.max_prompt_tokens:
             ids = encoder.cut(ids)
             text = str(encoder.tokenizer.decode(ids[len(encoder.bos) :]))
-        entries = self._file.entries if self._file else []
-        file = next(Path(name).name for name, end in entries if row < end) if len(entries) > 1 else ""
         return Prompt(
-            position, row, np.array(ids, np.int32), text, content, answer, source, extra, file, tools
+            position=position,
+            row=row,
+            ids=np.array(ids, np.int32),
+            text=text,
+            content=content,
+            answer=located.record.answer,
+            source=located.record.source,
+            extra=located.record.extra,
+            file=self._file_name(row),
+            tools=tools,
         )
 
-    def _read(self, row: int) -> tuple[str, int, Record]:
-        assert self._file
-        start, end = self._file.offsets[row // BLOCK : row // BLOCK + 2]
-        return pickle.loads(self._memory[start:end])[row % BLOCK]  # written by this job, moments ago
+    def check_tokenizer(self) -> None:
+        """Refuses a tokenizer that garbles the prompts, since the model and the rewards would read nonsense.
 
-    def _place(self, row: int) -> str:
-        label, line, _ = self._read(row)
-        return f"{label} {line}"
-
-    def _settle_overlong(self, mesh: Ranks) -> None:
-        """The ranks share out the prompts that could be too long, and tokenise them."""
-        assert self._file
-        encoder, config, total = self.encoder, self.encoder.config, len(self)
-        doubtful = np.flatnonzero(np.unpackbits(self._file.may_be_long))
-        mine, limit = np.array_split(doubtful, mesh.size)[mesh.rank], config.max_prompt_tokens
-        lengths = array("i")
-        for start in range(0, len(mine), 256):
-            records = (self._read(row)[2] for row in mine[start : start + 256])
-            texts = [
-                encoder.render(encoder.add_instructions(each[0]), _tools(encoder, each[3]))
-                for each in records
-            ]
-            lengths.extend(map(len, encoder.encode(texts)))
-        measured = np.concatenate(mesh.all_gather_object(np.asarray(lengths)))
-        overlong = doubtful[measured > limit]
-        if not len(overlong):
+        A tokenizer that knows only the words of its task is fine.
+        """
+        tokenizer = self.encoder.tokenizer
+        if preserves_ordinary_text(tokenizer):
             return
+        stride = 1 + len(self) // MAX_CHECKED_PROMPTS
+        for row in self._rows[::stride]:
+            located = self._read(row)
+            for message in as_messages(self._complete_input(located).content):
+                text = message["content"] or ""
+                garbled = garbled_form(tokenizer, text)
+                if garbled is not None:
+                    raise UserError(
+                        f"{located.location}: the tokenizer of {tokenizer.name_or_path} does not give its "
+                        f"text back: {short_repr(text)} becomes {short_repr(garbled)}. Check tokenizer.json, "
+                        "and tokenizer_class in tokenizer_config.json."
+                    )
+
+    def apply_length_limit(self, mesh: Ranks, resumed_fingerprint: str | None) -> None:
+        """Drops, reports or refuses the overlong prompts, as data.overlong says. All ranks must call it."""
+        overlong = self._find_overlong(mesh)
+        rows_changed = resumed_fingerprint and self._fingerprint_without(overlong) != resumed_fingerprint
+        if rows_changed and not self._keeps_padding:
+            # The run may have begun when nested nulls were still rendered, which made other prompts overlong.
+            self._keeps_padding = True
+            overlong_with_padding = self._find_overlong(mesh)
+            self._keeps_padding = self._fingerprint_without(overlong_with_padding) == resumed_fingerprint
+            if self._keeps_padding:
+                overlong = overlong_with_padding
+        if not len(overlong.rows):
+            return
+
+        config = self.encoder.config
         summary = (
-            f"{len(overlong):,} of {total:,} prompts are longer than data.max_prompt_tokens={limit}, "
-            f"template included (first: {self._place(overlong[0])}; longest: {measured.max():,} tokens)."
+            f"{len(overlong.rows):,} of {len(self):,} prompts are longer than "
+            f"data.max_prompt_tokens={config.max_prompt_tokens}, template included "
+            f"(first: {self._read(overlong.rows[0]).location}; longest: {overlong.max_length:,} tokens)."
         )
-        if config.overlong == "error" or (config.overlong == "drop" and len(overlong) == total):
+        remaining_rows = self._rows_without(overlong)
+        if config.overlong == "error" or not len(remaining_rows):
             raise UserError(f"{summary} Raise the limit, or choose another data.overlong.")
         warn_rank0(f"{summary} They are {'dropped' if config.overlong == 'drop' else 'cut'}.")
-        if config.overlong == "drop":
-            self._rows = np.delete(self._rows, overlong)
+        self._rows = remaining_rows
+
+    def _find_overlong(self, mesh: Ranks) -> OverlongRows:
+        """The ranks divide the prompts that may be overlong among them, and tokenize those."""
+        assert self._records
+        candidates = np.flatnonzero(np.unpackbits(self._records.index.may_be_overlong))
+        local_rows = np.array_split(candidates, mesh.size)[mesh.rank]
+        local_lengths = array("i")
+        for start in range(0, len(local_rows), TOKENIZER_BATCH):
+            rows = local_rows[start : start + TOKENIZER_BATCH]
+            texts = [self.encoder.render(*self._complete_input(self._read(row))) for row in rows]
+            local_lengths.extend(map(len, self.encoder.encode(texts)))
+        lengths = np.concatenate(mesh.all_gather_object(np.asarray(local_lengths)))
+        is_overlong = lengths > self.encoder.config.max_prompt_tokens
+        return OverlongRows(candidates[is_overlong], int(lengths.max(initial=0)))
+
+    def _rows_without(self, overlong: OverlongRows) -> NDArray[np.int32]:
+        if self.encoder.config.overlong == "drop":
+            return np.delete(self._rows, overlong.rows)
+        return self._rows
+
+    def _fingerprint_without(self, overlong: OverlongRows) -> str:
+        return self._fingerprint_of(self._rows_without(overlong))
+
+    def _fingerprint_of(self, rows: NDArray[np.int32]) -> str:
+        digest = self._records.index.digest if self._records else ""
+        return hashlib.sha256(digest.encode() + rows.tobytes()).hexdigest()
+
+    def _read(self, row: int | np.integer) -> LocatedRecord:
+        assert self._records
+        return self._records.read(int(row))
+
+    def _complete_input(self, located: LocatedRecord) -> TemplateInput:
+        content, tools = _template_input(located, self.encoder, self._keeps_padding)
+        return TemplateInput(self.encoder.add_instructions(content), tools)
+
+    def _file_name(self, row: int) -> str:
+        """Returns the name of a row's entry of the config's list, or "" if the list has only one."""
+        entries = self._records.index.entries if self._records else []
+        if len(entries) < 2:
+            return ""
+        return next(Path(entry.name).name for entry in entries if row < entry.end)
 
 
-def _tools(encoder: PromptEncoder, extra: dict[str, Any]) -> list[dict[str, Any]] | None:
-    return None if encoder.format_1 else tool_schemas(extra, encoder.config)
+def _template_input(located: LocatedRecord, encoder: PromptEncoder, keep_padding: bool) -> TemplateInput:
+    """Returns a record's prompt and tools without Arrow's nulls.
+
+    The nulls stay in the record itself, so that its fingerprint is the one that existing checkpoints hold.
+    """
+    content = located.record.content
+    if located.padded_messages and not keep_padding:
+        content = [
+            message_without_padding(message) if len(message) > 2 else message  # 2: only a role and content
+            for message in as_messages(content)
+        ]
+    if encoder.format_1 or not located.record.extra:
+        return TemplateInput(content, None)
+
+    rule = NullRule.EVERYWHERE if located.padded_columns else NullRule.EXCEPT_VALUES
+    if keep_padding:
+        rule = NullRule.OUTSIDE_LISTS
+    return TemplateInput(content, tool_schemas(located.record.extra, encoder.config.tools_key, rule))
 
 
 def load_prompts(
@@ -148,67 +232,60 @@ def load_prompts(
     mesh: Ranks,
     reading: ReadOptions | None = None,
 ) -> PromptSet:
-    """Collective. A fault in the files is raised on every rank."""
-    reading = reading or ReadOptions()
-    encoder = PromptEncoder(config, tokenizer, reading.format_1)
+    """Reads and checks the prompts. All ranks must call it, and a fault in the data is raised on all."""
+    options = reading or ReadOptions()
+    encoder = PromptEncoder(config, tokenizer, options.format_1)
     if not paths:
         return PromptSet(encoder)
+
     with tempfile.NamedTemporaryFile(prefix="shardline-prompts-") as file:
-        outcome: RowFile | UserError | None = None
+        outcome: RecordIndex | UserError | None = None
         if mesh.rank == 0 or os.environ.get("LOCAL_RANK", "0") == "0":
             try:
-                outcome = _store(paths, encoder, reading, file)
+                outcome = _write_records(paths, encoder, options, file)
             except UserError as error:
                 outcome = error
             except OSError as error:
                 outcome = UserError(f"Cannot write the prompts to {file.name}: {error}. Set TMPDIR.")
-        outcomes = mesh.all_gather_object(outcome)
-        for refusal in filter(lambda each: isinstance(each, UserError), outcomes):
-            raise refusal
-        stored = {rank: rows for rank, rows in enumerate(outcomes) if rows}
-        if differing := [rank for rank, rows in stored.items() if rows.digest != stored[0].digest]:
-            raise UserError(
-                f"The nodes of ranks 0 and {differing[0]} see different data in {', '.join(paths)}."
-            )
-        prompts = PromptSet(encoder, stored[max(rank for rank in stored if rank <= mesh.rank)])
-        mesh.all_gather_object(
-            None
-        )  # once all have mapped the file its name can go, so that a kill leaves nothing
-    prompts._settle_overlong(mesh)
+        index = _index_of_this_node(mesh.all_gather_object(outcome), mesh.rank, paths)
+        prompts = PromptSet(encoder, RecordFile(index))
+        # Once every rank has mapped the file, it can be deleted, so that a killed job leaves nothing behind.
+        mesh.all_gather_object(None)
+
+    prompts.apply_length_limit(mesh, options.resumed_fingerprint)
+    if not options.format_1:  # such a run has already trained with its tokenizer, which nothing checked
+        prompts.check_tokenizer()
     return prompts
 
 
-def _store(paths: Sequence[str], encoder: PromptEncoder, reading: ReadOptions, file: IO[bytes]) -> RowFile:
-    config, digest, offsets = encoder.config, hashlib.sha256(), array("q", [0])
-    may_be_long, checksums, entries, columns = bytearray(), array("I"), [], set[str]()
+def _index_of_this_node(outcomes: list[Any], rank: int, paths: Sequence[str]) -> RecordIndex:
+    """Checks what each node's first rank has read. `outcomes` holds None for all other ranks."""
+    for outcome in outcomes:
+        if isinstance(outcome, UserError):
+            raise outcome
+    index_by_writer = {writer: index for writer, index in enumerate(outcomes) if index}
+    for writer, index in index_by_writer.items():
+        if index.digest != index_by_writer[0].digest:
+            raise UserError(f"The nodes of ranks 0 and {writer} see different data in {', '.join(paths)}.")
+    return index_by_writer[max(writer for writer in index_by_writer if writer <= rank)]
 
-    def rows() -> Iterator[tuple[str, int, Record]]:
-        for entry in paths:
-            for table in tables(entry, config, reading):
-                for line, record in read_records(table, config, reading.format_1):
-                    content, answer, source, extra = record
-                    try:
-                        encoder.refuse_templated_text(content)
-                        may_be_long.append(
-                            encoder.length_bound(content, _tools(encoder, extra)) > config.max_prompt_tokens
-                        )
-                        if reading.check and not reading.format_1:
-                            reading.check(source, answer)
-                    except UserError as error:
-                        raise UserError(f"{table.label} {line}: {error}") from None
-                    columns.update(
-                        extra, [config.answer_key] * (answer is not None), [config.source_key] * bool(source)
-                    )
-                    yield table.label, line, record
-            entries.append((entry, len(may_be_long)))
 
-    remaining = rows()
-    while block := list(islice(remaining, BLOCK)):
-        written = [ascii(record).encode() for _, _, record in block]
-        digest.update(b"[%b]" % b", ".join(written))
-        checksums.extend(map(zlib.crc32, written))
-        offsets.append(offsets[-1] + file.write(pickle.dumps(block)))
-    file.flush()
-    bits = np.packbits(np.frombuffer(may_be_long, dtype=np.uint8))
-    arrays = np.asarray(offsets), bits, np.asarray(checksums)
-    return RowFile(file.name, digest.hexdigest(), len(may_be_long), *arrays, entries, set(map(str, columns)))
+def _write_records(
+    paths: Sequence[str], encoder: PromptEncoder, options: ReadOptions, file: IO[bytes]
+) -> RecordIndex:
+    config = encoder.config
+    writer = RecordWriter(file, config)
+    for entry in paths:
+        for table in open_tables(entry, config, options):
+            for located in read_records(table, config, options.format_1):
+                try:
+                    content, tools = _template_input(located, encoder, keep_padding=options.format_1)
+                    encoder.refuse_templated_text(content)
+                    length_bound = encoder.length_bound(content, tools)
+                    if options.check and not options.format_1:
+                        options.check(located.record.source, located.record.answer)
+                except UserError as error:
+                    raise UserError(f"{located.location}: {error}") from None
+                writer.add(located, may_be_overlong=length_bound > config.max_prompt_tokens)
+        writer.end_entry(entry)
+    return writer.finish()

@@ -1,106 +1,118 @@
-"""From a file's row to what a run needs of it: the prompt, its answer, its source and the rest."""
+"""Extracts from a row what a run needs: the prompt, its answer, its source and the remaining columns."""
 
-import ast
-import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardline.config.schema import DataConfig
-from shardline.data.readers import MAX_DEPTH, fold, nests_deeper
+from shardline.data.columns import ABSENT, decode_cell, get_column
+from shardline.data.nulls import NullRule, schema_without_nulls
+from shardline.data.rows import normalize_name
 from shardline.data.sources import Table
 from shardline.errors import UserError
+from shardline.rendering.types import Content, Message, Schema
 from shardline.text import short_repr
 
-Content = str | list[dict[str, Any]]
-Record = tuple[Content, Any, str, dict[str, Any]]  # prompt, answer, source, extra
-
-VERL_ANSWER = "reward_model.ground_truth"
-WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
-ABSENT: Any = object()
+VERL_ANSWER_KEY = "reward_model.ground_truth"
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+MEDIA_COLUMN = re.compile(r"(image|video|audio)s?")
 
 
-def read_records(table: Table, config: DataConfig, format_1: bool = False) -> Iterator[tuple[int, Record]]:
-    """Each row's number and record."""
-    empty, answered, sourced = True, False, False
-    for line, row in table.rows:
+class Record(NamedTuple):
+    """One row. Checkpoints hold a fingerprint of these values, so a row must always give the same ones."""
+
+    content: Content
+    answer: Any
+    source: str
+    extra: dict[str, Any]  # the reward function's extra_info
+
+
+class LocatedRecord(NamedTuple):
+    record: Record
+    location_prefix: str  # the file's name, and "line" or "row"
+    number: int  # of that line or row
+    padded_messages: bool  # Arrow may have added nulls to the messages (see nulls.py)
+    padded_columns: bool  # the same for the other columns
+
+    @property
+    def location(self) -> str:
+        return f"{self.location_prefix} {self.number}"
+
+
+def read_records(table: Table, config: DataConfig, format_1: bool = False) -> Iterator[LocatedRecord]:
+    """Yields a record for each row that is not empty. Raises UserError for a row that cannot be used."""
+    has_rows = False
+    has_answers = False
+    has_sources = False
+    for number, row in table.rows:
         if not isinstance(row, dict):
             row = {config.prompt_key: row}
         try:
-            content = _look_up(row, config.prompt_key)
-            if content and isinstance(content, list):
-                content = [_message(message) for message in content]
-            elif not isinstance(content, str) or not content.strip() or content[0] == "[":
-                if all(value is None or value == "" for value in row.values()):
-                    continue
-                content = _content(content, row, config.prompt_key)
-            answer = _look_up(row, config.answer_key)
-            if answer is ABSENT and config.answer_key == DataConfig.answer_key:
-                answer = _look_up(row, VERL_ANSWER)
-            source = _look_up(row, config.source_key)
-            extra = _extra(row, config)
-            if format_1 and isinstance(content, list):
-                content = [message | {"content": message["content"] or ""} for message in content]
-            elif not format_1:
-                _refuse_media(row)
-                extra = _with_tools(extra, row, config)
+            prompt = get_column(row, config.prompt_key)
+            content = _read_content(prompt, row, config.prompt_key, format_1)
+            if content is None:
+                continue
+            answer = _read_answer(row, config.answer_key)
+            source = get_column(row, config.source_key)
+            extra = _read_extra(row, config, format_1)
         except UserError as error:
-            raise UserError(f"{table.label} {line}: {error}") from None
-        empty, answered, sourced = False, answered or answer is not ABSENT, sourced or source is not ABSENT
-        source = "" if source is ABSENT or source is None else str(source).strip()
-        yield line, (content, None if answer is ABSENT else answer, source, extra)
-    if empty:
+            raise UserError(f"{table.location_prefix} {number}: {error}") from None
+
+        has_rows = True
+        has_answers |= answer is not ABSENT
+        has_sources |= source is not ABSENT
+        record = Record(content, None if answer is ABSENT else answer, _source_name(source), extra)
+        padded_messages = table.padded and isinstance(prompt, list)  # JSON text in a cell is not padded
+        yield LocatedRecord(record, table.location_prefix, number, padded_messages, table.padded)
+
+    if not has_rows:
         raise UserError(f"{table.name} holds no prompts.")
-    for setting, found in (("answer_key", answered), ("source_key", sourced)):
-        key = getattr(config, setting)
-        if not found and key not in (getattr(DataConfig, setting), VERL_ANSWER):
-            raise UserError(f"{table.name} has no column {key!r} (data.{setting}). It has: {', '.join(row)}.")
+    _require_column(table, row, config, "answer_key", has_answers)
+    _require_column(table, row, config, "source_key", has_sources)
 
 
-def _look_up(row: Any, key: str) -> Any:
-    if not isinstance(row, dict):
-        return ABSENT
-    if key in row:
-        return row[key]
-    name, rest = _route(tuple(row), key)
-    if name is None:
-        return ABSENT
-    return _look_up(_parse(row[name]), rest) if rest else row[name]
+def _require_column(table: Table, row: dict[str, Any], config: DataConfig, setting: str, found: bool) -> None:
+    """An optional column may be missing only as long as the user has not named it."""
+    key = getattr(config, setting)
+    if not found and key not in (getattr(DataConfig, setting), VERL_ANSWER_KEY):
+        raise UserError(f"{table.name} has no column {key!r} (data.{setting}). It has: {', '.join(row)}.")
 
 
-@lru_cache(maxsize=1024)
-def _route(names: tuple[str, ...], key: str) -> tuple[str | None, str]:
-    """The column that a key means, and the part of the key that reaches into it."""
-    head, _, tail = key.partition(".")
-    for wanted, rest in ((key, ""), (head, tail)):
-        matches = [wanted] if wanted in names else [n for n in names if fold(str(n)) == fold(wanted)]
-        if len(matches) > 1:
-            raise UserError(f"{wanted!r} could mean the column {matches[0]!r} or {matches[1]!r}.")
-        if matches:
-            return matches[0], rest
-    return None, ""
+def _source_name(source: Any) -> str:
+    return "" if source is ABSENT or source is None else str(source).strip()
 
 
-def _parse(cell: Any) -> Any:
-    """Tables hold lists and mappings as text: JSON, or Python's own form if pandas wrote them."""
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                parsed = parse(cell)
-                if nests_deeper(parsed, MAX_DEPTH):
-                    raise UserError(f"a cell is nested more than {MAX_DEPTH} deep.")
-                return parsed
-    return cell
+def _read_answer(row: dict[str, Any], key: str) -> Any:
+    answer = get_column(row, key)
+    if answer is ABSENT and key == DataConfig.answer_key:
+        return get_column(row, VERL_ANSWER_KEY)
+    return answer
 
 
-def _content(prompt: Any, row: dict[str, Any], key: str) -> Content:
+def _read_content(prompt: Any, row: dict[str, Any], key: str, format_1: bool) -> Content | None:
+    """Returns a row's prompt as text or messages, or None if the whole row is empty."""
+    if isinstance(prompt, str) and prompt.strip() and prompt[0] != "[":
+        return prompt
+    if not (isinstance(prompt, list) and prompt):
+        if all(value is None or value == "" for value in row.values()):
+            return None
+        prompt = _read_unusual_prompt(prompt, row, key)
+        if isinstance(prompt, str):
+            return prompt
+    messages = [_read_message(message) for message in prompt]
+    if format_1:
+        return [message | {"content": message["content"] or ""} for message in messages]
+    return messages
+
+
+def _read_unusual_prompt(prompt: Any, row: dict[str, Any], key: str) -> str | list[Any]:
+    """Handles a prompt that is missing, empty, a number, or text that may hold a list of messages."""
     if prompt is ABSENT:
         columns = ", ".join(row)
         raise UserError(f"no column {key!r}, only: {columns}. Set data.prompt_key to the prompts' column.")
-    if isinstance(prompt, str) and WRITTEN_MESSAGES.match(prompt):
-        prompt = _parse(prompt)
+    if isinstance(prompt, str) and MESSAGES_AS_TEXT.match(prompt):
+        prompt = decode_cell(prompt)
         if isinstance(prompt, str):
             raise UserError(
                 f"the prompt begins like a list of messages, but is not JSON: {short_repr(prompt)}."
@@ -111,30 +123,61 @@ def _content(prompt: Any, row: dict[str, Any], key: str) -> Content:
         return str(prompt)
     if not isinstance(prompt, list):
         raise UserError(f"the prompt must be text or a list of messages, not {short_repr(prompt)}.")
-    return [_message(message) for message in prompt]
+    return prompt
 
 
-def _message(message: Any) -> dict[str, Any]:
-    role, content = _look_up(message, "role"), _look_up(message, "content")
+def _read_message(message: Any) -> Message:
+    role = get_column(message, "role")
+    content = get_column(message, "content")
     if role in ("user", "assistant", "system") and isinstance(content, str) and len(message) == 2:
-        return {"role": role, "content": content}
-    if isinstance(content, list) and all(isinstance(_look_up(part, "text"), str) for part in content):
-        content = "".join(_look_up(part, "text") for part in content)
-    if isinstance(role, str) and (isinstance(content, str) or message.get("tool_calls")):
-        plain = {"role": role.strip().lower(), "content": content if isinstance(content, str | None) else ""}
-        # Parquet gives every message every field, as null, which templates take for a value.
-        return plain | {k: v for k, v in message.items() if v is not None and fold(str(k)) not in plain}
-    raise UserError(f"a message must have a role and text as its content, unlike {short_repr(message)}.")
+        return {"role": role, "content": content}  # the common case, kept fast
+
+    content = _join_text_parts(content)
+    if not isinstance(role, str) or not (isinstance(content, str) or message.get("tool_calls")):
+        raise UserError(f"a message must have a role and text as its content, unlike {short_repr(message)}.")
+    result = {"role": role.strip().lower(), "content": content if isinstance(content, str | None) else ""}
+    for key, value in message.items():
+        # Templates test whether a message has a field, so they would take a null for a value.
+        if value is not None and normalize_name(str(key)) not in ("role", "content"):
+            result[key] = value
+    return result
 
 
-def _extra(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
-    """verl's extra_info, or in other data the remaining columns."""
-    others = _other_columns(tuple(row), config.prompt_key, config.answer_key, config.source_key)
-    if others is not None:
-        return {name: row[name] for name in others}
+def _join_text_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = [get_column(part, "text") for part in content]
+    return "".join(texts) if all(isinstance(text, str) for text in texts) else content
+
+
+def _read_extra(row: dict[str, Any], config: DataConfig, format_1: bool) -> dict[str, Any]:
+    """Returns `extra_info` for a row in verl's format, and the remaining columns for any other."""
+    remaining = _remaining_columns(tuple(row), config.prompt_key, config.answer_key, config.source_key)
+    extra = _read_extra_info(row) if remaining is None else {name: row[name] for name in remaining}
+    if format_1:
+        return extra
+
+    _refuse_media(row)
+    # In verl's format, a column of tools is not part of extra_info, and is added to it here.
+    tools_key = config.tools_key
+    if tools_key and get_column(extra, tools_key) is ABSENT and tool_schemas(row, tools_key):
+        return extra | {tools_key: get_column(row, tools_key)}
+    return extra
+
+
+@lru_cache(maxsize=1024)
+def _remaining_columns(names: tuple[str, ...], *used_keys: str) -> tuple[str, ...] | None:
+    """Returns the columns other than `used_keys`, or None if the row is in verl's format."""
+    if {"extra_info", "reward_model"} & set(map(normalize_name, names)):
+        return None
+    used = set(map(normalize_name, used_keys))
+    return tuple(name for name in names if normalize_name(name) not in used)
+
+
+def _read_extra_info(row: dict[str, Any]) -> dict[str, Any]:
     if row.get("images") or row.get("videos"):
         raise UserError("the row has images or videos, and only text is supported.")
-    extra = _parse(_look_up(row, "extra_info"))
+    extra = decode_cell(get_column(row, "extra_info"))
     if extra is ABSENT or not extra:
         return {}
     if not isinstance(extra, dict):
@@ -142,51 +185,40 @@ def _extra(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
     return extra
 
 
-@lru_cache(maxsize=1024)
-def _other_columns(names: tuple[str, ...], *keys: str) -> tuple[str, ...] | None:
-    if {"extra_info", "reward_model"} & set(map(fold, names)):
-        return None
-    return tuple(name for name in names if fold(name) not in map(fold, keys))
-
-
 def _refuse_media(row: dict[str, Any]) -> None:
     for name in _media_columns(tuple(row)):
-        value = _parse(row[name])
-        if not (
-            value is None or value == [] or value == "" or (isinstance(value, str) and name[-1] not in "sS")
-        ):
+        value = decode_cell(row[name])
+        is_empty = value is None or value == [] or value == ""
+        # Text in a column named `image` may well be the name of a container.
+        may_be_a_name = isinstance(value, str) and not name.endswith(("s", "S"))
+        if not is_empty and not may_be_a_name:
             raise UserError(f"the column {name!r} holds media, and only text is supported. Remove it.")
 
 
 @lru_cache(maxsize=1024)
 def _media_columns(names: tuple[str, ...]) -> list[str]:
-    """Text in a column named `image` may well be a container's name."""
-    return [name for name in names if re.fullmatch(r"(image|video|audio)s?", fold(str(name)))]
+    return [name for name in names if MEDIA_COLUMN.fullmatch(normalize_name(str(name)))]
 
 
-def _with_tools(extra: dict[str, Any], row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
-    """In verl's files, the remaining columns are not among the extras."""
-    key = config.tools_key
-    if key and _look_up(extra, key) is ABSENT and tool_schemas(row, config):
-        return extra | {key: _look_up(row, key)}
-    return extra
-
-
-def tool_schemas(columns: dict[str, Any], config: DataConfig) -> list[dict[str, Any]] | None:
-    """None unless the column holds schemas."""
-    tools = _parse(_look_up(columns, config.tools_key)) if config.tools_key and columns else None
-    if not isinstance(tools, list) or not tools:
+def tool_schemas(
+    columns: dict[str, Any], tools_key: str | None, rule: NullRule = NullRule.OUTSIDE_LISTS
+) -> list[Schema] | None:
+    """Returns the schemas in the column of tools, or None if the column is missing or holds anything else."""
+    if not tools_key or not columns:
         return None
-    tools = [_without_nulls(_parse(tool)) for tool in tools]
-    described = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in tools]
-    valid = all(
-        isinstance(it, dict) and "name" in it and {"parameters", "description"} & set(it) for it in described
-    )
-    return tools if valid else None
+    cell = get_column(columns, tools_key)
+    entries = decode_cell(cell)
+    if not isinstance(entries, list) or not entries:
+        return None
+    is_json_text = isinstance(cell, str) or isinstance(entries[0], str)
+    if is_json_text and rule is NullRule.EVERYWHERE:
+        rule = NullRule.EXCEPT_VALUES
+    tools = [schema_without_nulls(decode_cell(entry), rule) for entry in entries]
+    return tools if all(map(_is_tool_schema, tools)) else None
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every schema the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return value
+def _is_tool_schema(tool: Any) -> bool:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
+        return False
+    return "name" in function and ("parameters" in function or "description" in function)

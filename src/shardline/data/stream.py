@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,48 +12,68 @@ from shardline.data.prompts import PromptSet
 from shardline.errors import UserError
 
 
-class PromptStream:
-    """The prompts, pass after pass without end. Its whole state is how many have been taken.
+class EpochOrder(NamedTuple):
+    epoch: int
+    permutation: NDArray[np.int32]
 
-    With weights, each entry of the data is such a stream, and they take turns in those proportions.
+
+class PromptStream:
+    """An endless stream of the prompts, one epoch after another.
+
+    The prompt at a position depends only on the seed, so the stream's whole state is its position. With
+    `weights`, each entry of data.train goes through epochs of its own, and the entries alternate in those
+    proportions.
     """
 
     def __init__(
         self, prompts: PromptSet, seed: int, shuffle: bool, weights: Sequence[float] | None = None
     ) -> None:
-        self.prompts, self.seed, self.shuffle = prompts, seed, shuffle
-        self.parts = prompts.entries if weights else [range(len(prompts))]
-        self.weights = [Fraction(str(weight)) for weight in weights or [1]]
-        for entry, (part, weight) in enumerate(zip(self.parts, self.weights, strict=True), 1):
-            if weight and not part:
+        self.prompts = prompts
+        self.seed = seed
+        self.shuffle = shuffle
+        self.position = 0  # how many prompts have been taken
+
+        # Without weights, all prompts count as one entry.
+        self._indices_by_entry = prompts.entries if weights else [range(len(prompts))]
+        self._weights = [Fraction(str(weight)) for weight in weights or [1]]
+        self._latest_orders: dict[int, EpochOrder] = {}  # by entry
+        for number, (indices, weight) in enumerate(
+            zip(self._indices_by_entry, self._weights, strict=True), 1
+        ):
+            if weight and not indices:
                 raise UserError(
-                    f"Entry {entry} of data.train has a weight, but all its prompts were dropped."
+                    f"Entry {number} of data.train has a weight, but all its prompts were dropped."
                 )
-        self.position = 0
-        self._orders: dict[int, tuple[int, NDArray[np.int32]]] = {}
 
     @property
     def epoch(self) -> int:
-        """The pass, from 0, that the latest prompt came from."""
+        """The epoch that the latest prompt came from, counted from 0."""
         return max(0, self.position - 1) // len(self.prompts)
 
     def take(self, count: int) -> list[Prompt]:
+        start = self.position
         self.position += count
-        return list(map(self.at, range(self.position - count, self.position)))
+        return [self.at(position) for position in range(start, self.position)]
 
     def at(self, position: int) -> Prompt:
-        part, turn = whose_turn(position, self.weights)
-        epoch, index = divmod(turn, len(self.parts[part]))
+        """Returns the prompt at any position, without advancing the stream."""
+        entry, num_taken = entry_at(position, self._weights)
+        indices = self._indices_by_entry[entry]
+        epoch, offset = divmod(num_taken, len(indices))
         if self.shuffle:
-            if self._orders.get(part, (None,))[0] != epoch:
-                # NumPy promises that RandomState, unlike Generator, draws the same in every version.
-                seeds = np.random.SeedSequence([self.seed, epoch, *[part] * bool(part)]).generate_state(4)
-                self._orders[part] = (
-                    epoch,
-                    np.random.RandomState(seeds).permutation(len(self.parts[part])).astype(np.int32),
-                )
-            index = int(self._orders[part][1][index])
-        return self.prompts.prompt(self.parts[part][index], position)
+            offset = int(self._permutation(entry, epoch)[offset])
+        return self.prompts.prompt(indices[offset], position)
+
+    def _permutation(self, entry: int, epoch: int) -> NDArray[np.int32]:
+        order = self._latest_orders.get(entry)
+        if order is None or order.epoch != epoch:
+            entropy = [self.seed, epoch, entry] if entry else [self.seed, epoch]
+            # NumPy promises that RandomState, unlike Generator, draws the same numbers in every version.
+            random = np.random.RandomState(np.random.SeedSequence(entropy).generate_state(4))
+            permutation = random.permutation(len(self._indices_by_entry[entry]))
+            order = EpochOrder(epoch, permutation.astype(np.int32))
+            self._latest_orders[entry] = order
+        return order.permutation
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position}
@@ -62,15 +82,16 @@ class PromptStream:
         self.position = state["position"]
 
 
-def whose_turn(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
-    """The part that has this position, and how many it had before.
+def entry_at(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
+    """Returns the entry that fills a position of the stream, and how many earlier positions it has filled.
 
-    Each takes its share of what those before it leave.
+    The first entry takes its share of the positions, evenly spread. Each later entry takes its share of
+    the positions that remain. The weights 3 and 1 give the entries 1, 0, 0, 0, 1, 0, 0, 0 and so on.
     """
-    for part, weight in enumerate(weights):
-        share = weight / sum(weights[part:])
-        taken = int(position * share)
-        if int((position + 1) * share) > taken:
-            return part, taken
-        position -= taken
+    for entry, weight in enumerate(weights):
+        share = weight / sum(weights[entry:])
+        num_taken = int(position * share)
+        if int((position + 1) * share) > num_taken:
+            return entry, num_taken
+        position -= num_taken
     raise ValueError("no weight is above 0")

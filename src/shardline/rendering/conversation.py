@@ -192,7 +192,6 @@ class Conversation:
         if not self.renderer.encoder.chat:
             return message
 
-        accepts = self.renderer.accepts
         thinking_key = self.renderer.thinking_key
         if thinking and thinking_key:
             message[thinking_key] = thinking
@@ -201,18 +200,25 @@ class Conversation:
                 parsed.thinking_tags.opener + thinking + parsed.thinking_tags.closer + content
             )
 
-        if not entries:
-            if not message["content"] and not accepts(TurnShape(thinking=bool(thinking))):
-                message["content"] = self._placeholder_for(list)  # stands for no tokens
-            return message
+        if entries:
+            return self._with_calls(message, entries)
+        if not message["content"] and not self.renderer.accepts(TurnShape(thinking=bool(thinking))):
+            message["content"] = self._placeholder_for(list)  # stands for no tokens
+        return message
 
+    def _with_calls(self, message: Message, entries: list[dict[str, Any]]) -> Message:
+        """Adds calls to a turn's template form. What the template refuses is left out of that form only."""
+        accepts = self.renderer.accepts
         if len(entries) > 1 and not accepts(TurnShape(num_calls=2)):  # as in Llama 3's template
             entries = entries[:1]
         message["tool_calls"] = [self.renderer.escape_call(entry) for entry in entries]
-        if message["content"] and not accepts(TurnShape(bool(thinking), content=True, num_calls=1)):
+
+        thinking_key = self.renderer.thinking_key or ""
+        has_thinking = thinking_key in message
+        if message["content"] and not accepts(TurnShape(has_thinking, content=True, num_calls=1)):
             # Beside a call, gpt-oss's template takes thinking or content, but not both.
-            if thinking and thinking_key:
-                message[thinking_key] = f"{thinking}\n{content}"
+            if has_thinking:
+                message[thinking_key] += "\n" + message["content"]
             message["content"] = ""
         return message
 

@@ -1,8 +1,8 @@
-"""A model's tokenizer, and the tokens that end a response."""
+"""Loads and checks a model's tokenizer, and finds the tokens that end a response."""
 
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from transformers import (
     AutoTokenizer,
@@ -15,27 +15,22 @@ from transformers import (
 from shardline.errors import UserError
 from shardline.text import open_text, warn_rank0
 
-SAMPLE = "one two\nthree 4"
+ORDINARY_TEXT = "one two\nthree 4"
 
 
 def load_tokenizer(path: str, template: str = "auto") -> PreTrainedTokenizerBase:
-    """`template` is data.template, which may name a file."""
+    """Loads from a folder or the hub. `template` is data.template, which may name a .jinja file."""
     if path.startswith(("/", ".")) and not Path(path).is_dir():
         raise UserError(f"There is no model folder {path}.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:  # the hub, JSON and the tokenizers library each have their own
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # the hub, JSON and the tokenizers library raise their own errors
         raise UserError(f"Cannot load the tokenizer of {path}, as a folder or a hub name: {error}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers builds this when files are missing
         raise UserError(f"{path} has no tokenizer: add its tokenizer.json.")
-    if not _gives_text_back(tokenizer):
-        with suppress(Exception):  # there may be no tokenizer.json
-            if _gives_text_back(as_saved := PreTrainedTokenizerFast.from_pretrained(path)):
-                warn_rank0(
-                    f"As {type(tokenizer).__name__}, the tokenizer of {path} garbles text. "
-                    "Its tokenizer.json does not, and is used as it is."
-                )
-                tokenizer = as_saved
+
+    if not preserves_ordinary_text(tokenizer):
+        tokenizer = _prefer_tokenizer_json(tokenizer, path)
     if template.endswith(".jinja"):
         try:
             with open_text(Path(template)) as file:
@@ -45,31 +40,53 @@ def load_tokenizer(path: str, template: str = "auto") -> PreTrainedTokenizerBase
     return tokenizer
 
 
-def _round_trip(tokenizer: Any) -> str:
-    return tokenizer.decode(
-        tokenizer.encode(SAMPLE, add_special_tokens=False), clean_up_tokenization_spaces=False
-    )
+def _prefer_tokenizer_json(tokenizer: PreTrainedTokenizerBase, path: str) -> PreTrainedTokenizerBase:
+    """Loads tokenizer.json as it is, if that helps. A wrong tokenizer_class overrides parts of it."""
+    with suppress(Exception):  # there may be no tokenizer.json
+        as_saved = PreTrainedTokenizerFast.from_pretrained(path)
+        if preserves_ordinary_text(as_saved):
+            warn_rank0(
+                f"As {type(tokenizer).__name__}, the tokenizer of {path} garbles text. "
+                "Its tokenizer.json does not, and is used as it is."
+            )
+            return as_saved
+    return tokenizer
 
 
-def _gives_text_back(tokenizer: Any) -> bool:
-    return _round_trip(tokenizer).strip() == SAMPLE
+def preserves_ordinary_text(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether a few common words survive encoding and decoding. A tokenizer for one small task may fail."""
+    return _round_trip(tokenizer, ORDINARY_TEXT).strip() == ORDINARY_TEXT
 
 
-def require_faithful(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Rewards read the actor's responses as text."""
-    if not _gives_text_back(tokenizer):
-        raise UserError(
-            f"The tokenizer of {tokenizer.name_or_path} does not give its text back: {SAMPLE!r} becomes "
-            f"{_round_trip(tokenizer)!r}. Check tokenizer.json, and tokenizer_class in tokenizer_config.json."
-        )
+def garbled_form(tokenizer: PreTrainedTokenizerBase, text: str) -> str | None:
+    """Returns what the tokenizer makes of a text if that changes characters or joins words, and else None.
+
+    Whitespace may change otherwise, because a word-level tokenizer decodes with a space after every token.
+    """
+    decoded = _round_trip(tokenizer, text)
+    words = text.split()
+    decoded_words = decoded.split()
+    word_ends = set(accumulate(map(len, words)))
+    decoded_word_ends = set(accumulate(map(len, decoded_words)))
+    if "".join(words) == "".join(decoded_words) and word_ends <= decoded_word_ends:
+        return None
+    return decoded
+
+
+def _round_trip(tokenizer: PreTrainedTokenizerBase, text: str) -> str:
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
 def stop_ids(path: str, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-    """Every id that the tokenizer, the model's config or its generation config declares as an end."""
+    """Returns every id that the tokenizer, the model's config or its generation config declares as an end."""
     config = PreTrainedConfig.get_config_dict(path)[0]
-    declared = [tokenizer.eos_token_id, config.get("eos_token_id")]
-    declared.append((config.get("text_config") or {}).get("eos_token_id"))
+    text_config = config.get("text_config") or {}
+    declarations = [tokenizer.eos_token_id, config.get("eos_token_id"), text_config.get("eos_token_id")]
     with suppress(OSError):  # many models have no generation config
-        declared.append(GenerationConfig.from_pretrained(path).eos_token_id)
-    ids = {token for entry in declared for token in (entry if isinstance(entry, list) else [entry])}
+        declarations.append(GenerationConfig.from_pretrained(path).eos_token_id)
+
+    ids: set[int | None] = set()
+    for declared in declarations:
+        ids.update(declared if isinstance(declared, list) else [declared])
     return tuple(sorted(token for token in ids if token is not None))

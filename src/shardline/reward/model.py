@@ -1,74 +1,113 @@
-"""A sequence classifier as a reward. It reads text, through its own tokenizer and template."""
+"""A sequence classifier as a reward. It reads text, through its own tokenizer and chat template."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
-import jinja2
+from transformers import PreTrainedTokenizerBase
 
 from shardline.data.batch import Sample
 from shardline.errors import StepFailed, UserError
 from shardline.model.classifier import Classifier
+from shardline.rendering.template import ChatTemplate, TemplateRefusal
 from shardline.rendering.tokenizer import load_tokenizer
+from shardline.rendering.types import Message
 from shardline.reward.interface import Groups, Score
 from shardline.runtime.agreement import run_on_all_ranks
 
 
-class ModelReward:
-    name, weight = "model", 1.0
+class ModelInput(NamedTuple):
+    ids: list[int]
+    truncated: bool
 
-    def __init__(self, model: Classifier, policy_tokenizer: Any) -> None:
-        self.model, self.policy_tokenizer = model, policy_tokenizer
-        self.policy_chats = model.config.data.template != "none" and bool(policy_tokenizer.chat_template)
+
+class ModelReward:
+    """The `Reward` of reward.model. All ranks score together, because the model is sharded over them."""
+
+    name = "model"
+    weight = 1.0
+
+    def __init__(self, model: Classifier, policy_tokenizer: PreTrainedTokenizerBase) -> None:
+        self.model = model
+        self.policy_tokenizer = policy_tokenizer
+        self.policy_uses_chat = model.config.data.template != "none" and bool(policy_tokenizer.chat_template)
+
         self.tokenizer = load_tokenizer(model.path)
         self.tokenizer.truncation_side = "left"  # the response matters most
-        positions = getattr(model.hf_config.get_text_config(), "max_position_embeddings", None)
-        self.limit = int(min(self.tokenizer.model_max_length, positions or 2**31))
+        self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        max_positions = getattr(model.hf_config.get_text_config(), "max_position_embeddings", None)
+        self.max_tokens = int(min(self.tokenizer.model_max_length, max_positions or 2**31))
 
     def offer(self, group: Sequence[Sample]) -> None:
-        """The model takes all ranks, so nothing can run ahead."""
+        """Does nothing: the model needs all ranks, so no group can be scored early."""
 
     def start(self, groups: Groups) -> Callable[[], list[Score]]:
         return partial(self._score, list(chain(*groups)))
 
     def _score(self, samples: list[Sample]) -> list[Score]:
-        mesh, decode = self.model.mesh, partial(self.policy_tokenizer.decode, skip_special_tokens=True)
-        try:
-            shares = run_on_all_ranks(
-                lambda: [self._read(s, decode(s.visible_ids)) for s in samples[mesh.rank :: mesh.size]]
-            )
-        except UserError as error:
-            raise StepFailed(error) from None
-        inputs = [shares[i % mesh.size][i // mesh.size] for i in range(len(samples))]
-        scores = self.model.score([ids for ids, _ in inputs]).tolist()
-        for sample, score in zip(samples, scores, strict=True):
-            if not math.isfinite(score):
+        inputs = self._encode_on_all_ranks(samples)
+        values = self.model.score([model_input.ids for model_input in inputs]).tolist()
+        scores = []
+        for sample, model_input, value in zip(samples, inputs, values, strict=True):
+            if not math.isfinite(value):
                 raise StepFailed(
-                    f"The reward model {self.model.path} scored {sample} as {score}. "
+                    f"The reward model {self.model.path} scored {sample} as {value}. "
                     "Check its weights, or try model.dtype=float32."
                 )
-        return [Score(x, {"model_input_cut": float(cut)}) for x, (_, cut) in zip(scores, inputs, strict=True)]
+            scores.append(Score(value, {"model_input_cut": float(model_input.truncated)}))
+        return scores
 
-    def _text(self, sample: Sample, response: str) -> str:
-        prompt, messages = sample.prompt, sample.conversation(response)
-        if self.tokenizer.chat_template:
+    def _encode_on_all_ranks(self, samples: list[Sample]) -> list[ModelInput]:
+        """The ranks take the samples in turn, and each gets all results back."""
+        mesh = self.model.mesh
+        local_samples = samples[mesh.rank :: mesh.size]
+        try:
+            inputs_by_rank = run_on_all_ranks(lambda: [self._encode(sample) for sample in local_samples])
+        except UserError as error:
+            raise StepFailed(error) from None
+        return [inputs_by_rank[index % mesh.size][index // mesh.size] for index in range(len(samples))]
+
+    def _encode(self, sample: Sample) -> ModelInput:
+        text = self._render(sample)
+        add_special_tokens = self.template is None  # a chat template writes its own
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if len(ids) <= self.max_tokens:
+            return ModelInput(ids, truncated=False)
+        ids = self.tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, truncation=True, max_length=self.max_tokens
+        )
+        return ModelInput(ids, truncated=True)
+
+    def _render(self, sample: Sample) -> str:
+        response = str(self.policy_tokenizer.decode(sample.visible_ids, skip_special_tokens=True))
+        messages = sample.conversation(response)
+        if self.template:
             try:
-                return str(self.tokenizer.apply_chat_template(messages, tokenize=False))
-            except jinja2.TemplateError as error:
-                raise UserError(
-                    f"The chat template of reward.model refuses row {prompt.row}: {error}"
-                ) from None
-        if not self.policy_chats:  # the response continues the prompt
-            return prompt.text + response
+                return render_for_scoring(self.template, messages)
+            except TemplateRefusal as error:
+                raise UserError(f"reward.model cannot read row {sample.prompt.row}: {error}") from None
+        if not self.policy_uses_chat:  # the response continues the prompt
+            return sample.prompt.text + response
         return "\n\n".join(message["content"] or "" for message in messages)
 
-    def _read(self, sample: Sample, response: str) -> tuple[list[int], bool]:
-        """The ids, and whether they had to be cut. A template writes its own special tokens."""
-        special = not self.tokenizer.chat_template
-        encode = partial(self.tokenizer.encode, self._text(sample, response), add_special_tokens=special)
-        ids = encode(verbose=False)
-        return (
-            (ids, False) if len(ids) <= self.limit else (encode(truncation=True, max_length=self.limit), True)
-        )
+
+def render_for_scoring(template: ChatTemplate, messages: list[Message]) -> str:
+    """Renders a finished conversation. Calls that the template refuses are written as JSON in the content.
+
+    The policy may make calls that another model's template cannot express, such as several in one turn.
+    """
+    try:
+        return template.render(messages)
+    except TemplateRefusal:
+        return template.render([_with_calls_as_text(message) for message in messages])
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
+    lines = [message["content"], *calls] if message["content"] else calls
+    return {"role": message["role"], "content": "\n".join(lines)}
