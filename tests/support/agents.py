@@ -3,12 +3,26 @@
 import os
 import random
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from shardline.engine.interface import Response
+from shardline.agent.start import Agent
+from shardline.config.load import from_dict
+from shardline.config.user_objects import UserObjects
+from shardline.data.batch import Prompt
+from shardline.engine.interface import Response, SamplingParams
+from shardline.parallel.mesh import Mesh
+from shardline.rendering.encoder import PromptEncoder
+from shardline.rendering.renderer import Renderer
+from shardline.reward.responses import ResponseText
+from shardline.reward.scorer import Scorer, find_functions
+from shardline.rollout.carried import OpenGroup
+from shardline.rollout.rounds import Rounds
 
 APPENDING = (
     "{% for tool in tools or [] %}#{{ tool.function.name }}{% endfor %}"
@@ -93,9 +107,70 @@ class ScriptedEngine:
             finished = []
             for request in requests:
                 turn = turns[request.key] = turns.get(request.key, -1) + 1
-                ids = np.array(self.tokenizer.encode(self.texts[turn], add_special_tokens=False), np.int32)
                 self.contexts.append(request.ids.tolist())
-                finished.append(Response(request.key, ids, np.zeros(len(ids), np.float32), "stop"))
+                finished.append(self.respond(request.key, self.texts[turn]))
+
+    def respond(self, key, text):
+        ids = np.array(self.tokenizer.encode(text, add_special_tokens=False), np.int32)
+        return Response(key, ids, np.zeros(len(ids), np.float32), "stop")
+
+
+def byte_tokenizer(template=APPENDING):
+    """Has a token "ab" that encoding gives, beside the "a" and "b" that a policy may sample."""
+    vocabulary = {token: at for at, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
+    core = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    return tokenizer
+
+
+def call(name, arguments="{}"):
+    return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
+
+
+def tool_results(sample):
+    return [message["content"] for message in sample.episode.messages if message["role"] == "tool"]
+
+
+def make_agent(keys=None, template=APPENDING, **given):
+    """An agent for `byte_tokenizer`, with a context of 4,000 tokens."""
+    config = from_dict({"agent.tools": ["given"], **(keys or {})})
+    tokenizer = byte_tokenizer(template)
+    renderer = Renderer(PromptEncoder(config.data, tokenizer), (tokenizer.eos_token_id,))
+    return Agent(config, UserObjects(**given), renderer, 4000, True)
+
+
+def scripted_batch(agent, engine, mesh, rows, samples_per_prompt=1):
+    """Runs the episodes of all rows at once. A row holds the columns besides the prompt "Go"."""
+    sampling = SamplingParams(500, stop_ids=agent.renderer.stop_ids)
+    rounds = Rounds("training", 0, samples_per_prompt, sampling, engine, mesh, id)
+    groups = []
+    for position, row in enumerate(rows):
+        prompt = Prompt(position, position, np.ones(1, np.int32), content="Go", source="games", extra=row)
+        groups.append(OpenGroup(prompt, []))
+    return rounds.fly(groups, len(groups), agent, len(groups) * samples_per_prompt)[0]
+
+
+def play(texts, keys=None, rows=({},), samples_per_prompt=1, **given):
+    """Returns a scored batch in which every episode's turns are `texts`."""
+    with closing(make_agent(keys, **given)) as agent:
+        config = agent.config
+        tokenizer = agent.renderer.tokenizer
+        mesh = Mesh(config.parallel)
+        engine = ScriptedEngine(tokenizer, [text + "</s>" for text in texts])
+        functions = find_functions(config, given["rewards"]) if "rewards" in given else {}
+        with closing(Scorer(config, functions, ResponseText(tokenizer, False, ()), mesh)) as scorer:
+            if agent.scores:
+                scorer.rewards.append(agent)
+            batch = scripted_batch(agent, engine, mesh, rows, samples_per_prompt)
+            scorer.start(batch)()
+    if len(batch) == 1:  # Each turn is trained in the context in which it was sampled.
+        contexts = [context for context, _ in contexts_of(batch.samples[0])]
+        assert [context for context in contexts if context in engine.contexts] == engine.contexts
+    return batch
 
 
 def contexts_of(sample):

@@ -1,216 +1,160 @@
-"""Users' own agents: each episode runs one in a worker, against a chat endpoint on the loopback address."""
+"""Serves OpenAI's chat completions on the loopback address, for the agents of one rank.
 
-import asyncio
+This is the only module that knows HTTP and the API. See channel.py for what lies behind it.
+"""
+
 import json
 import secrets
-import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, cast
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from shardline.agent.tools import OutOfTime, as_reward, by_keyword, time_limit
-from shardline.agent.trajectory import EpisodeSteps, Trajectory, WaitForCalls
-from shardline.config.schema import AgentConfig
-from shardline.errors import StepFailed, UserError
-from shardline.rendering.renderer import Message
-from shardline.runtime.worker_pool import CallResult, WorkerLimits, WorkerPool
+from shardline.agent.channel import Channel, Refusal, RefusalReason, TurnReply, TurnRequest
+from shardline.errors import UserError
+from shardline.rendering.types import Message
 
-Answer = tuple[int, dict[str, Any]]  # a status and a body
-
-
-def _refusal(message: str, code: str = "invalid_request", status: int = 400) -> Answer:
-    return status, {"error": {"message": message, "type": "invalid_request_error", "code": code}}
+FindChannel = Callable[[str], Channel | None]  # By API key.
+ERROR_CODES = {
+    RefusalReason.INVALID_REQUEST: "invalid_request",
+    RefusalReason.LIMIT_REACHED: "context_length_exceeded",
+}
 
 
-class _Line:
-    """One episode's events in their order: its agent's requests, and then its agent's end."""
+def import_client() -> ModuleType:
+    try:
+        import openai.resources.chat
+    except ImportError:
+        raise UserError("agent.function needs the client: pip install openai.") from None
+    return openai
 
-    def __init__(self) -> None:
-        self.lock, self.answers = threading.Lock(), deque[Future[Answer]]()
-        self.events, self.written, self.read = dict[int, Future[CallResult]](), 0, 0
 
-    def put(self, outcome: CallResult, answer: Future[Answer] | None = None) -> None:
-        with self.lock:
-            self.answers.extend([answer] if answer else [])
-            self.written += 1
-            event = self.events.setdefault(self.written, Future())
-        event.set_result(outcome)
+def open_client(port: int, api_key: str) -> Any:
+    """Returns the `AsyncOpenAI` client that an agent gets as its first argument."""
+    openai = import_client()
+    # It uses no proxy, and plain HTTP needs no certificates to be loaded.
+    http_client = openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)
+    base_url = f"http://127.0.0.1:{port}/v1"
+    return openai.AsyncOpenAI(
+        base_url=base_url, api_key=api_key, timeout=None, max_retries=0, http_client=http_client
+    )
 
-    def next(self) -> Future[CallResult]:
-        with self.lock:
-            self.read += 1
-            return self.events.setdefault(self.read, Future())
 
-    def answer(self, answer: Answer) -> None:
-        if self.answers:
-            self.answers.popleft().set_result(answer)
+class Endpoint:
+    """The HTTP server, which runs in background threads until it is closed."""
+
+    def __init__(self, find_channel: FindChannel) -> None:
+        self._server = _Server(find_channel)
+        self.port = self._server.server_port
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 4096
+
+    def __init__(self, find_channel: FindChannel) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.find_channel = find_channel
+
+
+class _HttpResponse(NamedTuple):
+    status: int
+    body: dict[str, Any]
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Any
+    server: _Server
 
     def do_POST(self) -> None:
-        status, body = self._answer()
-        with suppress(OSError):  # the agent has gone
-            self.send_response(status)
+        response = self._respond()
+        content = json.dumps(response.body).encode()
+        with suppress(OSError):  # The agent has gone.
+            self.send_response(response.status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(content := json.dumps(body).encode())))
+            self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             self.wfile.write(content)
 
-    def _answer(self) -> Answer:
-        line = self.server.lines.get(self.headers.get("Authorization", "").removeprefix("Bearer "))
-        if not line:
-            return _refusal("This key belongs to no episode that is under way.", "invalid_api_key", 401)
+    def log_message(self, *_: Any) -> None:
+        """Keeps the server from printing a line for every request."""
+
+    def _respond(self) -> _HttpResponse:
+        channel = self.server.find_channel(self.headers.get("Authorization", "").removeprefix("Bearer "))
+        if not channel:
+            return _error("This key does not belong to a live episode.", "invalid_api_key", 401)
         body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         if not self.path.endswith("/chat/completions"):
-            return _refusal("Only chat.completions is served.", status=404)
+            return _error("Only chat.completions is served.", status=404)
         try:
             request = _read_request(json.loads(body))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            return _refusal(f"The request cannot be served: {error}")
-        line.put(CallResult({"request": request}), answer := Future[Answer]())
-        return answer.result()
+            return _error(f"The request cannot be served: {error}")
+        answer = channel.ask(request).result()
+        if isinstance(answer, Refusal):
+            return _error(answer.message, ERROR_CODES[answer.reason])
+        return _HttpResponse(200, _completion(answer))
 
-    def log_message(self, *_: Any) -> None:
-        """Not a line for every request."""
+
+def _error(message: str, code: str = "invalid_request", status: int = 400) -> _HttpResponse:
+    return _HttpResponse(
+        status, {"error": {"message": message, "type": "invalid_request_error", "code": code}}
+    )
 
 
-def _read_request(body: dict[str, Any]) -> dict[str, Any]:
-    if body.get("stream") or (body.get("n") or 1) != 1 or not body["messages"]:
+def _read_request(body: dict[str, Any]) -> TurnRequest:
+    if body.get("stream") or body.get("n") not in (None, 0, 1) or not body["messages"]:
         raise ValueError("it must have messages, n=1 and stream=False.")
-    messages = []
-    for message in body["messages"]:
-        message, content = (
-            {key: x for key, x in message.items() if x is not None},
-            message.get("content") or "",
-        )
-        message["content"] = (
-            content if isinstance(content, str) else "".join(part["text"] for part in content)
-        )
-        message["role"] = {"developer": "system"}.get(message["role"], message["role"])
-        for call in message.get("tool_calls", ()):
-            with suppress(ValueError, TypeError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        messages.append(message)
-    stop, most = body.get("stop") or [], body.get("max_completion_tokens") or body.get("max_tokens")
-    stop = [str(each) for each in ([stop] if isinstance(stop, str) else stop) if each]
-    tools = [
-        {"type": "function", "function": {"name": "", **tool["function"]}} for tool in body.get("tools") or ()
-    ]
-    return {"messages": messages, "tools": tools, "most": most and max(1, int(most)), "stop": stop}
+    messages = [_read_message(message) for message in body["messages"]]
+    functions = [tool["function"] for tool in body.get("tools") or ()]
+    tools = [{"type": "function", "function": {"name": "", **function}} for function in functions]
+    max_tokens = body.get("max_completion_tokens") or body.get("max_tokens")
+    if max_tokens:
+        max_tokens = max(1, int(max_tokens))
+    return TurnRequest(messages, tools, max_tokens, _read_stop(body.get("stop")))
 
 
-def _completion(message: Message, finished: bool, prompt_tokens: int, tokens: int) -> Answer:
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", ())
-    ]
-    reason = "tool_calls" if calls else "stop" if finished else "length"
-    return 200, {
+def _read_stop(stop: Any) -> list[str]:
+    strings = [stop] if isinstance(stop, str) else stop
+    return [str(string) for string in strings or () if string]
+
+
+def _read_message(fields: dict[str, Any]) -> Message:
+    message = {key: value for key, value in fields.items() if value is not None}
+    content = fields.get("content") or ""
+    message["content"] = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if message["role"] == "developer":
+        message["role"] = "system"
+    for call in message.get("tool_calls", ()):
+        with suppress(ValueError, TypeError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
+
+
+def _completion(reply: TurnReply) -> dict[str, Any]:
+    calls = []
+    for call in reply.message.get("tool_calls", ()):
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+        calls.append(call | {"function": function})
+    finish_reason = "length" if reply.truncated else "stop"
+    if calls:
+        finish_reason = "tool_calls"
+    message = reply.message | {"tool_calls": calls or None}
+    return {
         "id": f"chatcmpl-{secrets.token_hex(8)}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": "policy",
-        "choices": [
-            {"index": 0, "message": message | {"tool_calls": calls or None}, "finish_reason": reason}
-        ],
+        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
         "usage": {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": tokens,
-            "total_tokens": prompt_tokens + tokens,
+            "prompt_tokens": len(reply.context_ids),
+            "completion_tokens": len(reply.ids),
+            "total_tokens": len(reply.context_ids) + len(reply.ids),
         },
     }
-
-
-class OwnAgent:
-    def __init__(self, config: AgentConfig, function: Callable[..., Any]) -> None:
-        try:
-            import openai.resources.chat  # once, before the workers are forked
-        except ImportError:
-            raise UserError("agent.function needs the client: pip install openai.") from None
-        self.config, self.function, self.openai = config, function, openai
-        self.workers = WorkerPool(self._run, WorkerLimits(1 << 20, float("inf")))
-        self.server = cast(Any, ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
-        self.server.socket.listen(4096)
-        self.server.lines = {}
-        threading.Thread(target=self.server.serve_forever, daemon=True).start()
-
-    def _run(self, order: tuple[int, str, dict[str, Any]]) -> dict[str, Any]:
-        """In a worker. The agent has `agent.timeout` from each answer to its next request."""
-        port, key, row = order
-
-        async def asking(_: Any) -> None:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-
-        async def answered(_: Any) -> None:
-            signal.setitimer(signal.ITIMER_REAL, self.config.timeout)
-
-        async def drive() -> Any:
-            hooks: Any = {"request": [asking], "response": [answered]}
-            # No proxy, and no certificates to load for plain HTTP.
-            http = self.openai.DefaultAsyncHttpxClient(trust_env=False, verify=False, event_hooks=hooks)
-            address = f"http://127.0.0.1:{port}/v1"
-            async with self.openai.AsyncOpenAI(
-                base_url=address, api_key=key, timeout=None, max_retries=0, http_client=http
-            ) as client:
-                return await by_keyword(self.function, row, client)
-
-        try:
-            with time_limit(self.config.timeout):
-                result = asyncio.run(drive())
-        except OutOfTime:
-            return {"timed_out": True}
-        except self.openai.BadRequestError as error:
-            if error.code != "context_length_exceeded":
-                raise
-            return {}
-        return {"score": as_reward(result, "the agent") if isinstance(result, int | float) else None}
-
-    def run_episode(self, scene: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
-        key, line = secrets.token_urlsafe(24), _Line()
-        self.server.lines[key] = line
-        self.workers.submit((self.server.server_port, key, row)).add_done_callback(
-            lambda run: line.put(run.result())
-        )
-        try:
-            while request := ((event := (yield WaitForCalls([line.next()]))[0]).value or {}).get("request"):
-                line.answer((yield from self._serve(scene, request)))
-        finally:
-            del self.server.lines[key]
-            while line.answers:
-                line.answer(_refusal("The episode has ended.", "context_length_exceeded"))
-        if event.error:
-            raise StepFailed(f"agent.function failed on row {scene.prompt.row}.\n{event.error}")
-        if not scene.episode.turns:  # it asked nothing, so there is nothing to train on
-            scene.open(scene.prompt.content, [])
-        scene.episode.score = event.value.get("score")
-        scene.episode.timeouts += bool(event.value.get("timed_out"))
-        return scene.sample(index)
-
-    def _serve(self, scene: Trajectory, request: dict[str, Any]) -> Any:
-        if scene.episode.turns >= self.config.max_turns:
-            return _refusal("The episode has had agent.max_turns turns.", "context_length_exceeded")
-        if scene.episode.turns:
-            scene.conversation.follow(request["messages"], request["tools"])
-        else:
-            scene.open(request["messages"], request["tools"])
-        if scene.room <= 0:
-            scene.finished = False
-            return _refusal("The episode has used all its tokens.", "context_length_exceeded")
-        before = len(scene.conversation.context)
-        reply = yield from scene.take_turn(request["most"], tuple(request["stop"]))
-        scene.episode.errors += sum(bool(call.error) for call in reply.calls)
-        return _completion(
-            scene.conversation.messages[-1], scene.finished, before, len(scene.conversation.context) - before
-        )
-
-    def close(self) -> None:
-        self.workers.close()
-        self.server.shutdown()
-        self.server.server_close()

@@ -1,182 +1,286 @@
-"""Episodes in which the policy calls tools, plays against an environment, or both."""
+"""Episodes in which the policy calls tools, plays against an environment, or both.
 
-import itertools
+An episode resets its environment, and then alternates between the policy's turns and their answers. Tools
+answer a turn that has calls, and the environment's `step` answers any other. At the end, the episode asks the
+environment for its reward and closes it.
+"""
+
 from collections import Counter
 from collections.abc import Generator, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-from shardline.agent.mcp_servers import Servers
-from shardline.agent.tools import EnvironmentSpec, ToolRegistry, misuse
-from shardline.agent.trajectory import Abandoned, EpisodeSteps, Trajectory, WaitForCalls
+from shardline.agent.environment_session import EnvironmentLost, EnvironmentSession, timed_out
+from shardline.agent.environments import Environments, EnvironmentSnapshot, EnvironmentSpec
+from shardline.agent.first_prompt import PromptBuilder, PromptTooLong
+from shardline.agent.mcp_servers import McpServers
+from shardline.agent.tool_runner import CallTool, Command, GetReward, Reset, Step, ToolRunner
+from shardline.agent.tools import ToolRegistry, argument_validator, find_call_error, tool_name
+from shardline.agent.trajectory import Abandoned, EpisodeSteps, Limit, Trajectory, WaitForCalls, wait_for
 from shardline.config.schema import AgentConfig
 from shardline.errors import StepFailed, UserError
-from shardline.rendering.renderer import Message, Renderer
-from shardline.rendering.tool_calls import Schema, ToolCall
-from shardline.runtime.worker_pool import PROCESS_ENDED, CallResult, WorkerLimits, WorkerPool
-
-GRACE_SECONDS = 2  # for a call to let go once its time is up; then its process is killed
-Waiting = Generator[WaitForCalls, list[CallResult], Any]
+from shardline.rendering.types import Message, Schema, ToolCall
+from shardline.runtime.worker_pool import WorkerPool
+from shardline.runtime.worker_protocol import CallResult, PoolOptions
 
 
 class ToolAgent:
-    """Its workers are forked, so it is made before any model loads. An environment has one to itself."""
+    """What all episodes with tools or environments share: the workers, the MCP servers and the schemas.
 
-    def __init__(self, config: AgentConfig, template: Renderer, registry: ToolRegistry, shows: bool) -> None:
-        """`shows`: a reward function reads the environments."""
-        self.config, self.template, self.registry, self.shows = config, template, registry, shows
-        self.workers = WorkerPool(registry, WorkerLimits(1 << 20, config.timeout + GRACE_SECONDS))
-        self.sessions, self.servers = itertools.count(), None
+    It forks workers, so it must be created before any model loads. `copy_environments` says whether a reward
+    function reads the environments' attributes.
+    """
+
+    def __init__(
+        self,
+        config: AgentConfig,
+        registry: ToolRegistry,
+        environments: Environments,
+        prompt_builder: PromptBuilder,
+        copy_environments: bool,
+    ) -> None:
+        self.registry = registry
+        self.environments = environments
+        self.prompt_builder = prompt_builder
+        self.copy_environments = copy_environments
+        options = PoolOptions(config.timeout, sessions_per_worker=config.episodes_per_process)
+        self.workers = WorkerPool(ToolRunner(registry, environments), options)
+        self.servers: McpServers | None = None
         try:
-            self.servers = Servers(config.servers, config.timeout) if config.servers else None
-            self._check()
+            if config.servers:
+                self.servers = McpServers(config.servers, config.timeout)
+            self._check_tools()
         except BaseException:
             self.close()
             raise
 
-    def schemas(self, kind: EnvironmentSpec | None) -> list[Schema]:
-        return [
-            *self.registry.schemas,
-            *(self.servers.schemas if self.servers else ()),
-            *(kind.schemas if kind else ()),
-        ]
+    def schemas(self, spec: EnvironmentSpec | None) -> list[Schema]:
+        """Returns all the tools of an episode that has this environment."""
+        schemas = list(self.registry.schemas)
+        if self.servers:
+            schemas += self.servers.schemas
+        if spec:
+            schemas += spec.schemas
+        return schemas
 
-    def _check(self) -> None:
-        for kind in self.registry.kinds.values() or [None]:
-            names = Counter(schema["function"]["name"] for schema in self.schemas(kind))
-            if twice := [name for name in names if names[name] > 1]:
-                raise UserError(f"Two tools are named {twice[0]}. Rename one.")
-            if names:
-                self.template.reader  # noqa: B018 - refuses a template that knows no tools
-
-    def run_episode(self, scene: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
-        return _Game(self, scene, row).run_episode(index)
+    def run_episode(self, trajectory: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
+        return ToolEpisode(self, trajectory, row).run(index)
 
     def close(self) -> None:
         self.workers.close()
         if self.servers:
             self.servers.close()
 
+    def _check_tools(self) -> None:
+        for spec in self.environments.specs.values() or [None]:
+            counts = Counter(tool_name(schema) for schema in self.schemas(spec))
+            for name, count in counts.items():
+                if count > 1:
+                    raise UserError(f"Two tools are named {name}. Rename one of them.")
+            if counts:
+                # Both raise UserError now, and not at the policy's first call.
+                self.prompt_builder.renderer.reader  # noqa: B018
+                argument_validator()
 
-class _Game:
-    def __init__(self, agent: ToolAgent, scene: Trajectory, row: dict[str, Any]) -> None:
-        self.agent, self.scene, self.row, self.episode = agent, scene, row, scene.episode
-        self.kind, self.session = agent.registry.kind_for(scene.prompt.source), next(agent.sessions)
-        self.hooks = self.kind.hooks if self.kind else set()
-        self.schemas = [] if row.get("agent_name") == "single_turn_agent" else agent.schemas(self.kind)
-        self.orders: list[tuple[Any, ...]] = []  # that the environment has carried out
 
-    def run_episode(self, index: int) -> EpisodeSteps:
+class UserCodeFailed(Exception):
+    """An environment has raised, or a tool has returned what the policy cannot read."""
+
+
+class Observation(NamedTuple):
+    """The answer to one of the policy's turns."""
+
+    messages: list[Message]
+    done: bool = False
+
+
+class ToolEpisode:
+    """One episode. Its methods are generators, which yield to the scheduler (see trajectory.py)."""
+
+    def __init__(self, agent: ToolAgent, trajectory: Trajectory, row: dict[str, Any]) -> None:
+        self.agent = agent
+        self.trajectory = trajectory
+        self.episode = trajectory.episode
+        self.config = trajectory.config
+        self.row = row
+        self.environment_name = agent.environments.name_for(trajectory.prompt.source, trajectory.prompt.extra)
+        spec = agent.environments.specs.get(self.environment_name)
+        self.environment = EnvironmentSession(agent.workers, spec) if spec else None
+        is_single_turn = row.get("agent_name") == "single_turn_agent"  # verl's mark for rows without tools.
+        self.schemas = [] if is_single_turn else agent.schemas(spec)
+        self.limit: Limit | None = None  # The limit that ended the episode, if one did.
+
+    def run(self, index: int) -> EpisodeSteps:
         try:
-            yield from self._turns()
-            if self.kind:
-                scored = yield from self._hook(
-                    "score", "get_reward" in self.hooks, self.agent.shows, recorded=False
-                )
-                self.episode.score, self.episode.environment = scored
-        except (StepFailed, Abandoned, UserError):
-            yield from self._close()
+            yield from self._play_and_score()
+            yield from self._close_environment()
+        except (UserError, Abandoned):
+            if self.environment:  # The run may be about to end, and with it the workers.
+                yield WaitForCalls([self.environment.close()], recorded=False)
             raise
-        if problem := (yield from self._close()):
-            raise StepFailed(f"The environment's close failed on row {self.scene.prompt.row}.\n{problem}")
-        return self.scene.sample(index)
+        finally:
+            if self.environment:
+                self.environment.close()  # After any other error, it closes in the background.
+        return self.trajectory.to_sample(index)
 
-    def _close(self) -> Waiting:
-        if self.kind:
-            [outcome] = yield WaitForCalls(
-                [self.agent.workers.submit(("close", "close" in self.hooks), self.session)], False
-            )
-            return outcome.error
+    def _play_and_score(self) -> Generator[Any, Any, None]:
+        if self.environment:
+            self.episode.environment = EnvironmentSnapshot()
+        try:
+            reset_text = yield from self._reset()
+            if reset_text is None:
+                self.trajectory.fail_at_limit(Limit.TIMEOUT)
+                return
+            self.agent.prompt_builder.begin(self.trajectory, reset_text, self.schemas)
+            yield from self._play_turns()
+            yield from self._score()
+        except EnvironmentLost:
+            self.episode.timeouts += 1
+            self.trajectory.fail_at_limit(Limit.TIMEOUT)
+        except PromptTooLong as error:
+            raise StepFailed(f"Row {self.trajectory.prompt.row}: {error}") from None
+        except UserCodeFailed as error:
+            self.trajectory.fail_with_error(str(error))
 
-    def _turns(self) -> Generator[Any, Any, None]:
-        scene, content = self.scene, self.scene.prompt.content
-        if self.kind and (added := (yield from self._hook("reset", scene.prompt.source, self.row))):
-            if isinstance(content, str):
-                content += added
-            else:
-                content = [*content[:-1], content[-1] | {"content": content[-1]["content"] + added}]
-        scene.open(content, self.schemas)
+    def _play_turns(self) -> Generator[Any, Any, None]:
+        trajectory = self.trajectory
+        conversation = trajectory.conversation
         while True:
-            reply, done = (yield from scene.take_turn()), False
-            if reply.calls:
-                heard = yield from self._results(reply.calls, scene.conversation.messages[-1]["tool_calls"])
-            elif "step" in self.hooks:
-                heard, done = yield from self._step(scene.conversation.text)
+            turn = yield from trajectory.take_turn()
+            if turn.parsed.calls:
+                observation = yield from self._run_calls(turn.parsed.calls)
+            elif self.environment and "step" in self.environment.spec.hooks:
+                observation = yield from self._step(conversation.text)
             else:
                 return
-            if done or self.episode.turns == scene.config.max_turns:
-                scene.finished |= done
-                scene.conversation.messages += [message for message in heard if message["content"]]
-                return
-            scene.conversation.add_observations(heard)
-            if scene.room <= 0:
-                scene.finished = False
-                return
 
-    def _order(self, *order: Any, recorded: bool = True) -> Waiting:
-        """To the environment. If that took its process down, a new one is brought to where it was."""
-        submit = self.agent.workers.submit
-        [outcome] = yield WaitForCalls([submit(order, self.session, stays=True)], recorded)
-        if outcome.timed_out or outcome.error.startswith(PROCESS_ENDED):
-            for earlier in self.orders:
-                yield WaitForCalls([submit(earlier, self.session, stays=True)])
-        else:
-            self.orders.append(order)
-        return outcome
+            if observation.done:
+                trajectory.truncated = False
+                break
+            if self.episode.turns >= self.config.max_turns:
+                self.limit = Limit.TURNS
+                break
+            conversation.add_observations(observation.messages)
+            if trajectory.max_next_turn_tokens <= 0:
+                trajectory.truncated = True
+                self.limit = Limit.TOKENS
+                return
+        # The policy never reads the last answer, so it gets no tokens. Rewards and reports still show it.
+        conversation.messages += [message for message in observation.messages if message["content"]]
 
-    def _hook(self, name: str, *arguments: Any, recorded: bool = True) -> Waiting:
-        outcome = yield from self._order(name, *arguments, recorded=recorded)
-        late = outcome.timed_out or (outcome.value or {}).get("timed_out")
-        if late and name == "step":
+    # The environment's hooks
+
+    def _call_hook(self, name: str, command: Command, recorded: bool = True) -> Generator[Any, Any, Any]:
+        """Returns the command's value, or None if it timed out."""
+        assert self.environment is not None
+        result = yield from self.environment.run(command, recorded)
+        if timed_out(result):
+            self.episode.timeouts += 1
+            self.limit = Limit.TIMEOUT
             return None
-        if late or outcome.error:
-            problem = outcome.error or f"It took longer than agent.timeout ({self.scene.config.timeout:g} s)."
-            hook = "get_reward" if name == "score" else name
-            raise StepFailed(f"The environment's {hook} failed on row {self.scene.prompt.row}.\n{problem}")
-        return outcome.value["value"]
+        if result.error:
+            raise UserCodeFailed(self._describe_failure(name, result))
+        return result.value["value"]
 
-    def _step(self, text: str) -> Waiting:
-        if (result := (yield from self._hook("step", text))) is None:
+    def _describe_failure(self, hook_name: str, result: CallResult) -> str:
+        return f"The environment's {hook_name} failed on row {self.trajectory.prompt.row}.\n{result.error}"
+
+    def _reset(self) -> Generator[Any, Any, str | None]:
+        if not self.environment:
+            return ""
+        return (yield from self._call_hook("reset", Reset(self.environment_name, self.row)))
+
+    def _step(self, response: str) -> Generator[Any, Any, Observation]:
+        value = yield from self._call_hook("step", Step(response))
+        text, reward, done = value or ("", 0.0, True)  # A step that times out ends the episode.
+        last_trained_token = sum(self.trajectory.conversation.loss_mask) - 1
+        self.episode.steps.append((last_trained_token, reward))
+        return Observation([{"role": "user", "content": self._shorten(text)}], done)
+
+    def _score(self) -> Generator[Any, Any, None]:
+        if not self.environment:
+            return
+        spec = self.environment.spec
+        command = GetReward("get_reward" in spec.hooks, self.agent.copy_environments)
+        value = yield from self._call_hook("get_reward", command, recorded=False)
+        if value is None and command.call_hook and command.copy_attributes:
+            # get_reward has timed out, but the reward functions still need the attributes.
+            value = yield from self._call_hook(
+                "get_reward", command._replace(call_hook=False), recorded=False
+            )
+        score, snapshot = value or (None, None)
+        self.episode.score = score
+        if snapshot is not None:
+            self.episode.environment = snapshot
+
+        if self.limit is None or score is not None or not spec.gives_rewards:
+            return
+        # If the turns or tokens run out, the steps' rewards are the score. After a timeout, one is missing.
+        if self.limit is Limit.TIMEOUT or not self.episode.steps:
+            self.trajectory.fail_at_limit(self.limit)
+
+    def _close_environment(self) -> Generator[WaitForCalls, Any, None]:
+        if not self.environment:
+            return
+        [wait] = yield from wait_for([self.environment.close()], recorded=False)
+        if timed_out(wait.result):
             self.episode.timeouts += 1
-            result = "", 0.0, True
-        observation, reward, done = result
-        self.episode.steps.append((sum(self.scene.conversation.loss_mask) - 1, reward))
-        return [{"role": "user", "content": self._shortened(observation)}], done
+        elif wait.result.error and not self.episode.error:  # After a failure, close often fails as well.
+            self.trajectory.fail_with_error(self._describe_failure("close", wait.result))
 
-    def _results(self, calls: Sequence[ToolCall], entries: Sequence[dict[str, Any]]) -> Waiting:
-        """An environment's tools run in the order of their calls, and the others side by side."""
-        agent, most, extra = self.agent, self.scene.config.max_calls, self.scene.prompt.extra
-        outcomes, others = dict[int, CallResult](), {}
-        for at, call in enumerate(calls):
-            if (
-                problem := misuse(call, self.schemas)
-                if at < most
-                else f"A turn may make {most} calls at most."
-            ):
-                outcomes[at] = CallResult({"value": {"error": problem}})
-            elif self.kind and call.name in self.kind.tools:
-                outcomes[at] = yield from self._order("call", call.name, call.arguments, True, {})
-            elif call.name in agent.registry.tools:
-                others[at] = agent.workers.submit(("call", call.name, call.arguments, False, extra))
-            elif agent.servers:
-                others[at] = agent.servers.submit(call)
-        if others:
-            outcomes |= zip(others, (yield WaitForCalls(list(others.values()))), strict=True)
-        return [self._message(entry, outcomes[at]) for at, entry in enumerate(entries)]
+    # Tools
 
-    def _message(self, entry: dict[str, Any], outcome: CallResult) -> Message:
-        result = {"error": outcome.error} if outcome.error else (outcome.value or {}).get("value")
-        if result is None:
+    def _run_calls(self, calls: Sequence[ToolCall]) -> Generator[WaitForCalls, Any, Observation]:
+        """Runs an environment's tools in the order of their calls, and all other tools side by side."""
+        results: dict[int, CallResult] = {}
+        futures: dict[int, Future[CallResult]] = {}
+        for position, call in enumerate(calls):
+            if position < self.config.max_calls:
+                error = find_call_error(call, self.schemas)
+            else:
+                error = f"A turn may make {self.config.max_calls} calls at most."
+            if error:
+                results[position] = CallResult({"value": {"error": error}})
+            elif self.environment and call.name in self.environment.spec.tool_names:
+                command = CallTool(call.name, call.arguments, on_environment=True, extra_info={})
+                results[position] = yield from self.environment.run(command)
+            else:
+                futures[position] = self._submit(call)
+        if futures:
+            waits = yield from wait_for(list(futures.values()))
+            for position, wait in zip(futures, waits, strict=True):
+                results[position] = wait.result
+
+        messages = []
+        for position, entry in enumerate(self.trajectory.conversation.messages[-1]["tool_calls"]):
+            name = entry["function"]["name"]
+            text = self._shorten(self._read_tool_result(name, results[position]))
+            messages.append({"role": "tool", "name": name, "tool_call_id": entry["id"], "content": text})
+        return Observation(messages)
+
+    def _submit(self, call: ToolCall) -> Future[CallResult]:
+        if call.name in self.agent.registry.tools:
+            extra_info = self.trajectory.prompt.extra
+            command = CallTool(call.name, call.arguments, on_environment=False, extra_info=extra_info)
+            return self.agent.workers.submit(command)
+        assert self.agent.servers is not None
+        return self.agent.servers.submit(call)
+
+    def _read_tool_result(self, name: str, result: CallResult) -> str:
+        """Returns the text that the policy reads, and counts errors and timeouts."""
+        if timed_out(result):
             self.episode.timeouts += 1
-            text = f"Error: The tool did not answer within {self.scene.config.timeout:g} seconds."
-        elif "error" in result:
+            return f"Error: The tool did not answer within {self.config.timeout:g} seconds."
+        value = {"error": result.error} if result.error else result.value["value"]
+        if "unreadable" in value:
+            row = self.trajectory.prompt.row
+            raise UserCodeFailed(f"The tool {name} failed on row {row}.\n{value['unreadable']}")
+        if "error" in value:
             self.episode.errors += 1
-            text = f"Error: {result['error']}"
-        else:
-            text = result["text"]
-            if result.get("reward") is not None:
-                self.episode.tool_rewards.append(float(result["reward"]))
-        name = entry["function"]["name"]
-        return {"role": "tool", "name": name, "tool_call_id": entry["id"], "content": self._shortened(text)}
+            return f"Error: {value['error']}"
+        if value.get("reward") is not None:
+            self.episode.tool_rewards.append(float(value["reward"]))
+        return value["text"]
 
-    def _shortened(self, text: str) -> str:
-        return self.agent.template.shorten(text, self.scene.config.max_output_tokens)
+    def _shorten(self, text: str) -> str:
+        return self.trajectory.renderer.shorten(text, self.config.max_output_tokens)

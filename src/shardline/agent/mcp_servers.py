@@ -1,47 +1,106 @@
-"""Tools from MCP servers, through the official SDK. A rank holds one connection to each."""
+"""Tools from MCP servers, through the official SDK.
+
+Each rank has one worker that holds a connection to every server and makes all calls side by side. The servers
+that it starts therefore end with the rank, like any process that a tool starts.
+"""
 
 import asyncio
+import json
 import os
 import shlex
-import threading
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
+from enum import Enum, auto
 from importlib.util import find_spec
 from typing import Any
 
 from shardline.errors import UserError
-from shardline.rendering.tool_calls import Schema, ToolCall
-from shardline.runtime.worker_pool import CallResult
+from shardline.rendering.types import Schema, ToolCall
+from shardline.runtime.worker_pool import WorkerPool
+from shardline.runtime.worker_protocol import CallResult, PoolOptions
 
 CONNECT_SECONDS = 60
+DISCONNECT_SECONDS = 10
 
 
-class Servers:
+class _Command(Enum):
+    LIST_TOOLS = auto()
+    DISCONNECT = auto()
+
+
+class McpServers:
+    """Connects to the servers, each of which is a command line or a URL, and lists their tools."""
+
     def __init__(self, addresses: Sequence[str], timeout: float) -> None:
         if not find_spec("mcp"):
             raise UserError("agent.servers needs the MCP SDK: pip install 'mcp>=2'.")
-        self.timeout, self.schemas, self.clients = timeout, list[Schema](), dict[str, Any]()
-        ready = Future[None]()
-        self.thread = threading.Thread(target=asyncio.run, args=[self._hold(addresses, ready)], daemon=True)
-        self.thread.start()
-        ready.result()
-
-    async def _hold(self, addresses: Sequence[str], ready: Future[None]) -> None:
-        """The SDK wants a connection to be closed by the task that opened it."""
-        self.loop, self.closing, address = asyncio.get_running_loop(), asyncio.Event(), ""
+        options = PoolOptions(timeout, max_workers=1, async_calls=sys.maxsize)
+        self.worker = WorkerPool(_Connections(addresses), options)
         try:
-            async with AsyncExitStack() as stack, asyncio.timeout(CONNECT_SECONDS) as limit:
-                for address in addresses:
+            self.schemas = self._list_tools(addresses)
+        except BaseException:
+            self.worker.close()
+            raise
+
+    def submit(self, call: ToolCall) -> Future[CallResult]:
+        """Starts a call. Its result has the same shape as that of a `CallTool` command."""
+        return self.worker.submit(call)
+
+    def close(self) -> None:
+        self.worker.submit(_Command.DISCONNECT, timeout=DISCONNECT_SECONDS).result()
+        self.worker.close()
+
+    def _list_tools(self, addresses: Sequence[str]) -> list[Schema]:
+        result = self.worker.submit(_Command.LIST_TOOLS, timeout=CONNECT_SECONDS).result()
+        if isinstance(result.value, list):
+            return result.value
+        if isinstance(result.value, str):
+            raise UserError(result.value)
+        problem = result.error or f"They did not all answer within {CONNECT_SECONDS} seconds."
+        raise UserError(f"Cannot use the MCP servers {', '.join(map(repr, addresses))}. {problem}")
+
+
+class _Connections:
+    """The worker's side. It connects at its first call, so a worker that replaces it connects again."""
+
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self.addresses = addresses
+        self.schemas: list[Schema] = []
+        self.clients: dict[str, Any] = {}  # By tool name.
+        self.error: str | None = None  # Why a server cannot be used.
+        self.holder: asyncio.Task[None] | None = None
+        self.ready = asyncio.Event()
+        self.closing = asyncio.Event()
+
+    async def __call__(self, command: ToolCall | _Command) -> Any:
+        if command is _Command.DISCONNECT:
+            self.closing.set()
+            if self.holder:
+                await self.holder
+            return None
+        if self.holder is None:
+            self.holder = asyncio.create_task(self._hold_connections())
+        await self.ready.wait()
+        if isinstance(command, ToolCall):
+            return {"value": await self._call_tool(command)}
+        return self.error or self.schemas
+
+    async def _hold_connections(self) -> None:
+        """Keeps the connections open. The SDK requires the task that opens a connection to close it."""
+        address = ""
+        try:
+            async with AsyncExitStack() as stack:
+                for address in self.addresses:
                     await self._connect(address, stack)
-                limit.reschedule(None)
-                ready.set_result(None)
+                self.ready.set()
                 await self.closing.wait()
         except Exception as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
-            if not ready.done():
-                ready.set_exception(UserError(f"Cannot use the MCP server {address!r}: {error!r}"))
+            self.error = f"Cannot use the MCP server {address!r}: {error!r}"
+            self.ready.set()
 
     async def _connect(self, address: str, stack: AsyncExitStack) -> None:
         from mcp import Client, StdioServerParameters
@@ -50,36 +109,48 @@ class Servers:
         if not address.startswith(("http://", "https://")):
             command, *arguments = shlex.split(address)
             target = StdioServerParameters(command=command, args=arguments, env=dict(os.environ))
-        client, cursor = await stack.enter_async_context(Client(target)), None
+        client = await stack.enter_async_context(Client(target))
+        cursor = None
         while True:
             page = await client.list_tools(cursor=cursor)
             for tool in page.tools:
-                described = {
+                function = {
                     "name": tool.name,
                     "description": tool.description or "",
                     "parameters": tool.input_schema,
                 }
-                self.schemas.append({"type": "function", "function": described})
+                self.schemas.append({"type": "function", "function": function})
                 self.clients[tool.name] = client
-            if not (cursor := page.next_cursor):
+            cursor = page.next_cursor
+            if not cursor:
                 return
 
-    def submit(self, call: ToolCall) -> Future[CallResult]:
-        """Its outcome is like that of a worker's call."""
-        return asyncio.run_coroutine_threadsafe(self._call(call), self.loop)
-
-    async def _call(self, call: ToolCall) -> CallResult:
+    async def _call_tool(self, call: ToolCall) -> dict[str, str]:
+        if self.error:
+            return {"error": self.error}
         try:
-            async with asyncio.timeout(self.timeout):
-                result = await self.clients[call.name].call_tool(call.name, call.arguments)
-        except TimeoutError:
-            return CallResult({"timed_out": True})
+            result = await self.clients[call.name].call_tool(call.name, call.arguments)
         except Exception as error:
-            return CallResult({"value": {"error": f"{type(error).__name__}: {error}"}})
-        text = "\n".join(part.text for part in result.content if hasattr(part, "text"))
-        return CallResult({"value": {"error" if result.is_error else "text": text}})
+            return {"error": f"{type(error).__name__}: {error}"}
+        return {"error" if result.is_error else "text": _result_text(result)}
 
-    def close(self) -> None:
-        with suppress(RuntimeError):  # the loop has ended
-            self.loop.call_soon_threadsafe(self.closing.set)
-        self.thread.join(10)
+
+def _result_text(result: Any) -> str:
+    """Returns the text of a `CallToolResult`. A server that sends both kinds of content repeats itself."""
+    lines = [_block_text(block) for block in result.content]
+    has_text = any(block.type == "text" and block.text for block in result.content)
+    if result.structured_content is not None and not has_text:
+        lines.append(json.dumps(result.structured_content, ensure_ascii=False))
+    return "\n".join(lines)
+
+
+def _block_text(block: Any) -> str:
+    if block.type == "text":
+        return block.text
+    if block.type == "resource_link":
+        return f"[{block.name}]({block.uri})"
+    content = block.resource if block.type == "resource" else block
+    if hasattr(content, "text"):
+        return content.text
+    # The server is not the user's code to fix, so the policy is told what it cannot see.
+    return f"[The result has {content.mime_type or 'binary'} content, which cannot be shown as text.]"

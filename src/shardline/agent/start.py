@@ -1,15 +1,18 @@
-"""Whatever drives a run's episodes, and the reward and metrics that come of them."""
+"""The package's entry point: creates a run's episodes, and reports their scores and metrics."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
-from shardline.agent.endpoint import OwnAgent
+from shardline.agent.environments import Environments
 from shardline.agent.episodes import ToolAgent
+from shardline.agent.first_prompt import PromptBuilder
+from shardline.agent.function_agent import FunctionAgent, FunctionEpisode
 from shardline.agent.tools import ToolRegistry
 from shardline.agent.trajectory import EpisodeSteps, Trajectory
+from shardline.compat import verl_tools
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch, Prompt, Sample
@@ -18,72 +21,128 @@ from shardline.errors import UserError
 from shardline.plugins import load_function
 from shardline.rendering.renderer import Renderer
 from shardline.reward.interface import Groups, Score
+from shardline.runtime.processes import raise_open_file_limit
 
 
 class Agent:
-    """Also the `Reward` of environments and agents. `context` is the most tokens that the models read."""
+    """Creates the episodes of a run, and implements `Reward` for the scores that they bring with them.
 
-    name, weight = "environment", 1.0
+    It forks workers, so it must be created before any model loads.
+
+    Args:
+        config: The run's config.
+        given: Tools and environments from Python, which replace those of the config.
+        renderer: The run's chat template and tokenizer.
+        max_context_tokens: The most tokens that the run's models can read.
+        copy_environments: Whether a reward function reads the environments' attributes.
+    """
+
+    name = "environment"
+    weight = 1.0
 
     def __init__(
-        self, config: Config, given: UserObjects, template: Renderer, context: int, shows: bool
+        self,
+        config: Config,
+        given: UserObjects,
+        renderer: Renderer,
+        max_context_tokens: int,
+        copy_environments: bool,
     ) -> None:
-        self.config, self.template, self.context, agent = config, template, context, config.agent
-        self.driver: OwnAgent | ToolAgent
-        if agent.function:
-            if given.tools or given.environment:
-                raise UserError(
-                    "agent.function brings its own tools, so tools and environment cannot be given."
-                )
-            if not template.encoder.chat:
-                raise UserError("agent.function needs a chat template. data.template takes a .jinja file.")
-            self.code, self.scores = [load_function(agent.function)], True
-            self.driver = OwnAgent(agent, self.code[0])
-            return
-        registry = ToolRegistry(agent, given.tools, given.environment)
-        self.code = [*registry.tools.values(), *(kind.make for kind in registry.kinds.values())]
-        self.scores = any(kind.hooks & {"step", "get_reward"} for kind in registry.kinds.values())
-        self.driver = ToolAgent(agent, template, registry, shows)
+        self.config = config
+        self.renderer = renderer
+        self.max_context_tokens = max_context_tokens
+        self.code: list[Any] = []  # The user's functions and classes, whose files a resumed run compares.
+        self.scores = False  # Whether episodes can bring a score.
+        raise_open_file_limit()  # Every live episode needs at least one.
+        self.driver: FunctionAgent | ToolAgent
+        if config.agent.function:
+            self.driver = self._start_function_agent(config.agent.function, given)
+        else:
+            self.driver = self._start_tool_agent(given, copy_environments)
+
+    def _start_function_agent(self, spec: str, given: UserObjects) -> FunctionAgent:
+        config = self.config
+        if given.tools or given.environment:
+            raise UserError("agent.function brings its own tools, so tools and environment cannot be given.")
+        if not self.renderer.encoder.chat:
+            raise UserError("agent.function needs a chat template. Set data.template to a .jinja file.")
+        function = load_function(spec)
+        self.code = [function]
+        self.scores = True
+        other_rewards = [given.rewards, config.reward.functions, config.reward.model, config.teacher.path]
+        return FunctionAgent(config.agent, function, needs_score=not any(other_rewards))
+
+    def _start_tool_agent(self, given: UserObjects, copy_environments: bool) -> ToolAgent:
+        config = self.config
+        verl_tools.provide_classes()
+        registry = ToolRegistry(config.agent.tools, given.tools)
+        environments = Environments(given.environment or config.agent.environment)
+        specs = environments.specs.values()
+        self.code = [*registry.tools.values(), *(spec.factory for spec in specs)]
+        self.scores = any(spec.gives_rewards for spec in specs)
+        prompt_builder = PromptBuilder(self.renderer, config.data)
+        return ToolAgent(config.agent, registry, environments, prompt_builder, copy_environments)
+
+    def check_rows(self, rows: Iterable[tuple[str, Mapping[str, Any]]], has_all_rows: bool = True) -> None:
+        """Raises UserError if the keys of `agent.environment` do not fit the data.
+
+        Each row is its data source and its other columns. The rows are read only if the setting is a mapping.
+        `has_all_rows` is false if the run only validates, and so has not loaded its training rows.
+        """
+        if isinstance(self.driver, ToolAgent):
+            self.driver.environments.check_rows(rows, has_all_rows)
 
     def run_episode(self, prompt: Prompt, index: int, sampling: SamplingParams, purpose: str) -> EpisodeSteps:
-        data, key = self.config.data, f"{self.config.seed} {purpose} {prompt.position} environment"
-        seed = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest(), "big") >> 1
+        """Returns the episode for one sample of a prompt. Nothing runs until the scheduler starts it."""
+        trajectory = Trajectory(self.renderer, self.config.agent, sampling, self.max_context_tokens, prompt)
+        return self.driver.run_episode(trajectory, index, self._row_for(prompt, purpose))
+
+    def _row_for(self, prompt: Prompt, purpose: str) -> dict[str, Any]:
+        """Returns the columns that `reset` or the agent may name, with a seed that the whole group shares."""
+        seed_key = f"{self.config.seed} {purpose} {prompt.position} environment"
+        seed_bytes = hashlib.blake2b(seed_key.encode(), digest_size=4).digest()
+        row: dict[str, Any] = {"seed": int.from_bytes(seed_bytes, "big") >> 1}
+        data = self.config.data
         columns = {
             data.prompt_key: prompt.content,
             data.answer_key: prompt.answer,
             data.source_key: prompt.source,
         }
-        row = {
-            "seed": seed,
-            **{name: x for name, x in columns.items() if x not in (None, "")},
-            **prompt.extra,
-        }
-        return self.driver.run_episode(
-            Trajectory(self.template, self.config.agent, sampling, self.context, prompt), index, row
-        )
+        for name, value in columns.items():
+            if value not in (None, ""):
+                row[name] = value
+        return row | prompt.extra
 
     def offer(self, group: Sequence[Sample]) -> None:
-        """An episode brings its score along."""
+        """Does nothing, because a finished episode already has its score."""
 
     def start(self, groups: Groups) -> Callable[[], list[Score]]:
-        return lambda: [
-            Score(sample.episode.reward if sample.episode else None, {}) for sample in chain(*groups)
-        ]
+        return lambda: [_score_of(sample) for sample in chain(*groups)]
 
     def close(self) -> None:
         self.driver.close()
 
 
+def _score_of(sample: Sample) -> Score:
+    episode = sample.episode
+    if episode is None:
+        return Score(None, {})
+    return Score(episode.reward, episode.extras if isinstance(episode, FunctionEpisode) else {})
+
+
 def episode_metrics(batch: Batch) -> dict[str, Any]:
-    if not (episodes := [sample.episode for sample in batch.samples if sample.episode]):
+    """Returns the counts of a batch's episodes, or nothing if it has none."""
+    episodes = [sample.episode for sample in batch.samples if sample.episode]
+    if not episodes:
         return {}
     turns = [episode.turns for episode in episodes]
     return {
         "num_turns/mean": fmean(turns),
         "num_turns/max": max(turns),
         "num_turns/min": min(turns),
-        **{
-            f"agent/tool_{key}": sum(getattr(each, key) for each in episodes)
-            for key in ("calls", "errors", "timeouts")
-        },
+        "agent/tool_calls": sum(episode.calls for episode in episodes),
+        "agent/tool_errors": sum(episode.errors for episode in episodes),
+        "agent/tool_timeouts": sum(episode.timeouts for episode in episodes),
+        "agent/failures": sum(episode.error is not None for episode in episodes),
+        "agent/exceptions": sum(episode.raised for episode in episodes),
     }

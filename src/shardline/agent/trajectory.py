@@ -1,8 +1,20 @@
-"""An episode is a generator: it yields what it waits for, and is sent the result."""
+"""The protocol between an episode and the scheduler, and the tokens that an episode has so far.
+
+An episode is a generator. It yields what it needs next, and the scheduler sends it the result:
+
+    response = yield GenerateTurn(context_ids, sampling)
+    [result] = yield WaitForCalls([pool.submit(call)])
+    return sample
+
+The scheduler records these results. To resume from a checkpoint, it runs the generator again and sends the
+recorded results in place of the new ones. The order of an episode's recorded waits and the values in them are
+therefore part of the checkpoint format.
+"""
 
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,100 +22,174 @@ import numpy as np
 from shardline.config.schema import AgentConfig
 from shardline.data.batch import Episode, Prompt, Sample, TokenIds, as_messages
 from shardline.engine.interface import Response, SamplingParams
+from shardline.errors import StepFailed
 from shardline.rendering.conversation import Conversation
-from shardline.rendering.renderer import Message, Renderer
-from shardline.rendering.tool_calls import ParsedResponse, Schema
-from shardline.runtime.worker_pool import CallResult
+from shardline.rendering.renderer import EncodedPrompt, Renderer
+from shardline.rendering.strict_json import replace_surrogates
+from shardline.rendering.tool_calls import ParsedResponse
+from shardline.rendering.types import Content, Schema
+from shardline.runtime.worker_protocol import POOL_FAILED, CallResult
 
 
 class GenerateTurn(NamedTuple):
-    """Is answered with a `Response`."""
+    """Asks for the policy's next turn. The scheduler answers with a `Response`."""
 
-    ids: TokenIds
+    ids: TokenIds  # The whole context.
     sampling: SamplingParams
-    continues: bool = False
+    continues: bool = False  # Whether another turn may follow, so that the engine should keep its cache.
 
 
 class WaitForCalls(NamedTuple):
-    """Is answered with the list of their outcomes. A replay is given those that were `recorded`."""
+    """Waits for calls in workers. The scheduler answers with the list of their results."""
 
     futures: list[Future[CallResult]]
-    recorded: bool = True
+    recorded: bool = True  # If false, a replay gets the new results and not the recorded ones.
 
 
 EpisodeSteps = Generator[GenerateTurn | WaitForCalls, Any, Sample]
 
 
 class Abandoned(Exception):
-    """Thrown into an episode that will not be trained on. It may still wait, to clean up."""
+    """The scheduler throws this into an episode that it no longer needs. It may wait once to clean up."""
+
+
+class ReplayMismatch(Exception):
+    """A resumed episode no longer does what its record says, so it must start again from its prompt."""
+
+
+class Limit(Enum):
+    """The settings that can end an episode early."""
+
+    TURNS = "agent.max_turns"
+    TOKENS = "agent.max_tokens or the model's context length"
+    TURN_TOKENS = "rollout.max_new_tokens"
+    TIMEOUT = "agent.timeout"
+
+
+class WaitResult(NamedTuple):
+    result: CallResult  # What the episode must act on. In a replay, this is the recorded result.
+    live: CallResult  # What the call has really returned in this process.
+
+
+def wait_for(
+    futures: list[Future[CallResult]], recorded: bool = True
+) -> Generator[WaitForCalls, Any, list[WaitResult]]:
+    """Waits for calls. A failure of the worker pool itself stops the run, since it is no episode's fault."""
+    results = yield WaitForCalls(futures, recorded)
+    if not isinstance(results, list) or len(results) != len(futures):
+        raise ReplayMismatch("the episode now waits for other calls than those that were recorded")
+    waits = []
+    for future, result in zip(futures, results, strict=True):
+        live = future.result() if future.done() else result
+        if live.error.startswith(POOL_FAILED):
+            raise StepFailed(live.error)
+        waits.append(WaitResult(result, live))
+    return waits
 
 
 def single_turn_episode(prompt: Prompt, index: int, sampling: SamplingParams) -> EpisodeSteps:
+    """A plain response as an episode, so that the scheduler can pause it and carry it over."""
     response: Response = yield GenerateTurn(prompt.ids, sampling)
     return Sample(prompt, index, response.ids, "stop" if response.finish_reason == "stop" else "length")
 
 
+class Turn(NamedTuple):
+    response: Response
+    parsed: ParsedResponse
+
+
 @dataclass
 class Trajectory:
-    """What one episode has come to, whoever drives it. `context` is the most tokens that the model reads."""
+    """One episode's conversation, limits and counters, whatever drives the episode."""
 
-    template: Renderer
+    renderer: Renderer
     config: AgentConfig
     sampling: SamplingParams
-    context: int
-    prompt: Prompt
+    max_context_tokens: int  # The most tokens that the run's models can read.
+    prompt: Prompt  # `begin` replaces it with the prompt that the policy really reads.
     episode: Episode = field(default_factory=Episode)
-    finished: bool = True
+    truncated: bool = False  # Whether a token limit cut off the last turn or prevented the next.
+    conversation: Conversation = field(init=False)  # `begin` creates it.
+    last_turn_context: list[int] = field(init=False)  # The last turn's context, followed by its tokens.
 
-    def open(self, content: str | list[Message], tools: list[Schema]) -> None:
-        encoder = self.template.encoder
-        text = encoder.render(content, tools)
-        ids = encoder.encode([text])[0]
-        ids = ids[max(0, len(ids) - self.context + 1) :]  # room for one token at least
+    def begin(
+        self,
+        content: Content,
+        tools: list[Schema],
+        encoded: EncodedPrompt | None = None,
+        template_args: dict[str, Any] | None = None,
+    ) -> None:
+        """Starts the conversation. A prompt that leaves no room for a token is cut from the left."""
+        if encoded is None:
+            encoded = self.renderer.encode_prompt(content, tools, template_args)
+        excess = max(0, len(encoded.ids) - self.max_context_tokens + 1)
+        ids = np.array(encoded.ids[excess:], np.int32)
         self.prompt = replace(
-            self.prompt, ids=np.array(ids, np.int32), text=text, content=content, tools=tools or None
+            self.prompt, ids=ids, text=encoded.text, content=encoded.content, tools=tools or None
         )
-        self.conversation = Conversation(self.template, as_messages(content), tools, self.prompt.ids)
+        self.conversation = Conversation(self.renderer, as_messages(content), tools, ids, template_args)
 
     @property
-    def room(self) -> int:
-        """The tokens that the next turn may have."""
-        most = min(self.context, len(self.prompt.ids) + (self.config.max_tokens or self.context))
-        return min(self.sampling.max_new_tokens, most - len(self.conversation.context))
+    def max_next_turn_tokens(self) -> int:
+        """The number of tokens that the next turn may have. It may be zero or negative."""
+        max_length = self.max_context_tokens
+        if self.config.max_tokens:
+            max_length = min(max_length, len(self.prompt.ids) + self.config.max_tokens)
+        return min(self.sampling.max_new_tokens, max_length - len(self.conversation.context))
 
     def take_turn(
-        self, most: int | None = None, stop: tuple[str, ...] = ()
-    ) -> Generator[GenerateTurn, Response, ParsedResponse]:
-        limit, stops = min(self.room, most or self.room), self.sampling.stop + stop
-        sampling = replace(self.sampling, max_new_tokens=limit, stop=stops)
+        self, max_tokens: int | None = None, stop: tuple[str, ...] = (), errors_as_text: bool = False
+    ) -> Generator[GenerateTurn, Response, Turn]:
+        """Samples the policy's next turn and adds it to the conversation."""
+        max_new_tokens = self.max_next_turn_tokens
+        if max_tokens:
+            max_new_tokens = min(max_new_tokens, max_tokens)
+        sampling = replace(self.sampling, max_new_tokens=max_new_tokens, stop=self.sampling.stop + stop)
         self.episode.turns += 1
-        response = yield GenerateTurn(
-            np.array(self.conversation.context, np.int32),
-            sampling,
-            self.episode.turns < self.config.max_turns,
-        )
-        self.finished, reply = (
-            (response.finish_reason == "stop"),
-            self.conversation.add_assistant_turn(response.ids),
-        )
-        self.last_context = list(self.conversation.context)
-        self.episode.calls += len(reply.calls)
-        return reply
+        context = np.array(self.conversation.context, np.int32)
 
-    def sample(self, index: int) -> Sample:
-        """What came after the last turn's tokens predicts nothing, and is left out of them."""
-        conversation, prompt = self.conversation, self.prompt
+        response = yield GenerateTurn(context, sampling, continues=self.episode.turns < self.config.max_turns)
+
+        if not isinstance(response, Response):
+            raise ReplayMismatch("the episode now takes a turn where a call was recorded")
+        self.truncated = response.finish_reason != "stop"
+        parsed = self.conversation.add_assistant_turn(
+            response.ids, truncated=self.truncated, errors_as_text=errors_as_text
+        )
+        self.last_turn_context = list(self.conversation.context)
+        self.episode.calls += len(parsed.calls)
+        return Turn(response, parsed)
+
+    def fail_with_error(self, message: str) -> None:
+        """Applies `agent.on_error` to an episode whose agent or environment has raised."""
+        message = replace_surrogates(message)
+        if self.config.on_error == "stop":
+            raise StepFailed(message)
+        self.episode.error = message
+        self.episode.raised = True
+        self.episode.score = self.config.failure_score
+        self.episode.steps.clear()
+
+    def fail_at_limit(self, limit: Limit) -> None:
+        """Gives `agent.failure_score` to an episode that a limit has ended before it had a score."""
+        self.episode.error = f"The episode reached {limit.value} before it had a score."
+        self.episode.score = self.config.failure_score
+
+    def to_sample(self, index: int) -> Sample:
+        """Returns the finished episode. Tokens after the last turn predict nothing, so they are left out."""
+        if not self.episode.turns:
+            # The episode may have ended before it had a conversation. There is nothing to train on.
+            self.begin(self.prompt.content, [])
+        conversation = self.conversation
         end = int(np.flatnonzero(conversation.loss_mask).max(initial=-1)) + 1
         forks = tuple(fork for fork in conversation.forks if fork.start < end)
         self.episode.messages = conversation.messages
         if forks:
-            self.episode.visible_ids = np.array(
-                self.last_context[min(len(prompt.ids), *(f.prefix_length for f in forks)) :], np.int32
-            )
-        ids, loss_mask = (
-            np.array(conversation.ids[:end], np.int32),
-            np.array(conversation.loss_mask[:end], bool),
-        )
+            # A fork may have rewritten part of the prompt, and that part is then shown too.
+            visible_start = min(len(self.prompt.ids), *(fork.prefix_length for fork in forks))
+            self.episode.visible_ids = np.array(self.last_turn_context[visible_start:], np.int32)
+        ids = np.array(conversation.ids[:end], np.int32)
+        loss_mask = np.array(conversation.loss_mask[:end], bool)
         return Sample(
-            prompt, index, ids, "stop" if self.finished else "length", loss_mask, forks, self.episode
+            self.prompt, index, ids, "length" if self.truncated else "stop", loss_mask, forks, self.episode
         )

@@ -1,10 +1,16 @@
-"""verl's tools: its YAML list of `BaseTool` classes and its `function_tool` files, with or without verl."""
+"""Loads verl's tools, whether or not verl is installed.
 
+verl has two kinds: `BaseTool` classes that a YAML file lists, and functions marked with `@function_tool`.
+"""
+
+import inspect
 import uuid
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from transformers.utils import get_json_schema
@@ -14,97 +20,166 @@ from shardline.errors import UserError
 from shardline.plugins import load_function, load_module, user_traceback
 from shardline.text import open_text
 
-RECORDS = "ToolResponse", *(f"OpenAIFunction{kind}Schema" for kind in ("Tool", "", "Parameters", "Property"))
+MODEL_NAMES = (
+    "ToolResponse",
+    "OpenAIFunctionToolSchema",
+    "OpenAIFunctionSchema",
+    "OpenAIFunctionParametersSchema",
+    "OpenAIFunctionPropertySchema",
+)
 
 
-class _Record(dict[str, Any]):
-    """Stands in for verl's pydantic models."""
+class _Model(dict[str, Any]):
+    """Stands in for verl's pydantic models. A field that was not given reads as None."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return _Record(found) if type(found := self.get(name)) is dict else found
+        value = self.get(name)
+        return _Model(value) if type(value) is dict else value
 
     def model_dump(self, **_: Any) -> dict[str, Any]:
-        return {
-            key: _Record(x).model_dump() if isinstance(x, dict) else x
-            for key, x in self.items()
-            if x is not None
-        }
+        fields = {}
+        for key, value in self.items():
+            if isinstance(value, dict):
+                fields[key] = _Model(value).model_dump()
+            elif value is not None:
+                fields[key] = value
+        return fields
 
     @classmethod
-    def model_validate(cls, fields: dict[str, Any]) -> "_Record":
+    def model_validate(cls, fields: dict[str, Any]) -> "_Model":
         return cls(fields)
 
 
 class _BaseTool:
+    """Stands in for `verl.tools.base_tool.BaseTool`."""
+
     def __init__(self, config: dict[str, Any], tool_schema: Any) -> None:
-        self.config, self.tool_schema = config, tool_schema
-        self.tool_schema = tool_schema or self.get_openai_tool_schema()
+        self.config = config
+        self.tool_schema = tool_schema
+        if not tool_schema:
+            self.tool_schema = self.get_openai_tool_schema()
         self.name = self.tool_schema.function.name
 
     def get_openai_tool_schema(self) -> Any:
         return self.tool_schema
 
     async def create(self, instance_id: str | None = None, **_: Any) -> tuple[str, Any]:
-        return instance_id or uuid.uuid4().hex, _Record()
+        return instance_id or uuid.uuid4().hex, _Model()
 
     async def release(self, instance_id: str, **_: Any) -> None:
-        """Nothing is held by default."""
+        """The base class holds nothing to release."""
+
+
+class _Declaration(NamedTuple):
+    name: str
+    schema: Any  # None if it is to be derived from the function's docstring.
 
 
 def _function_tool(name: Any = None, *, schema: Any = None) -> Any:
+    """Stands in for verl's `@function_tool`, which may be written with or without arguments."""
+
     def declare(function: Any) -> Any:
-        function.declared_tool = name if isinstance(name, str) else function.__name__, schema
+        function.declared_tool = _Declaration(name if isinstance(name, str) else function.__name__, schema)
         return function
 
     return declare(name) if callable(name) else declare
 
 
 def provide_classes() -> None:
+    """Makes the modules that verl's tool files import, unless verl is installed."""
+    _adopt_lookalike_folder()
     verl_modules.provide(
         {
             "verl.tools.base_tool": {"BaseTool": _BaseTool},
-            "verl.tools.schemas": dict.fromkeys(RECORDS, _Record),
+            "verl.tools.schemas": dict.fromkeys(MODEL_NAMES, _Model),
             "verl.tools.function_tool": {"function_tool": _function_tool},
             "verl.utils.rollout_trace": {"rollout_trace_op": lambda function: function},
         }
     )
 
 
-class VerlTool:
-    def __init__(self, schema: Any, tool: Any = None, function: Callable[..., Any] | None = None) -> None:
-        self.tool_schema = (
-            schema if type(schema) is dict else schema.model_dump(exclude_unset=True, exclude_none=True)
-        )
-        self.tool, self.function = tool, function
+def _adopt_lookalike_folder() -> None:
+    """Lets the stand-ins be added to a `verl/` folder that is on the path but is not the library.
 
-    async def run(self, arguments: dict[str, Any], extra: dict[str, Any]) -> tuple[Any, float | None]:
-        """The text and the reward. `extra` is the row's extra_info."""
+    Python imports any folder of that name as a package, be it a folder of configs or the root of a clone.
+    """
+    spec = find_spec("verl")
+    if spec is None or spec.origin == verl_modules.__name__:
+        return
+    folders = spec.submodule_search_locations or ()
+    if any(Path(folder, "utils", "reward_score").is_dir() for folder in folders):
+        return
+    if any(Path(folder, "tools", "base_tool.py").is_file() for folder in folders):
+        return
+    imported_spec = import_module("verl").__spec__
+    assert imported_spec is not None
+    imported_spec.origin = verl_modules.__name__  # This is how `provide` recognizes its own package.
+
+
+class VerlResult(NamedTuple):
+    content: Any
+    reward: float | None
+
+
+class VerlTool:
+    """Wraps either an instance of a `BaseTool` class or a `@function_tool` function."""
+
+    def __init__(self, schema: Any, tool: Any = None, function: Callable[..., Any] | None = None) -> None:
+        if type(schema) is not dict:
+            schema = schema.model_dump(exclude_unset=True, exclude_none=True)
+        self.tool_schema = schema
+        self.tool = tool
+        self.function = function
+
+    async def run(self, arguments: dict[str, Any], extra_info: dict[str, Any]) -> VerlResult:
+        """Makes one call. The row's `extra_info` may hold more arguments for a `BaseTool`."""
         if self.function:
             result = self.function(**arguments)
-            result = await result if hasattr(result, "__await__") else result
+            if inspect.isawaitable(result):
+                result = await result
         else:
-            given = (extra.get("tools_kwargs") or {}).get(self.tool_schema["function"]["name"]) or {}
-            made = await self.tool.create(create_kwargs=given.get("create_kwargs") or {})
-            instance = made[0] if isinstance(made, tuple) else made
-            try:
-                result = await self.tool.execute(instance, arguments, **given.get("execute_kwargs") or {})
-            finally:
-                await self.tool.release(instance)
+            result = await self._run_base_tool(arguments, extra_info)
+        # A tool returns its response alone, or a tuple that begins with the response and a reward.
         response, reward, *_ = (*result, None) if isinstance(result, tuple) else (result, None)
-        return getattr(response, "text", response), None if reward is None else float(reward)
+        return VerlResult(_content_of(response), None if reward is None else float(reward))
+
+    async def _run_base_tool(self, arguments: dict[str, Any], extra_info: dict[str, Any]) -> Any:
+        tools_kwargs = extra_info.get("tools_kwargs") or {}
+        kwargs = tools_kwargs.get(self.tool_schema["function"]["name"]) or {}
+        created = await self.tool.create(create_kwargs=kwargs.get("create_kwargs") or {})
+        instance_id = created[0] if isinstance(created, tuple) else created
+        try:
+            return await self.tool.execute(instance_id, arguments, **(kwargs.get("execute_kwargs") or {}))
+        finally:
+            await self.tool.release(instance_id)
+
+
+def _content_of(response: Any) -> Any:
+    """Returns a `ToolResponse`'s text, or a list of content blocks if it has images or videos too."""
+    if not hasattr(response, "text"):
+        return response
+    blocks = []
+    for kind in ("image", "video"):
+        blocks += [{"type": kind, kind: item} for item in getattr(response, kind, None) or ()]
+    if not blocks:
+        return response.text
+    return [*blocks, {"type": "text", "text": response.text or ""}]
 
 
 def load(spec: str) -> list[VerlTool]:
-    """Of a YAML file, or of a Python file that is named without a function. Nothing for any other entry."""
+    """Loads the tools of a YAML file, or of a Python file that is named without a function.
+
+    For any other entry of `agent.tools` it returns an empty list.
+    """
     if spec.endswith(".py"):
-        return _declared(spec)
+        return _load_function_tools(spec)
     if not spec.endswith((".yaml", ".yml")):
         return []
     try:
         with open_text(Path(spec).expanduser()) as file:
-            tools = [_listed(entry) for entry in yaml.safe_load(file)["tools"]]
+            tools = [_load_base_tool(entry) for entry in yaml.safe_load(file)["tools"]]
     except UserError:
         raise
     except Exception as error:
@@ -114,23 +189,29 @@ def load(spec: str) -> list[VerlTool]:
     return tools
 
 
-def _listed(entry: dict[str, Any]) -> VerlTool:
-    if str((config := entry.get("config") or {}).get("type", "native")).lower() != "native":
-        raise UserError(f"{entry['class_name']} is no native tool. MCP servers go in agent.servers.")
-    schema, schemas = entry.get("tool_schema"), resolve_name("verl.tools.schemas")
-    kind = load_function(":".join(entry["class_name"].rsplit(".", 1)))
-    tool = kind(config=config, tool_schema=schema and schemas.OpenAIFunctionToolSchema.model_validate(schema))
+def _load_base_tool(entry: dict[str, Any]) -> VerlTool:
+    config = entry.get("config") or {}
+    if str(config.get("type", "native")).lower() != "native":
+        raise UserError(f"{entry['class_name']} is not a native tool. List MCP servers in agent.servers.")
+    schema = entry.get("tool_schema")
+    if schema:
+        schema = resolve_name("verl.tools.schemas").OpenAIFunctionToolSchema.model_validate(schema)
+    tool_class = load_function(":".join(entry["class_name"].rsplit(".", 1)))
+    tool = tool_class(config=config, tool_schema=schema)
     return VerlTool(tool.tool_schema, tool)
 
 
-def _declared(spec: str) -> list[VerlTool]:
-    if real := getattr(resolve_name("verl.tools.function_tool"), "load_function_tools_from_path", None):
-        return [VerlTool(tool.tool_schema, function=tool.fn) for tool in real(spec)]
+def _load_function_tools(spec: str) -> list[VerlTool]:
+    verls_loader = getattr(resolve_name("verl.tools.function_tool"), "load_function_tools_from_path", None)
+    if verls_loader:
+        return [VerlTool(tool.tool_schema, function=tool.fn) for tool in verls_loader(spec)]
     tools = []
     for function in vars(load_module(spec, spec)).values():
-        if isinstance(declared := getattr(function, "declared_tool", None), tuple):
-            tools.append(VerlTool(declared[1] or get_json_schema(function), function=function))
-            tools[-1].tool_schema["function"]["name"] = declared[0]
+        declaration = getattr(function, "declared_tool", None)
+        if isinstance(declaration, _Declaration):
+            tool = VerlTool(declaration.schema or get_json_schema(function), function=function)
+            tool.tool_schema["function"]["name"] = declaration.name
+            tools.append(tool)
     if not tools:
         raise UserError(f"{spec} declares no @function_tool. Name a plain function as {spec}:name.")
     return tools

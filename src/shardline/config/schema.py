@@ -179,6 +179,21 @@ class AgentConfig:
     )
     timeout: float = setting(30.0, "Seconds for one tool call or one step of an environment.", above=0)
     max_output_tokens: int = setting(1024, "A longer result is cut in the middle.", least=8)
+    on_error: Literal["stop", "score"] = setting(
+        "stop", "When an agent or environment raises: save and stop, or give the episode agent.failure_score."
+    )
+    failure_score: float = setting(
+        0.0, "The score of a failed episode, and of one that a limit ends before it has a score."
+    )
+    max_failures: float = setting(
+        0.5,
+        "With on_error=score, the run stops if more than this share of a step's episodes raise.",
+        least=0,
+        most=1,
+    )
+    episodes_per_process: int = setting(
+        1, "Episodes that share one process. More than 1 saves memory and gives up isolation.", least=1
+    )
 
     @property
     def enabled(self) -> bool:

@@ -1,114 +1,171 @@
-"""A user's function as a reward. Each rank's workers make its share of the calls, in the background."""
+"""A user's function as a reward. Each rank's workers make its share of the calls in the background."""
 
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from shardline.config.schema import RewardConfig
 from shardline.data.batch import Sample
 from shardline.errors import StepFailed
 from shardline.parallel.mesh import Mesh
+from shardline.reward.failed_episodes import is_unscorable
 from shardline.reward.interface import Groups, Score
 from shardline.reward.responses import ResponseText
 from shardline.reward.signatures import UserFunction
-from shardline.runtime.worker_pool import CallResult, WorkerLimits, WorkerPool
+from shardline.runtime.worker_pool import WorkerPool
+from shardline.runtime.worker_protocol import CallResult, PoolOptions
 from shardline.text import short_repr
 
-TIMED_OUT, FAILED = "timed_out", "reward_error"  # the only extra of a call that gave no score
-OUTAGE = 16  # calls in a row without a score, on one rank
-Key = tuple[int, int]  # a call's first sample: its prompt's position, and its index
+# A call that gave no score has one of these as its only extra.
+TIMED_OUT = "timed_out"
+FAILED = "reward_error"
+OUTAGE_CALLS = 16  # This many calls in a row without a score, on one rank, stop the run.
+
+CallKey = tuple[int, int]  # The prompt's position and the sample's index, for a call's first sample.
+Calls = dict[CallKey, Sequence[Sample]]
 
 log = logging.getLogger(__name__)
 
 
+class RankResults(NamedTuple):
+    """The results of one rank's calls. Some are missing if the run is about to stop."""
+
+    results: dict[CallKey, CallResult]
+    outage: bool
+
+
 class FunctionReward:
+    """Implements `Reward` for one function, which has a worker pool of its own."""
+
     def __init__(
         self, function: UserFunction, weight: float, config: RewardConfig, text: ResponseText, mesh: Mesh
     ) -> None:
-        self.function, self.name, self.weight = function, function.name, weight
-        self.config, self.text, self.mesh = config, text, mesh
-        concurrency = config.async_calls if function.is_async else None
-        self.workers = WorkerPool(function, WorkerLimits(config.workers, config.timeout, concurrency))
-        self.backlog = 8 * (concurrency or config.workers)
-        self.begun: dict[Key, Future[CallResult]] = {}
+        self.function = function
+        self.name = function.name
+        self.weight = weight
+        self.config = config
+        self.text = text
+        self.mesh = mesh
+        async_calls = config.async_calls if function.is_async else None
+        options = PoolOptions(config.timeout, config.workers, async_calls, interrupts=function.is_async)
+        self.workers = WorkerPool(function, options)
+        self.max_backlog = 8 * (async_calls or config.workers)
+        self.submitted: dict[CallKey, Future[CallResult]] = {}
 
     def offer(self, group: Sequence[Sample]) -> None:
-        if len(self.workers.pending) < self.backlog:  # the rest is shared out among all ranks
-            for samples in self._calls([group]).values():
+        if (
+            self.workers.num_pending < self.max_backlog
+        ):  # Otherwise `start` divides the group among all ranks.
+            for samples in self._split_into_calls([group]).values():
                 self._submit(samples)
 
     def start(self, groups: Groups) -> Callable[[], list[Score]]:
-        calls, taken = self._calls(groups), set(chain(*self.mesh.all_gather_object(list(self.begun))))
-        for key in [key for key in calls if key not in taken][self.mesh.rank :: self.mesh.size]:
+        calls = self._split_into_calls(groups)
+        submitted_anywhere = set(chain(*self.mesh.all_gather_object(list(self.submitted))))
+        remaining = [key for key in calls if key not in submitted_anywhere]
+        for key in remaining[self.mesh.rank :: self.mesh.size]:
             self._submit(calls[key])
-        mine, self.begun = self.begun, {}
-        return partial(self._finish, calls, mine)
+        futures = self.submitted
+        self.submitted = {}
+        return partial(self._finish, groups, calls, futures)
 
-    def _calls(self, groups: Groups) -> dict[Key, Sequence[Sample]]:
-        calls = groups if self.function.by_group else ([sample] for sample in chain(*groups))
-        return {_key(samples): samples for samples in calls}
+    def close(self) -> None:
+        self.workers.close()
+
+    def _split_into_calls(self, groups: Groups) -> Calls:
+        calls: Calls = {}
+        for group in groups:
+            samples = [sample for sample in group if not is_unscorable(sample)]
+            if not self.function.per_group:
+                calls.update({_call_key(sample): [sample] for sample in samples})
+            elif samples:
+                calls[_call_key(samples[0])] = samples
+        return calls
 
     def _submit(self, samples: Sequence[Sample]) -> None:
-        arguments = self.function.arguments(samples, [self.text(sample) for sample in samples])
-        self.begun[_key(samples)] = self.workers.submit(arguments)
+        call = self.function.prepare_call(samples, [self.text(sample) for sample in samples])
+        self.submitted[_call_key(samples[0])] = self.workers.submit(call)
 
-    def _await(self, mine: dict[Key, Future[CallResult]]) -> tuple[dict[Key, CallResult], bool]:
-        """Breaks off at an error that stops the run, or at an outage, which the second result tells."""
-        outcomes, streak = {}, 0
-        for key, future in mine.items():
-            while not future.done():
-                left = len(self.workers.pending)
-                wait([future], 0.2)
-                if len(self.workers.pending) < left:
-                    self.mesh.heartbeat.beat()
-            outcome = outcomes[key] = future.result()
-            streak = streak + 1 if outcome.timed_out or outcome.error else 0
-            if outcome.error and self.config.on_error == "stop":
-                break
-            if streak >= OUTAGE and self.config.max_timeouts < 1:
-                return outcomes, True
-        return outcomes, False
+    def _finish(
+        self, groups: Groups, calls: Calls, futures: dict[CallKey, Future[CallResult]]
+    ) -> list[Score]:
+        """Gathers the results of all ranks, and returns one score per sample."""
+        ranks = self.mesh.all_gather_object(self._wait_for(futures))
+        results: dict[CallKey, CallResult] = {}
+        for rank in ranks:
+            results.update(rank.results)
+        self._check_failed_calls(calls, results, outage=any(rank.outage for rank in ranks))
 
-    def _finish(self, calls: dict[Key, Sequence[Sample]], mine: dict[Key, Future[CallResult]]) -> list[Score]:
-        config, shares = self.config, self.mesh.all_gather_object(self._await(mine))
-        outcomes = {key: outcome for share, _ in shares for key, outcome in share.items()}
-        errors = sorted(key for key, outcome in outcomes.items() if outcome.error)
-        first_error = self._explain(calls[errors[0]], outcomes[errors[0]].error) if errors else ""
-        if errors and config.on_error == "stop":
-            raise StepFailed(first_error)
-        if lost := len(errors) + sum(outcome.timed_out for outcome in outcomes.values()):
-            said = (
-                f"{lost} of {len(outcomes)} calls of the reward function {self.name} "
-                f"{'failed or ' * bool(errors)}took longer than reward.timeout ({config.timeout:g} s)"
-            )
-            if any(outage for _, outage in shares):
-                raise StepFailed(
-                    f"{said}, {OUTAGE} of them in a row. Is something that it needs down?\n{first_error}"
-                )
-            if lost / len(outcomes) > config.max_timeouts:
-                raise StepFailed(
-                    f"{said}; reward.max_timeouts allows {config.max_timeouts:.0%}. "
-                    f"Raise one of the two, or make the function faster.\n{first_error}"
-                )
-            log.warning(f"{said} and scored {config.timeout_score:g}.\n{first_error}".strip())
         scores: list[Score] = []
         for key, samples in calls.items():
-            value, error, _ = outcomes[key]
-            extras = {FAILED: error.splitlines()[-1]} if error else {TIMED_OUT: True}
-            scores += value or [Score(config.timeout_score, extras)] * len(samples)
-        return scores
+            result = results[key]
+            extras = {FAILED: result.error.splitlines()[-1]} if result.error else {TIMED_OUT: True}
+            scores += result.value or [Score(self.config.timeout_score, extras)] * len(samples)
+        next_scores = iter(scores)
+        return [Score(None, {}) if is_unscorable(sample) else next(next_scores) for sample in chain(*groups)]
 
-    def _explain(self, samples: Sequence[Sample], error: str) -> str:
+    def _wait_for(self, futures: dict[CallKey, Future[CallResult]]) -> RankResults:
+        """Waits for this rank's calls. It returns early once it is clear that the run will stop."""
+        results = {}
+        failures_in_a_row = 0
+        for key, future in futures.items():
+            while not future.done():
+                num_pending = self.workers.num_pending
+                wait([future], 0.2)
+                if self.workers.num_pending < num_pending:
+                    self.mesh.heartbeat.beat()
+            result = future.result()
+            results[key] = result
+            if result.error and self.config.on_error == "stop":
+                break
+            failures_in_a_row = failures_in_a_row + 1 if result.timed_out or result.error else 0
+            if failures_in_a_row >= OUTAGE_CALLS and self.config.max_timeouts < 1:
+                return RankResults(results, outage=True)
+        return RankResults(results, outage=False)
+
+    def _check_failed_calls(self, calls: Calls, results: dict[CallKey, CallResult], outage: bool) -> None:
+        """Stops the run or warns, if any call raised or timed out."""
+        config = self.config
+        failed_keys = [key for key, result in results.items() if result.error]
+        first_error = ""
+        if failed_keys:
+            first_key = min(failed_keys)
+            first_error = self._describe_error(calls[first_key], results[first_key].error)
+            if config.on_error == "stop":
+                raise StepFailed(first_error)
+
+        num_unscored = len(failed_keys) + sum(result.timed_out for result in results.values())
+        if not num_unscored:
+            return
+        problem = "failed or took" if failed_keys else "took"
+        summary = (
+            f"{num_unscored} of {len(results)} calls of the reward function {self.name} "
+            f"{problem} longer than reward.timeout ({config.timeout:g} s)"
+        )
+        if outage:
+            raise StepFailed(
+                f"{summary}, {OUTAGE_CALLS} of them in a row. Is a service that it needs down?\n{first_error}"
+            )
+        if num_unscored / len(results) > config.max_timeouts:
+            raise StepFailed(
+                f"{summary}; reward.max_timeouts allows {config.max_timeouts:.0%}. "
+                f"Raise either setting, or make the function faster.\n{first_error}"
+            )
+        log.warning(f"{summary} and scored {config.timeout_score:g}.\n{first_error}".strip())
+
+    def _describe_error(self, samples: Sequence[Sample], error: str) -> str:
         first = samples[0]
+        subject = f"{first} and its group" if len(samples) > 1 else str(first)
         return (
-            f"The reward function {self.name} failed on {first}{' and its group' * (len(samples) > 1)}.\n"
+            f"The reward function {self.name} failed on {subject}.\n"
             f"  prompt:       {short_repr(first.prompt.content, 600)}\n"
             f"  response:     {short_repr(self.text(first), 600)}\n"
             f"  ground truth: {short_repr(first.prompt.answer, 600)}\n{error}"
         )
 
 
-def _key(samples: Sequence[Sample]) -> Key:
-    return samples[0].prompt.position, samples[0].index
+def _call_key(sample: Sample) -> CallKey:
+    return sample.prompt.position, sample.index

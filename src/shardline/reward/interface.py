@@ -1,24 +1,34 @@
-"""What the scorer asks of a source of reward."""
+"""The interface that every source of reward implements."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from shardline.data.batch import Sample
 
-Groups = Sequence[Sequence[Sample]]  # each one prompt's samples, in order
+Groups = Sequence[Sequence[Sample]]  # Each group holds one prompt's samples, in order.
 
 
 class Score(NamedTuple):
-    value: float | None  # None: the reward does not apply
-    extras: dict[str, Any]
+    """What one reward says about one sample."""
+
+    value: float | None  # None means that the reward does not apply to the sample.
+    extras: dict[str, Any]  # Other results, such as `acc`, for metrics and `samples/`.
 
 
 class Reward(Protocol):
+    """A reward function, a reward model, or the scores that episodes bring with them."""
+
     name: str
     weight: float
 
     def offer(self, group: Sequence[Sample]) -> None:
-        """On the rank where a group has ended while others are still sampled. It may begin on it."""
+        """Lets the reward begin on a finished group while other groups are still being sampled.
+
+        It is called only on the rank that sampled the group.
+        """
 
     def start(self, groups: Groups) -> Callable[[], list[Score]]:
-        """All ranks pass the same groups. The result is a collective that waits for each sample's score."""
+        """Begins to score the groups, which are the same on every rank.
+
+        All ranks must then call the returned function, which waits for one score per sample.
+        """

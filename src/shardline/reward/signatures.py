@@ -1,151 +1,180 @@
-"""How a user's reward function is called, by verl's signature or by TRL's, and what it may return."""
+"""Calls a user's reward function with verl's signature or with TRL's.
 
-import asyncio
+A function with verl's signature is called once per sample. A function with TRL's is called once per group,
+and each of its arguments is a list with one entry per sample.
+"""
+
 import inspect
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardline.config.schema import Config
+from shardline.config.schema import DataConfig
 from shardline.data.batch import Sample
 from shardline.errors import UserError
 from shardline.reward.interface import Score
+from shardline.reward.results import read_score
+from shardline.runtime.worker import resolve
 from shardline.text import short_repr
 
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-ON_REQUEST = ("prompt", "prompt_text", "response_ids", "messages")
+NAMED_ONLY_ARGUMENTS = ("prompt", "prompt_text", "response_ids", "messages")  # Never passed to **kwargs.
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
-TRL_HELPERS = ("trainer_state", "log_extra", "log_metric", "environments")
+TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
+
+
+class RewardInputs(NamedTuple):
+    """What a run can pass to its reward functions, besides the samples."""
+
+    data: DataConfig
+    columns: Collection[str]  # Every column that any row of the data has.
+    kwargs: dict[str, Any]  # The setting reward.kwargs.
+    has_environments: bool
+    trainer_state: SimpleNamespace  # For TRL's functions: `global_step`, `max_steps` and `epoch`.
+
+
+class RewardCall(NamedTuple):
+    """One call, as the rank sends it to a worker."""
+
+    num_samples: int
+    arguments: dict[str, Any]
 
 
 class UserFunction:
-    """`columns` are those that any row of the data has. `state` tells TRL's functions the step."""
+    """A reward function and the arguments that it takes.
 
-    def __init__(
-        self, name: str, function: Callable[..., Any], config: Config, columns: Collection[str]
-    ) -> None:
-        self.name, self.function, self.data = name, function, config.data
-        self.state = SimpleNamespace(global_step=0, max_steps=config.train.steps, epoch=0)
+    The rank calls `prepare_call`, and a worker calls the object itself with the result.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], inputs: RewardInputs) -> None:
+        self.name = name
+        self.function = function
+        self.inputs = inputs
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
         signature = inspect.signature(function)
-        named = signature.parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-        self.kwargs = {key: value for key, value in config.reward.kwargs.items() if takes_all or key in named}
-        self.by_group = any(name in named for name in (*TRL_ARGUMENTS, "environments"))
-        usual = (*TRL_ARGUMENTS, *sorted(columns), *TRL_HELPERS) if self.by_group else VERL_ARGUMENTS
-        usual = tuple(name for name in usual if name != "environments" or config.agent.environment)
-        self.wanted = [
-            name
-            for name in dict.fromkeys((*usual, *VERL_ARGUMENTS, *ON_REQUEST))
-            if name not in self.kwargs and (name in named or (takes_all and name in usual))
-        ]
+        parameters = signature.parameters
+        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self.per_group = not parameters.keys().isdisjoint((*TRL_ARGUMENTS, "environments"))
+        self.kwargs = {
+            key: value for key, value in inputs.kwargs.items() if takes_kwargs or key in parameters
+        }
+
+        standard = self._standard_arguments()
+        accepted = {*parameters, *standard} if takes_kwargs else set(parameters)
+        accepted -= self.kwargs.keys()
+        offered = dict.fromkeys((*standard, *VERL_ARGUMENTS, *NAMED_ONLY_ARGUMENTS))
+        self.wanted = [argument for argument in offered if argument in accepted]  # The arguments to pass.
         try:
             signature.bind(**dict.fromkeys(self.wanted), **self.kwargs)
         except TypeError as error:
             raise UserError(
-                f"The reward function {self.name} cannot be called: {error}. It is called by keyword, with "
-                f"those of {', '.join((*usual, *ON_REQUEST))} that it takes, and with reward.kwargs."
+                f"The reward function {name} cannot be called: {error}. Its arguments are passed by keyword. "
+                f"It may take the keys of reward.kwargs and any of: "
+                f"{', '.join((*standard, *NAMED_ONLY_ARGUMENTS))}."
             ) from None
 
-    def arguments(self, samples: Sequence[Sample], texts: Sequence[str]) -> tuple[int, dict[str, Any]]:
-        """Of one call: for a whole group, or else for the only sample."""
-        known = list(map(self._facts, samples, texts))
-        if not self.by_group:
-            return 1, {name: known[0][name] for name in self.wanted}
-        lists = {name: [facts.get(name) for facts in known] for name in self.wanted}
-        return len(samples), lists | ({"trainer_state": self.state} if "trainer_state" in lists else {})
+    def _standard_arguments(self) -> tuple[str, ...]:
+        """The arguments of the function's signature style. A function with **kwargs gets all of them."""
+        if not self.per_group:
+            return VERL_ARGUMENTS
+        arguments = (*TRL_ARGUMENTS, *sorted(self.inputs.columns), *TRL_HELPERS, "environments")
+        if self.inputs.has_environments:
+            return arguments
+        return tuple(argument for argument in arguments if argument != "environments")
 
-    def _facts(self, sample: Sample, text: str) -> dict[str, Any]:
-        prompt, reply = sample.prompt, [{"role": "assistant", "content": text}]
-        extra = prompt.extra
-        if episode := sample.episode:  # verl counts the prompt and each side's turns
-            extra = extra | {"num_turns": 2 * episode.turns, "tool_rewards": episode.tool_rewards}
-            reply = episode.messages[len(prompt.messages) :]
-        ids = sample.ids.tolist() if {"response_ids", "completion_ids"}.intersection(self.wanted) else None
-        facts = {
+    def prepare_call(self, samples: Sequence[Sample], texts: Sequence[str]) -> RewardCall:
+        """Builds the call for a whole group, or for a single sample if the function has verl's signature."""
+        values = [self._sample_values(sample, text) for sample, text in zip(samples, texts, strict=True)]
+        if not self.per_group:
+            return RewardCall(1, {name: values[0][name] for name in self.wanted})
+        arguments: dict[str, Any] = {}
+        for name in self.wanted:
+            arguments[name] = [sample_values.get(name) for sample_values in values]
+        if "trainer_state" in arguments:
+            arguments["trainer_state"] = self.inputs.trainer_state
+        return RewardCall(len(samples), arguments)
+
+    def _sample_values(self, sample: Sample, text: str) -> dict[str, Any]:
+        """The value of every possible argument for one sample, whose response is `text`."""
+        prompt = sample.prompt
+        episode = sample.episode
+        extra_info = prompt.extra
+        completion_messages = [{"role": "assistant", "content": text}]
+        if episode:
+            num_turns = 2 * episode.turns  # verl counts the prompt and the turns of both sides.
+            extra_info = extra_info | {"num_turns": num_turns, "tool_rewards": episode.tool_rewards}
+            completion_messages = episode.messages[len(prompt.messages) :]
+        needs_ids = "response_ids" in self.wanted or "completion_ids" in self.wanted
+        ids = sample.ids.tolist() if needs_ids else None
+        values = {
             "data_source": prompt.source,
             "solution_str": text,
             "ground_truth": prompt.answer,
-            "extra_info": extra,
+            "extra_info": extra_info,
             "prompt": prompt.content,
             "prompt_text": prompt.text,
             "response_ids": ids,
             "messages": sample.conversation(text),
-            "environments": episode and episode.environment,
+            "environments": episode.environment if episode else None,
         }
-        if not self.by_group:
-            return facts
-        columns = {self.data.answer_key: prompt.answer, self.data.source_key: prompt.source, **prompt.extra}
-        completion = text if isinstance(prompt.content, str) and not (episode and prompt.tools) else reply
-        return facts | columns | {"prompts": prompt.content, "completions": completion, "completion_ids": ids}
+        if not self.per_group:
+            return values
 
-    # The rest runs in a worker.
+        data = self.inputs.data
+        columns = {data.answer_key: prompt.answer, data.source_key: prompt.source, **prompt.extra}
+        is_chat = not isinstance(prompt.content, str) or bool(episode and prompt.tools)
+        completion = completion_messages if is_chat else text
+        trl_values = {"prompts": prompt.content, "completions": completion, "completion_ids": ids}
+        return values | columns | trl_values
 
-    def __call__(self, call: tuple[int, dict[str, Any]]) -> Any:
-        """Each sample's score and other results, as plain data. Of an async function, a coroutine of them."""
-        count, arguments = call
-        logged: dict[str, Any] = {}
-        loggers = {
-            "log_extra": logged.__setitem__,
-            "log_metric": lambda key, x: logged.update({key: [x] * count}),
-        }
+    # The methods below run in a worker.
 
-        def scores(result: Any) -> list[Score]:
-            results = _as_list(result, count) if self.by_group else [result]
-            return [
-                self._score(each, {key: logged[key][i] for key in logged}) for i, each in enumerate(results)
-            ]
-
-        def invoke() -> Any:
-            return self.function(
-                **arguments | {k: loggers[k] for k in loggers if k in arguments}, **self.kwargs
-            )
-
-        async def awaited(pending: Any = None) -> list[Score]:
-            return scores(await (pending or invoke()))
-
+    def __call__(self, call: RewardCall) -> list[Score] | Awaitable[list[Score]]:
+        """Returns one score per sample. For an async function, it returns a coroutine of them."""
         if self.is_async:
-            return awaited()
-        result = invoke()
-        return (
-            self._loop.run_until_complete(awaited(result)) if inspect.isawaitable(result) else scores(result)
-        )
+            return self._call_async(call)
+        logged: dict[str, Any] = {}
+        result = resolve(self._invoke(call, logged))
+        return self._read_scores(result, call.num_samples, logged)
 
-    def _score(self, result: Any, logged: dict[str, Any]) -> Score:
-        fields = logged | dict(result if isinstance(result, Mapping) else {"score": result})
-        extras = {str(key): _plain(value) for key, value in fields.items()}
-        score, given = extras.pop("score", None), fields.get("score", ...)
-        if given is None or (self.by_group and given != given):  # TRL takes NaN for None
-            return Score(None, extras)
-        if not isinstance(score, float) or abs(score) > 1e38:  # scores are kept in float32
-            raise ValueError(
-                f"It returned {short_repr(result)}, not a finite number or a dict with one under 'score'."
-            )
-        return Score(score, extras)
+    async def _call_async(self, call: RewardCall) -> list[Score]:
+        logged: dict[str, Any] = {}
+        result = await self._invoke(call, logged)
+        return self._read_scores(result, call.num_samples, logged)
 
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for the worker's life, so that a client made in one call works in the next."""
-        return asyncio.new_event_loop()
+    def _invoke(self, call: RewardCall, logged: dict[str, Any]) -> Any:
+        """Calls the function. What it logs with TRL's helpers goes into `logged`, one value per sample."""
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            logged[column] = values
+
+        def log_metric(name: str, value: Any) -> None:
+            logged[name] = [value] * call.num_samples
+
+        arguments = dict(call.arguments)
+        if "log_extra" in arguments:
+            arguments["log_extra"] = log_extra
+        if "log_metric" in arguments:
+            arguments["log_metric"] = log_metric
+        return self.function(**arguments, **self.kwargs)
+
+    def _read_scores(self, result: Any, num_samples: int, logged: dict[str, Any]) -> list[Score]:
+        results = _as_list(result, num_samples) if self.per_group else [result]
+        scores = []
+        for index, sample_result in enumerate(results):
+            sample_logged = {key: values[index] for key, values in logged.items()}
+            scores.append(
+                read_score(sample_result, sample_logged, nan_is_none=self.per_group)
+            )  # As TRL does.
+        return scores
 
 
-def _as_list(result: Any, count: int) -> list[Any]:
-    result = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(result, list | tuple) or len(result) != count:
+def _as_list(result: Any, num_samples: int) -> list[Any]:
+    if hasattr(result, "tolist"):
+        result = result.tolist()
+    if not isinstance(result, list | tuple) or len(result) != num_samples:
         raise ValueError(
-            f"It returned {short_repr(result)}, not one number for each of its {count} completions."
+            f"It returned {short_repr(result)}, not one number for each of its {num_samples} completions."
         )
     return list(result)
-
-
-def _plain(value: Any) -> float | str | None:
-    """Any finite number as a float, any other as None, and the rest as text."""
-    if value is None or isinstance(value, str | bytes):
-        return value if value is None else str(value)
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return str(value)
-    return number if math.isfinite(number) else None

@@ -1,85 +1,151 @@
-"""Forked processes that run users' code, and that can be ended with all that they have started."""
+"""Forked processes that run users' code and can be ended together with everything that they started."""
 
 import ctypes
 import os
+import resource
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
 import psutil
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-REQUESTS_TO_STOP = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+MAX_OPEN_FILES = 1 << 20  # Linux's default ceiling, which applies even if the hard limit is unlimited
+OPEN_FILES_REMEDY = (
+    "Raise the limit with `ulimit -n`, lower agent.concurrency, or raise agent.episodes_per_process."
+)
 
 
-class Child:
-    """It leads its own process group, and gets `last_signal` when its parent dies."""
+class ChildProcess:
+    """A forked process that runs `main(pipe)` and leads its own process group.
 
-    def __init__(self, main: Callable[[Connection], None], last_signal: int) -> None:
-        self.pipe, theirs = Pipe()
+    The kernel sends it `parent_death_signal` when its parent dies.
+    """
+
+    def __init__(self, main: Callable[[Connection], None], parent_death_signal: int) -> None:
+        self.pipe, child_pipe = Pipe()
         self.exit_code: int | None = None
-        flush_output()
+        flush_output()  # Otherwise the child would print the buffered text again.
         self.pid = os.fork()
         if self.pid == 0:
             try:
                 self.pipe.close()
                 os.setsid()
-                _prctl(PR_SET_PDEATHSIG, last_signal)
-                main(theirs)
+                _prctl(PR_SET_PDEATHSIG, parent_death_signal)
+                main(child_pipe)
             except (EOFError, ConnectionError):
-                pass  # the parent has gone
+                pass  # The parent has gone.
             except Exception:
                 traceback.print_exc()
             finally:
                 os._exit(0)
-        theirs.close()
+        child_pipe.close()
 
-    def end(self, how: int = signal.SIGKILL) -> int:
-        """Ends it and its group, and returns its exit code."""
+    def end(self, signal_number: int = signal.SIGKILL) -> int:
+        """Signals the process and its group, waits for the process, and returns its exit code."""
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, how)
+            os.killpg(self.pid, signal_number)
         self.pipe.close()
         if self.exit_code is None:
-            os.kill(self.pid, how)  # it may have no group yet
-            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            os.kill(self.pid, signal_number)  # It may not have made its group yet.
+            _, status = os.waitpid(self.pid, 0)
+            self.exit_code = os.waitstatus_to_exitcode(status)
         return self.exit_code
 
 
 def adopt_orphans() -> None:
-    """Descendants that have left their group then become this process's children when their parent ends."""
+    """Makes this process the parent of any descendant whose own parent ends."""
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
-def end_orphans(spared: Container[int]) -> None:
-    while orphans := [child for child in psutil.Process().children() if child.pid not in spared]:
-        for orphan in orphans:
+def tag_descendants() -> None:
+    """Tags every process that this one starts with this one's pid, for `kill_children`.
+
+    A daemon leaves its process group and loses its parent, so neither tells where it came from. Resource
+    limits are inherited through all of that. The tag is stored in RLIMIT_LOCKS, which Linux does not enforce.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError, ValueError):
+            _, hard_limit = resource.getrlimit(psutil.RLIMIT_LOCKS)
+            resource.setrlimit(psutil.RLIMIT_LOCKS, (os.getpid(), hard_limit))
+
+
+def kill_children(tag: int | None = None) -> None:
+    """Kills this process's children, and the orphans that it adopts as a result.
+
+    With `tag`, it kills only those that descend from the process with that pid (see `tag_descendants`).
+    """
+    while True:
+        children = [child for child in psutil.Process().children() if tag is None or _has_tag(child, tag)]
+        killed = []
+        for child in children:
             with suppress(psutil.Error):
-                orphan.kill()
-                orphan.wait()
+                child.kill()
+                killed.append(child.pid)
+        if not killed:
+            return
+        # Wait only after all have the signal, so that thousands of processes end in parallel.
+        for pid in killed:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
 
 
-def outlast_requests_to_stop() -> None:
-    """Slurm signals every process, but the rank may yet need results. SIG_IGN would outlast an exec."""
+def _has_tag(process: psutil.Process, tag: int) -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        soft_limit, _ = process.rlimit(psutil.RLIMIT_LOCKS)
+    except (psutil.Error, OSError):
+        return False
+    return soft_limit == tag
+
+
+def raise_open_file_limit() -> None:
+    """Raises this process's limit on open files as far as it may. Its future children inherit the limit."""
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    target = MAX_OPEN_FILES if hard_limit == resource.RLIM_INFINITY else min(hard_limit, MAX_OPEN_FILES)
+    if soft_limit != resource.RLIM_INFINITY and soft_limit < target:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (target, hard_limit))
+
+
+def open_file_limit() -> int:
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MAX_OPEN_FILES if soft_limit == resource.RLIM_INFINITY else soft_limit
+
+
+def ignore_stop_signals() -> None:
+    """Keeps this process alive when the job is asked to stop.
+
+    Slurm signals every process of a job, but the rank may still need results to save its step. The handlers
+    are empty functions because SIG_IGN would be inherited by programs that users' code starts.
+    """
     signal.set_wakeup_fd(-1)
-    for request in REQUESTS_TO_STOP:
-        signal.signal(request, lambda *_: None)
+    for signal_number in STOP_SIGNALS:
+        signal.signal(signal_number, lambda *_: None)
 
 
-def let_children_be_stopped() -> None:
-    """As in a plain script. A request that comes before the child has reset its handlers must wait."""
+def restore_stop_signals_in_children() -> None:
+    """Lets signals stop the processes that this one forks, as they would in a plain script.
 
-    def reset() -> None:
-        for request in REQUESTS_TO_STOP:
-            signal.signal(request, signal.default_int_handler if request == signal.SIGINT else signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, REQUESTS_TO_STOP)
+    The signals are blocked during the fork, so one that arrives before the handlers are restored is not lost.
+    """
+
+    def restore_handlers() -> None:
+        for signal_number in STOP_SIGNALS:
+            signal.signal(signal_number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, REQUESTS_TO_STOP),
-        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, REQUESTS_TO_STOP),
-        after_in_child=reset,
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
+        after_in_child=restore_handlers,
     )
 
 

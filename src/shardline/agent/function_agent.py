@@ -1,0 +1,188 @@
+"""Episodes that a user's own agent drives, by sending requests to the policy as it would to a hosted model.
+
+The agent runs in a worker (function_runner.py). Its requests arrive through the endpoint and the episode's
+`Channel`, and the episode turns each of them into a turn of the policy.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from shardline.agent.channel import Answer, Channel, Refusal, RefusalReason, TurnReply, TurnRequest
+from shardline.agent.endpoint import Endpoint, import_client
+from shardline.agent.function_runner import FunctionRunner, RunAgent
+from shardline.agent.trajectory import (
+    EpisodeSteps,
+    GenerateTurn,
+    Limit,
+    ReplayMismatch,
+    Trajectory,
+    WaitResult,
+    wait_for,
+)
+from shardline.config.schema import AgentConfig
+from shardline.data.batch import Episode
+from shardline.errors import StepFailed, UserError
+from shardline.runtime import processes
+from shardline.runtime.worker_pool import WorkerPool
+from shardline.runtime.worker_protocol import CallResult, PoolOptions
+
+MAX_REFUSALS = 16  # In a row. An agent that retries forever would otherwise never end.
+SPARE_OPEN_FILES = 8  # For whatever else the rank opens while the agents run.
+TRUNCATION_ERROR = "LengthFinishReasonError"  # The openai client's `parse` raises it for a truncated reply.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class FunctionEpisode(Episode):
+    extras: dict[str, Any] = field(
+        default_factory=dict
+    )  # The other entries of a dict that the agent returns.
+
+
+class FunctionAgent:
+    """What all episodes of `agent.function` share: the workers and the endpoint.
+
+    It forks workers, so it must be created before any model loads. `needs_score` says that the run has no
+    reward besides what the agent returns.
+    """
+
+    def __init__(self, config: AgentConfig, function: Callable[..., Any], needs_score: bool) -> None:
+        import_client()  # Once, before the workers are forked.
+        # An agent cannot start again after a crash, because its earlier requests have become turns.
+        options = PoolOptions(config.timeout, sessions_per_worker=config.episodes_per_process, retries=False)
+        self.workers = WorkerPool(FunctionRunner(function, needs_score), options)
+        self.channels: dict[str, Channel] = {}  # Of the live episodes, by API key.
+        self.endpoint = Endpoint(self.channels.get)
+        self.max_connections = processes.open_file_limit() - psutil.Process().num_fds() - SPARE_OPEN_FILES
+        self.warned_of_result = False
+
+    def run_episode(self, trajectory: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
+        if len(self.channels) >= self.max_connections:
+            raise StepFailed(
+                f"{len(self.channels) + 1} live agents need a connection each, but the limit on open files "
+                f"is {processes.open_file_limit()}. Raise it with `ulimit -n`, or lower agent.concurrency."
+            )
+        episode = FunctionEpisode()
+        trajectory.episode = episode
+        api_key = secrets.token_urlsafe(24)
+        channel = Channel(self.workers)
+        server = _TurnServer(trajectory, channel)
+        self.channels[api_key] = channel
+        try:
+            command = RunAgent(self.endpoint.port, api_key, row)
+            self.workers.submit(command, channel.session_id).add_done_callback(channel.end)
+            result = yield from server.serve_until_agent_ends()
+        finally:
+            del self.channels[api_key]
+            channel.close()
+
+        if result.value:
+            episode.score = result.value.get("score")
+            episode.extras = result.value.get("extras", {})
+            self._warn_if_ignored(result.value)
+        _handle_failure(trajectory, result, server.limit)
+        return trajectory.to_sample(index)
+
+    def close(self) -> None:
+        self.workers.close()
+        self.endpoint.close()
+
+    def _warn_if_ignored(self, value: dict[str, Any]) -> None:
+        if "ignored" in value and not self.warned_of_result:
+            self.warned_of_result = True
+            log.warning(
+                f"agent.function returned {value['ignored']}, which is not a score, so only the run's other "
+                "rewards count. Return a number or a dict with 'score' to add one, or None to add nothing."
+            )
+
+
+def _handle_failure(trajectory: Trajectory, result: CallResult, limit: Limit | None) -> None:
+    """Scores an episode whose agent has not returned a score. An error that a limit provoked is no bug."""
+    recorded_timeout = result.value and result.value.get("timed_out")  # Older checkpoints have this form.
+    if result.timed_out or recorded_timeout:
+        trajectory.episode.timeouts += 1
+        limit = Limit.TIMEOUT
+    elif trajectory.truncated and TRUNCATION_ERROR in result.error:
+        limit = limit or Limit.TURN_TOKENS
+
+    if limit and trajectory.episode.score is None:
+        trajectory.fail_at_limit(limit)
+    elif result.error:
+        trajectory.fail_with_error(f"agent.function failed on row {trajectory.prompt.row}.\n{result.error}")
+
+
+class _TurnServer:
+    """Answers one agent's requests with turns of the policy."""
+
+    def __init__(self, trajectory: Trajectory, channel: Channel) -> None:
+        self.trajectory = trajectory
+        self.channel = channel
+        self.limit: Limit | None = None  # Set while the agent's last request was refused because of a limit.
+
+    def serve_until_agent_ends(self) -> Generator[Any, Any, CallResult]:
+        """Returns the result of the agent's call."""
+        refusals_in_a_row = 0
+        while refusals_in_a_row < MAX_REFUSALS:
+            [event] = yield from wait_for([self.channel.next_event()])
+            request = _request_in(event)
+            if request is None:
+                return event.result
+            answer = yield from self._serve(request)
+            self.channel.answer(answer)
+            refusals_in_a_row = refusals_in_a_row + 1 if isinstance(answer, Refusal) else 0
+        assert isinstance(answer, Refusal)
+        return CallResult(error=f"{MAX_REFUSALS} of its requests in a row were refused: {answer.message}")
+
+    def _serve(self, request: TurnRequest) -> Generator[GenerateTurn, Any, Answer]:
+        trajectory = self.trajectory
+        try:
+            self.limit = self._prepare_context(request)
+        except UserError as error:
+            return Refusal(RefusalReason.INVALID_REQUEST, str(error))
+        if self.limit:
+            trajectory.truncated |= self.limit is Limit.TOKENS
+            return Refusal(RefusalReason.LIMIT_REACHED, f"The episode has reached {self.limit.value}.")
+
+        context_ids = list(trajectory.conversation.context)
+        turn = yield from trajectory.take_turn(request.max_tokens, tuple(request.stop), errors_as_text=True)
+        trajectory.episode.errors += sum(bool(call.error) for call in turn.parsed.calls)
+        message = trajectory.conversation.messages[-1]
+        return TurnReply(
+            message, trajectory.truncated, context_ids, turn.response.ids, turn.response.log_probs
+        )
+
+    def _prepare_context(self, request: TurnRequest) -> Limit | None:
+        """Makes the request's messages the next turn's context. Returns the limit that forbids the turn."""
+        trajectory = self.trajectory
+        if trajectory.episode.turns >= trajectory.config.max_turns:
+            return Limit.TURNS
+        if request.tools:
+            trajectory.renderer.reader  # noqa: B018 - it raises UserError if the template knows no tools
+        if trajectory.episode.turns:
+            trajectory.conversation.follow(request.messages, request.tools, request.template_args)
+        else:
+            encoded = trajectory.renderer.encode_prompt(
+                request.messages, request.tools, request.template_args
+            )
+            if len(encoded.ids) >= trajectory.max_context_tokens:
+                return Limit.TOKENS
+            trajectory.begin(request.messages, request.tools, encoded, request.template_args)
+        return Limit.TOKENS if trajectory.max_next_turn_tokens <= 0 else None
+
+
+def _request_in(event: WaitResult) -> TurnRequest | None:
+    """Returns the request that an event holds, or None if the event is the agent's end."""
+    value = event.result.value or {}
+    if "value" in value:
+        raise ReplayMismatch("the record is that of tools or an environment, not of agent.function")
+    if "request" not in value:
+        return None
+    if "request" not in (event.live.value or {}):
+        raise ReplayMismatch("the agent now ends where it had sent a request")
+    return TurnRequest.from_record(value["request"])
