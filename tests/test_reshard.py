@@ -88,7 +88,7 @@ def hybrid_rows_to_columns():
     sources[0].tensor.neg_()
     with (
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as calls,
-        mock.patch.object(module, "_plan", side_effect=AssertionError("planned again")),
+        mock.patch.object(module, "plan_reshard", side_effect=AssertionError("planned again")),
     ):
         received = resharder.fill(targets, sources)
     assert torch.equal(targets[0].tensor, -whole[:, half].bfloat16())

@@ -1,1 +1,8 @@
-"""Reading checkpoints, the reshard, and tracing an engine's loader."""
+"""Builds models without weights, and fills them from a checkpoint or from another layout.
+
+building.py   transformers models on the meta device, and their backbone, blocks and head
+formats.py    how the tensors of a checkpoint map to those of a model
+loading.py    reads each rank's slices of a checkpoint
+reshard.py    moves weights between layouts, with `regions.py`, `reshard_plan.py` and `transfer.py`
+tracing.py    finds where SGLang or vLLM keeps each weight, and checks that all were written
+"""

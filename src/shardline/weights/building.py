@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,82 +18,126 @@ from transformers import (
 from shardline.compat import private_api
 from shardline.errors import UserError
 
-TOWER = re.compile("vision|audio|image|video|speech|vq_")  # in the name of a tower's config
+# Matches the names of the sub-configs of towers, which are the encoders for inputs other than text.
+TOWER = re.compile("vision|audio|image|video|speech|vq_")
+GROUPED_MM_ALIGNMENT = 8  # the grouped matrix product of the experts needs sizes that are a multiple
 
 
 def model_config(path: str) -> Any:
+    """Reads the transformers config of a folder or a hub model. It never runs the model's own code."""
     try:
         return AutoConfig.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:  # the hub, JSON and a config's validators each have their own
+    except Exception as error:  # the hub, the JSON parser and the config's validators raise many types
         raise UserError(f"Cannot read the config of the model {path!r}: {error}") from error
 
 
 def _auto_class(config: Any, classifier: bool) -> Any:
-    """The class that the checkpoint was saved from, or else the one that holds all that its config has."""
-    kinds: list[Any] = [AutoModelForCausalLM]
+    """Picks the auto class that the checkpoint was saved from, or else one that covers its whole config."""
+    candidates: list[Any]
     if classifier:
-        kinds = [AutoModelForSequenceClassification]
+        candidates = [AutoModelForSequenceClassification]
     elif config.get_text_config() is not config and not config.is_encoder_decoder:
-        kinds.insert(0, AutoModelForMultimodalLM)
-    classes = {kind: found for kind in kinds if (found := private_api.model_class(kind, config))}
-    named = [kind for kind in classes if classes[kind].__name__ in (config.architectures or ())]
-    if not classes:
+        candidates = [AutoModelForMultimodalLM, AutoModelForCausalLM]
+    else:
+        candidates = [AutoModelForCausalLM]
+
+    supported = []
+    for auto_class in candidates:
+        model_class = private_api.model_class(auto_class, config)
+        if not model_class:
+            continue
+        if model_class.__name__ in (config.architectures or ()):
+            return auto_class
+        supported.append(auto_class)
+    if not supported:
         raise UserError(
-            f"{config.name_or_path} is a {config.model_type} model, which {kinds[-1].__name__} cannot load."
+            f"{config.name_or_path} is a {config.model_type} model, which {candidates[-1].__name__} "
+            "cannot load."
         )
-    return [*named, *classes][0]
+    return supported[0]
 
 
 def empty_model(config: Any, dtype: torch.dtype, attention: str | None, classifier: bool = False) -> Any:
-    """Parameters are on the meta device. Buffers that no checkpoint holds, such as RoPE's, are computed."""
-    kind = _auto_class(config, classifier)
-    sizes = (
-        x
-        for key, x in config.get_text_config().to_dict().items()
-        if key.endswith(("hidden_size", "intermediate_size"))
-    )
-    aligned = all(size % 8 == 0 for size in sizes if isinstance(size, int))  # as grouped products need them
-    experts = {} if aligned else {"experts_implementation": "eager"}
+    """Builds a model whose parameters are on the meta device.
+
+    Its buffers are on the CPU. Those that no checkpoint holds, such as RoPE's frequencies, are computed.
+
+    Args:
+        config: The transformers config, which is not modified.
+        dtype: The dtype of all floating-point parameters.
+        attention: The name of the attention implementation, or None for the model's default.
+        classifier: Whether to build a sequence classifier instead of a language model.
+    """
+    auto_class = _auto_class(config, classifier)
+    options = {} if _supports_grouped_mm(config) else {"experts_implementation": "eager"}
     with torch.device("meta"):
-        model = kind.from_config(deepcopy(config), dtype=dtype, attn_implementation=attention, **experts)
-    for parameter in model.parameters():  # FSDP2 wants one type, and some modules choose their own
-        parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
-    _compute_buffers(model, model)
-    return model.eval()  # for good: dropout would make a policy differ from itself
+        model = auto_class.from_config(
+            deepcopy(config), dtype=dtype, attn_implementation=attention, **options
+        )
+    # FSDP2 needs a single dtype, and some modules choose their own.
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    _compute_buffers(model, owner=model)
+    # The model stays in eval mode during training too, because dropout would make the policy differ from
+    # one pass to the next.
+    return model.eval()
+
+
+def _supports_grouped_mm(config: Any) -> bool:
+    for key, value in config.get_text_config().to_dict().items():
+        is_size = key.endswith(("hidden_size", "intermediate_size")) and isinstance(value, int)
+        if is_size and value % GROUPED_MM_ALIGNMENT:
+            return False
+    return True
 
 
 def _compute_buffers(module: nn.Module, owner: Any) -> None:
-    owner = module if isinstance(module, PreTrainedModel) else owner
+    """Replaces meta buffers with real ones. `owner` is the nearest enclosing transformers model."""
+    if isinstance(module, PreTrainedModel):
+        owner = module
     for name, buffer in module.named_buffers(recurse=False):
         dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
         setattr(module, name, torch.zeros_like(buffer, device="cpu", dtype=dtype))
     for child in module.children():
         _compute_buffers(child, owner)
-    private_api.compute_unsaved_buffers(module, owner)  # last, as it may fill those of the children
+    # This comes last, because a module may also fill the buffers of its children.
+    private_api.compute_unsaved_buffers(module, owner)
+
+
+def parameter_aliases(model: nn.Module) -> list[list[str]]:
+    """Lists the names of each parameter. A tied parameter has more than one."""
+    names_by_parameter = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names_by_parameter[id(parameter)].append(name)
+    return list(names_by_parameter.values())
 
 
 def materialize(model: nn.Module, device: torch.device, buffers_on: torch.device | None = None) -> None:
-    """Allocates the parameters, uninitialised. Unlike `to_empty`, it keeps buffers and ties."""
-    aliases = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases[id(parameter)].append(name)
-    private_api.replace_tensors(
-        model,
-        lambda tensor: (
-            torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(buffers_on or device)
-        ),
-    )
-    for first, *others in aliases.values():
-        for other in others:
-            owner, _, name = other.rpartition(".")
-            setattr(model.get_submodule(owner), name, model.get_parameter(first))
+    """Allocates the parameters on `device`, without initializing them.
+
+    Unlike `Module.to_empty`, this keeps tied parameters tied, and keeps the values of the buffers. The
+    buffers move to `buffers_on`, or to `device` by default.
+    """
+
+    def allocate_or_move(tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            return torch.empty_like(tensor, device=device)
+        return tensor.to(buffers_on or device)
+
+    aliases = parameter_aliases(model)
+    private_api.replace_tensors(model, allocate_or_move)
+    for first_name, *tied_names in aliases:
+        for tied_name in tied_names:
+            module_name, _, attribute = tied_name.rpartition(".")
+            setattr(model.get_submodule(module_name), attribute, model.get_parameter(first_name))
 
 
-def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and persistent buffers. A tied parameter comes once, under its first name."""
-    persistent = model.state_dict()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return {**dict(model.named_parameters()), **buffers}
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the parameters and persistent buffers. A tied parameter appears once, under its first name."""
+    state_dict = model.state_dict()
+    persistent_buffers = {name: buffer for name, buffer in model.named_buffers() if name in state_dict}
+    return {**dict(model.named_parameters()), **persistent_buffers}
 
 
 def parameter_count(module: nn.Module) -> int:
@@ -101,52 +145,90 @@ def parameter_count(module: nn.Module) -> int:
 
 
 class ModelParts:
-    """The text side of a model, found by its structure. Making it takes the towers out of the model."""
+    """The text side of a model. The parts are found from its structure, so this works for any family.
+
+    The constructor removes the model's towers, in place.
+
+    Attributes:
+        model: The whole model.
+        backbone: The module that turns token ids into hidden states.
+        config: The backbone's config.
+        embedding: The token embedding.
+        blocks: The transformer blocks.
+        head: The language-model head, or a classifier's score head. It may be None.
+        prefix: The backbone's name in the model.
+        embedding_name: The embedding's name in the model.
+        head_name: The head's name in the model, or "" if there is no head.
+        vocabulary: The number of rows of the embedding, which may exceed the tokenizer's size.
+        hidden: The hidden size.
+    """
 
     def __init__(self, model: Any) -> None:
-        self.model, config = model, model.config
-        towers = {type(getattr(config, key)) for key in config.sub_configs if TOWER.search(key)}
-        for name, module in reversed(list(model.named_modules())):
-            if isinstance(module, PreTrainedModel) and type(module.config) in towers:
-                model.set_submodule(name, nn.Identity())
+        _remove_towers(model)
+        self.model = model
         self.embedding: Any = model.get_input_embeddings()
-        holders = [
-            module
-            for module in model.modules()
-            if isinstance(module, PreTrainedModel)
-            and any(self.embedding is each for each in module.modules())
-        ]
-        self.backbone: Any = holders[-1] if len(holders) > 1 else model.base_model
-        self.config: Any = getattr(self.backbone, "config", config)
-        lists = [module for module in self.backbone.modules() if isinstance(module, nn.ModuleList)]
-        self.blocks = max(lists, key=parameter_count, default=nn.ModuleList())
+        self.backbone: Any = _find_backbone(model, self.embedding)
+        self.config: Any = getattr(self.backbone, "config", model.config)
+        module_lists = [module for module in self.backbone.modules() if isinstance(module, nn.ModuleList)]
+        self.blocks = max(module_lists, key=parameter_count, default=nn.ModuleList())
         self.head: Any = model.get_output_embeddings() or getattr(model, "score", None)
+
         names = {module: name for name, module in model.named_modules()}
-        self.prefix, self.head_name = names[self.backbone], names.get(self.head, "")
+        self.prefix = names[self.backbone]
         self.embedding_name = names.get(self.embedding, "")
+        self.head_name = names.get(self.head, "")
+
         self.vocabulary: int = getattr(self.embedding, "num_embeddings", None) or self.config.vocab_size
         self.hidden: int = self.layer_setting(0, "hidden_size") or self.embedding.embedding_dim
 
     @property
     def tied(self) -> bool:
-        return getattr(self.head, "weight", ...) is getattr(self.embedding, "weight", None)
+        """Whether the head and the embedding share their weight."""
+        return hasattr(self.head, "weight") and self.head.weight is getattr(self.embedding, "weight", None)
 
     def keep_only(self, *names: str) -> None:
-        """Takes out all modules with weights but these, such as what projects a tower's output."""
-
-        def prune(module: nn.Module, prefix: str) -> None:
-            for key, child in list(module.named_children()):
-                if any(name.startswith(f"{prefix}{key}.") for name in names):
-                    prune(child, f"{prefix}{key}.")
-                elif prefix + key not in names and parameter_count(child):
-                    setattr(module, key, nn.Identity())
-
-        if "" not in names:
-            prune(self.model, "")
+        """Removes every module that has weights, such as a tower's projector, except the named ones."""
+        if "" not in names:  # "" names the whole model
+            _remove_children_except(self.model, "", names)
 
     def layer_setting(self, layer: int, *keys: str) -> Any:
-        """The first of these that is set for a block. Families name their sizes differently."""
-        varied = getattr(self.config, "is_heterogeneous", False)
-        config = self.config.per_layer_config[layer] if varied else self.config
-        values = (getattr(config, key, None) for key in keys)
-        return next((value for value in values if value and isinstance(value, int | float)), 0)
+        """Returns the first of these numbers that the config sets for a block, or 0 if it sets none.
+
+        It takes several keys because model families name their sizes differently.
+        """
+        config = self.config
+        if getattr(config, "is_heterogeneous", False):
+            config = config.per_layer_config[layer]
+        for key in keys:
+            value = getattr(config, key, None)
+            if value and isinstance(value, int | float):
+                return value
+        return 0
+
+
+def _remove_towers(model: Any) -> None:
+    config = model.config
+    tower_config_types = {type(getattr(config, key)) for key in config.sub_configs if TOWER.search(key)}
+    # Children come before their parents in this order, so every name is still valid when it is used.
+    for name, module in reversed(list(model.named_modules())):
+        if isinstance(module, PreTrainedModel) and type(module.config) in tower_config_types:
+            model.set_submodule(name, nn.Identity())
+
+
+def _find_backbone(model: Any, embedding: nn.Module) -> Any:
+    """Returns the innermost transformers model that contains the embedding."""
+    containers = []
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and any(child is embedding for child in module.modules()):
+            containers.append(module)
+    # The first container is the model itself.
+    return containers[-1] if len(containers) > 1 else model.base_model
+
+
+def _remove_children_except(module: nn.Module, prefix: str, names: tuple[str, ...]) -> None:
+    for attribute, child in list(module.named_children()):
+        child_name = prefix + attribute
+        if any(name.startswith(f"{child_name}.") for name in names):
+            _remove_children_except(child, f"{child_name}.", names)
+        elif child_name not in names and parameter_count(child):
+            setattr(module, attribute, nn.Identity())

@@ -1,8 +1,7 @@
-"""Reads each rank's slices of a checkpoint, from memory-mapped files."""
+"""Reads each rank's slices of a checkpoint from memory-mapped safetensors files."""
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,79 +15,120 @@ from transformers.quantizers import AutoHfQuantizer
 
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard, shard_of
-from shardline.weights.building import ModelParts, empty_model, model_config
+from shardline.weights.building import ModelParts, empty_model, model_config, parameter_aliases
 from shardline.weights.formats import Format
 
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors*"]
-DEQUANTIZED = ("mxfp4", "fp8")  # the methods that transformers can undo as it loads
+DEQUANTIZED = ("mxfp4", "fp8")  # the quantization methods that transformers can undo while it loads
 
 
 def model_folder(path: str, patterns: list[str] = WEIGHT_FILES) -> Path:
-    """The folder itself, or a hub model's folder with these files downloaded."""
-    return Path(path if Path(path).is_dir() else snapshot_download(path, allow_patterns=patterns))
+    """Returns a model's local folder. For a hub model, it first downloads the files that match."""
+    if Path(path).is_dir():
+        return Path(path)
+    return Path(snapshot_download(path, allow_patterns=patterns))
 
 
 def _weight_files(path: str) -> list[Path]:
     folder = model_folder(path)
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
+    single_file = folder / "model.safetensors"
+    if single_file.exists():
+        return [single_file]
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         raise UserError(f"{path} has no model.safetensors. Load it in transformers and save it again.")
-    return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+    file_names = set(json.loads(index.read_text())["weight_map"].values())
+    return [folder / name for name in sorted(file_names)]
+
+
+def _open_weight_files(path: str) -> dict[str, Any]:
+    """Returns the open file that holds each tensor, by the tensor's key."""
+    files: dict[str, Any] = {}
+    for file in _weight_files(path):
+        try:
+            handle = safe_open(file, "pt")
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {file}: {error}") from error
+        files.update(dict.fromkeys(handle.keys(), handle))
+    return files
 
 
 def quantization(config: Any) -> dict[str, Any]:
-    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-    return dict(next(filter(None, found), {}))
+    """Returns a checkpoint's quantization settings, which are empty if it is not quantized."""
+    for section in (config, config.get_text_config()):
+        settings = getattr(section, "quantization_config", None)
+        if settings:
+            return dict(settings)
+    return {}
 
 
 class StoredModel:
-    """A model's folder, read as `from_pretrained` would read it."""
+    """A model's folder, read as `from_pretrained` would read it, but one slice at a time.
+
+    Example:
+
+        stored = StoredModel("Qwen/Qwen3-0.6B")
+        model = stored.empty(torch.float32, attention=None).model
+        materialize(model, device)          # shard the model first, to load only this rank's slices
+        stored.fill(stored_tensors(model))
+    """
 
     def __init__(self, path: str, classifier: bool = False) -> None:
-        self.path, self.classifier, self.config = path, classifier, model_config(path)
-        self.files: dict[str, Any] = {}
-        for file in _weight_files(path):
-            try:
-                opened = safe_open(file, "pt")
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"Cannot read {file}: {error}") from error
-            self.files.update(dict.fromkeys(opened.keys(), opened))
+        self.path = path
+        self.classifier = classifier
+        self.config = model_config(path)
+        self.files = _open_weight_files(path)
+
         quantizer = None
-        if settings := quantization(self.config):
+        settings = quantization(self.config)
+        if settings:
             quantizer = AutoHfQuantizer.from_config(settings | {"dequantize": True}, pre_quantized=True)
-        self.format = Format(empty_model(self.config, torch.float32, None, classifier), self.files, quantizer)
-        names = defaultdict(list)
-        for name, parameter in self.format.model.named_parameters(remove_duplicate=False):
-            names[parameter].append(name)
-        self.aliases = {name: group for group in names.values() for name in group}
+        model = empty_model(self.config, torch.float32, None, classifier)
+        self.format = Format(model, self.files, quantizer)
+
+        # For each parameter's name, all names of that parameter. The files may hold a tied one under any.
+        self.aliases: dict[str, list[str]] = {}
+        for names in parameter_aliases(model):
+            self.aliases |= dict.fromkeys(names, names)
 
     def tensor(self, key: str) -> Tensor:
+        """Reads a whole tensor of the checkpoint."""
         return self.files[key].get_tensor(key)
 
     @cached_property
     def head_apart(self) -> bool:
-        """Whether the files hold a head of its own, though the config ties it to the embedding."""
-        head = self.format.model.get_output_embeddings()
-        name = next((name for name, each in self.format.model.named_modules() if each is head), "")
-        recipes = [self.format.recipes.get(alias) for alias in self.aliases.get(f"{name}.weight", ())]
-        keys = [next(iter(recipe.sources.values()))[0] for recipe in recipes if recipe]
-        return len(keys) == 2 and not torch.equal(*map(self.tensor, keys))
+        """Whether the files hold a head that differs from the embedding, although the config ties them."""
+        model = self.format.model
+        head = model.get_output_embeddings()
+        head_name = next((name for name, module in model.named_modules() if module is head), "")
+        keys = []
+        for name in self.aliases.get(f"{head_name}.weight", ()):
+            if name in self.format.recipes:
+                keys.append(self.format.recipes[name].source_keys()[0])
+        return len(keys) == 2 and not torch.equal(self.tensor(keys[0]), self.tensor(keys[1]))
 
-    def untrained(self, loss_mask: Collection[str]) -> dict[str, tuple[int, Callable[[], Tensor]]]:
-        """The stored tensors that make none of these, such as a tower's, with their sizes and readers."""
-        made = {alias for name in loss_mask for alias in self.aliases.get(name, [name])}
-        recipes = [recipe for name, recipe in self.format.recipes.items() if name not in made]
-        keys = [key for recipe in recipes for keys in recipe.sources.values() for key in keys]
-        # A layer for multi-token prediction is no part of transformers' model, but servers use it.
-        keys += [key for key in self.format.foreign if "mtp" in key and not self.format.quantizer]
-        return {
-            key: (math.prod(self.files[key].get_slice(key).get_shape()), partial(self.tensor, key))
-            for key in keys
-        }
+    def untrained(self, trained_names: Collection[str]) -> dict[str, tuple[int, Callable[[], Tensor]]]:
+        """Finds the checkpoint's tensors that an export must copy unchanged, such as a vision tower's.
+
+        Returns, by key, each tensor's number of elements and a function that reads it.
+        """
+        trained: set[str] = set()
+        for name in trained_names:
+            trained.update(self.aliases.get(name, [name]))
+        keys = []
+        for name, recipe in self.format.recipes.items():
+            if name not in trained:
+                keys += recipe.source_keys()
+        if not self.format.quantizer:
+            # transformers' models have no layer for multi-token prediction, but inference servers use it.
+            keys += [key for key in self.format.unexpected_keys if "mtp" in key]
+        return {key: (self._numel(key), partial(self.tensor, key)) for key in keys}
+
+    def _numel(self, key: str) -> int:
+        return math.prod(self.files[key].get_slice(key).get_shape())
 
     def empty(self, dtype: torch.dtype, attention: str | None) -> ModelParts:
+        """Builds the model on the meta device."""
         parts = ModelParts(empty_model(self.config, dtype, attention, self.classifier))
         if self.head_apart:
             parts.head.weight = nn.Parameter(torch.empty_like(parts.head.weight))
@@ -100,38 +140,58 @@ class StoredModel:
         optional: Collection[str] = (),
         beat: Callable[[], None] = lambda: None,
     ) -> None:
-        """Fills this rank's slices. `optional` ones that are absent become zero."""
+        """Copies the checkpoint's values into this rank's slices of the tensors.
+
+        Args:
+            tensors: Plain tensors or DTensors, by their name in the model.
+            optional: The names of tensors that are set to zero if the checkpoint lacks them.
+            beat: Called before each tensor, to tell the watchdog that the rank is making progress.
+        """
         for name, tensor in tensors.items():
             beat()
-            known = [each for each in (name, *self.aliases.get(name, ())) if each in self.format.recipes]
-            heads = [each for each in (name, name.replace("score.", "classifier.")) if each in self.files]
-            if known:
-                self._fill(shard_of(known[0], tensor))
-            elif heads:
-                self._copy(shard_of(heads[0], tensor))
+            recipe_name = _first_in(self.format.recipes, name, *self.aliases.get(name, ()))
+            # A value head is no part of the language model, so it has no recipe.
+            head_key = _first_in(self.files, name, name.replace("score.", "classifier."))
+            if recipe_name is not None:
+                self._fill_by_recipe(shard_of(recipe_name, tensor))
+            elif head_key is not None:
+                self._copy_slice(shard_of(head_key, tensor))
             elif name in optional:
                 shard_of(name, tensor).tensor.zero_()
             else:
                 raise UserError(f"The weights of {self.path} lack {name}. Is it the right kind of model?")
 
-    def _fill(self, shard: Shard) -> None:
-        if (pieces := self.format.pieces(shard)) is not None:
+    def _fill_by_recipe(self, shard: Shard) -> None:
+        pieces = self.format.pieces(shard)
+        if pieces is not None:
             for piece in pieces:
-                self._copy(piece)
+                self._copy_slice(piece)
         elif shard.tensor.numel():
             try:
                 whole = self.format.convert(self.format.recipes[shard.name], self.tensor)[shard.name]
             except (RuntimeError, ValueError, KeyError) as error:
-                raise UserError(f"transformers cannot make {shard.name} of {self.path}: {error}") from error
+                raise UserError(
+                    f"transformers cannot make {shard.name} from the weights of {self.path}: {error}"
+                ) from error
             self._check_shape(shard, whole.shape)
             shard.tensor.copy_(whole[shard.slices])
 
-    def _copy(self, shard: Shard) -> None:
+    def _copy_slice(self, shard: Shard) -> None:
+        """Fills a shard whose name is a key of the checkpoint."""
         source = self.files[shard.name].get_slice(shard.name)
         self._check_shape(shard, source.get_shape())
-        if shard.tensor.numel():
-            shard.tensor.copy_(source[shard.slices] if shard.shape else self.tensor(shard.name))
+        if not shard.shape:  # a scalar cannot be sliced
+            shard.tensor.copy_(self.tensor(shard.name))
+        elif shard.tensor.numel():
+            shard.tensor.copy_(source[shard.slices])
 
     def _check_shape(self, shard: Shard, shape: Collection[int]) -> None:
         if tuple(shape) != shard.shape:
-            raise UserError(f"{shard.name} in {self.path} has shape {list(shape)}, not {list(shard.shape)}.")
+            raise UserError(
+                f"{shard.name} in {self.path} has shape {list(shape)}, not {list(shard.shape)}. "
+                "Check that config.json belongs to these weights."
+            )
+
+
+def _first_in(container: Collection[str], *names: str) -> str | None:
+    return next((name for name in names if name in container), None)

@@ -1,14 +1,23 @@
-"""Finds out where an engine keeps each weight, and proves that all of them were written.
+"""Finds out where SGLang or vLLM keeps each weight, and checks that all of them were written.
 
-No layout is written down here. The model's own `load_weights` runs once on tensors without data,
-and its copies show which slice of which checkpoint tensor lands where. That covers fused, transposed,
-replicated, padded and per-expert weights alike.
+No model's layout is written down here. Instead, the engine model's own `load_weights` runs once on meta
+tensors, which have no data, while a dispatch mode watches its operators. Suppose that the loader does this:
+
+    qkv_proj.weight[64:96].copy_(checkpoint["k_proj.weight"][32:64])
+
+The trace records that view of `qkv_proj.weight` as a `Shard` of `k_proj.weight`, at row 32. From then on,
+the reshard writes straight into the view. This covers fused, transposed, replicated, padded and per-expert
+weights alike. If the loader does more with a tensor than copy slices of it, that tensor is gathered whole and
+passed to `load_weights` at every update.
+
+An engine reports success even for names that it ignores. So before the first update its weights are filled
+with NaN, and afterwards none may be left.
 """
 
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,173 +32,255 @@ from shardline.weights.reshard import Resharder, whole_tensors
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
+NAN_CHECKED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MAX_NAMES_SHOWN = 3
+
+
+class Padding(NamedTuple):
+    """A part of an engine's parameter that the loader sets to a constant."""
+
+    view: Tensor
+    value: float
+
 
 @dataclass
-class Placement:
-    targets: list[Shard] = field(default_factory=list)  # views into the engine's parameters
-    fills: list[tuple[Tensor, float]] = field(default_factory=list)  # their padding
-    whole: set[str] = field(default_factory=set)  # names with which the loader does more than copy slices
+class EngineLayout:
+    """Where the checkpoint's tensors go in an engine's model."""
+
+    # Views of the engine's parameters, each named after the checkpoint tensor that it is a slice of.
+    targets: list[Shard] = field(default_factory=list)
+    # The parts of the parameters that no tensor fills.
+    paddings: list[Padding] = field(default_factory=list)
+    # The names of the tensors that have to go through `load_weights` whole.
+    whole: set[str] = field(default_factory=set)
 
 
 class WeightLoader:
-    """Refreshes a model that lives in this process."""
+    """Updates the weights of an engine's model that lives in this process.
+
+    Args:
+        engine: The engine's name, for messages.
+        model: The engine's model, which has a `load_weights` method.
+        mesh: All ranks of the run.
+        dtype: The dtype of the engine's weights.
+        bucket_bytes: About the most that a rank receives at once.
+    """
 
     def __init__(self, engine: str, model: Any, mesh: Mesh, dtype: torch.dtype, bucket_bytes: int) -> None:
         self.engine = engine
-        self.model, self.mesh, self.dtype, self.bucket_bytes = model, mesh, dtype, bucket_bytes
-        self.layout, self.traced_for, self.resharder = Placement(), object(), Resharder(mesh, bucket_bytes)
+        self.model = model
+        self.mesh = mesh
+        self.dtype = dtype
+        self.bucket_bytes = bucket_bytes
+        self.resharder = Resharder(mesh, bucket_bytes)
+        self.layout = EngineLayout()
+        # The parameters' addresses and the shards' names at the last trace. The layout holds views of the
+        # parameters, so it is valid only while these stay the same.
+        self.traced_for: object = None
 
     @torch.no_grad()
     def load(self, shards: list[Shard]) -> int:
-        """Collective. Returns the bytes received."""
-        places = [(weight.data_ptr(), weight.shape) for weight in self.model.parameters()]
-        state = (places, [shard.name for shard in shards])
-        if new := self.mesh.any(state != self.traced_for):
+        """Overwrites all weights, and returns the number of bytes received. This is a collective call."""
+        addresses = [(parameter.data_ptr(), parameter.shape) for parameter in self.model.parameters()]
+        fingerprint = (addresses, [shard.name for shard in shards])
+        needs_trace = self.mesh.any(fingerprint != self.traced_for)
+        if needs_trace:
             _refuse_quantized(self.engine, self.model)
-            self.layout, self.traced_for = self._agree_on_layout(shards), state
+            self.layout = self._trace_on_all_ranks(shards)
+            self.traced_for = fingerprint
             mark_unwritten(self.model)
-        for padding, value in self.layout.fills:
-            padding.fill_(value)
-        before = self.mesh.traffic.bytes.get("reshard", 0)
+
+        for padding in self.layout.paddings:
+            padding.view.fill_(padding.value)
+        bytes_before = self.mesh.traffic.bytes.get("reshard", 0)
         self.resharder.fill(self.layout.targets, shards)
         if self.layout.whole:
-            rest = [shard for shard in shards if shard.name in self.layout.whole]
-            self.model.load_weights(whole_weights(rest, self.mesh, self.dtype, self.bucket_bytes))
-        if new:
-            require_written(self.engine, self.model)
-        return self.mesh.traffic.bytes.get("reshard", 0) - before
+            to_gather = [shard for shard in shards if shard.name in self.layout.whole]
+            self.model.load_weights(whole_weights(to_gather, self.mesh, self.dtype, self.bucket_bytes))
 
-    def _agree_on_layout(self, shards: list[Shard]) -> Placement:
-        held = self.mesh.all_gather_object({shard.name: shard.shape for shard in shards})
-        shapes = {name: shape for part in held for name, shape in part.items()}
+        if needs_trace:
+            require_written(self.engine, self.model)
+        return self.mesh.traffic.bytes.get("reshard", 0) - bytes_before
+
+    def _trace_on_all_ranks(self, shards: list[Shard]) -> EngineLayout:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for rank_shapes in self.mesh.all_gather_object({shard.name: shard.shape for shard in shards}):
+            shapes |= rank_shapes
         layout = trace(self.model, shapes, self.dtype)
+
+        # Gathering a tensor is collective, so if one rank needs it whole, all ranks take it whole.
         layout.whole = set().union(*self.mesh.all_gather_object(layout.whole))
         layout.targets = [target for target in layout.targets if target.name not in layout.whole]
-        used = layout.whole | {target.name for target in layout.targets}
-        unused = np.packbits([name not in used for name in shapes])  # as bits: every rank sends this list
-        nowhere = np.unpackbits(np.bitwise_and.reduce(self.mesh.all_gather_object(unused)))
-        if ignored := [name for name, bit in zip(shapes, nowhere, strict=False) if bit]:
-            raise UserError(
-                f"{self.engine} has no place for the actor's {_some(ignored)}. Set rollout.engine=torch."
-            )
+        self._require_used(list(shapes), layout)
         return layout
+
+    def _require_used(self, names: list[str], layout: EngineLayout) -> None:
+        """Checks that each of the actor's tensors is used by the engine on at least one rank."""
+        used = layout.whole | {target.name for target in layout.targets}
+        unused_here = np.packbits([name not in used for name in names])  # as bits, since every rank sends it
+        unused_everywhere = np.unpackbits(np.bitwise_and.reduce(self.mesh.all_gather_object(unused_here)))
+        ignored = [name for name, unused in zip(names, unused_everywhere, strict=False) if unused]
+        if ignored:
+            raise UserError(
+                f"{self.engine} has no place for the actor's {_list_names(ignored)}. "
+                "Set rollout.engine=torch."
+            )
 
 
 def whole_weights(
     shards: list[Shard], mesh: Mesh, dtype: torch.dtype, bucket_bytes: int
 ) -> Iterator[tuple[str, Tensor]]:
-    """Vectors are small and travel uncast, since the engine may keep a router's bias in float32."""
-    yield from whole_tensors([shard for shard in shards if len(shard.shape) < 2], mesh, bucket_bytes)
-    yield from whole_tensors([shard for shard in shards if len(shard.shape) >= 2], mesh, bucket_bytes, dtype)
+    """Yields whole tensors for an engine's `load_weights`, with the matrices cast to `dtype`.
+
+    Vectors are small, and are not cast because the engine may keep a router's bias in float32.
+    """
+    vectors = [shard for shard in shards if len(shard.shape) < 2]
+    matrices = [shard for shard in shards if len(shard.shape) >= 2]
+    yield from whole_tensors(vectors, mesh, bucket_bytes)
+    yield from whole_tensors(matrices, mesh, bucket_bytes, dtype)
 
 
 def mark_unwritten(model: nn.Module) -> None:
-    for weight in _floats(model).values():
+    """Fills the weights with NaN, so that `require_written` can find those that an update has missed."""
+    for weight in _float_weights(model).values():
         weight.fill_(torch.nan)
 
 
 def require_written(engine: str, model: nn.Module) -> None:
-    """An engine reports success for names that it ignores. A NaN that is left tells the truth."""
+    """Raises an error if a weight still holds a NaN, or has a dtype that this check cannot cover."""
     _refuse_quantized(engine, model)
-    if missed := [name for name, weight in _floats(model).items() if weight.amax().isnan()]:
+    unwritten = [name for name, weight in _float_weights(model).items() if weight.amax().isnan()]
+    if unwritten:
         raise UserError(
-            f"The actor's weights did not fill {engine}'s {_some(missed)}. "
-            f"Either they hold NaN, or {engine} lays this model out differently: set rollout.engine=torch."
+            f"The actor's weights did not fill {engine}'s {_list_names(unwritten)}. Either they hold NaN, or "
+            f"{engine} lays this model out differently. In that case, set rollout.engine=torch."
         )
 
 
 def _refuse_quantized(engine: str, model: nn.Module) -> None:
-    """Refuses one-byte weights. The actor has no scales for them, and the NaN check cannot cover them."""
-    quantized = {
-        name: weight.dtype
-        for name, weight in model.named_parameters()
-        if weight.dtype.itemsize == 1 and weight.dtype != torch.bool and weight.numel()
-    }
+    """Refuses one-byte weights, such as FP8 or int8, because the actor has no scales for them."""
+    quantized = {}
+    for name, weight in model.named_parameters():
+        if weight.dtype.itemsize == 1 and weight.dtype != torch.bool and weight.numel():
+            quantized[name] = weight.dtype
     if quantized:
         dtype = next(iter(quantized.values()))
         raise UserError(
-            f"{engine} keeps {_some(list(quantized))} in {dtype}: that dtype needs a scale, and quantized "
-            "weights are not supported. Turn the engine's quantization off."
+            f"{engine} keeps {_list_names(list(quantized))} in {dtype}: that dtype needs a scale, and "
+            "quantized weights are not supported. Turn the engine's quantization off."
         )
 
 
-def _floats(model: nn.Module) -> dict[str, Tensor]:
-    """What a checkpoint fills. vLLM's attention has scales of its own, under private names."""
-    kinds = (torch.float32, torch.bfloat16, torch.float16)
-    return {
-        name: weight
-        for name, weight in model.state_dict().items()
-        if weight.dtype in kinds and weight.numel() and "._" not in name
-    }
+def _float_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the floating-point tensors that a checkpoint fills."""
+    weights = {}
+    for name, weight in model.state_dict().items():
+        is_private = "._" in name  # such as the scales of vLLM's attention layers
+        if weight.dtype in NAN_CHECKED_DTYPES and weight.numel() and not is_private:
+            weights[name] = weight
+    return weights
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def _list_names(names: list[str]) -> str:
+    text = ", ".join(names[:MAX_NAMES_SHOWN])
+    if len(names) > MAX_NAMES_SHOWN:
+        text += f" and {len(names) - MAX_NAMES_SHOWN} more"
+    return text
 
 
-def trace(model: Any, shapes: dict[str, tuple[int, ...]], dtype: torch.dtype) -> Placement:
-    tracer = _Tracer(
-        model, {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in shapes.items()}
-    )
+def trace(model: Any, shapes: dict[str, tuple[int, ...]], dtype: torch.dtype) -> EngineLayout:
+    """Runs the model's `load_weights` on meta tensors of these names and shapes, and returns its layout."""
+    placeholders = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in shapes.items()}
+    tracer = _Tracer(model, placeholders)
     try:
         with tracer:
             model.load_weights(tracer.weights())
-    except Exception as error:  # the loader needs real data; a real fault will show again then
-        log.warning("The engine's layout of this model is unknown (%r), so it gets whole tensors.", error)
-        return Placement(whole=set(shapes))
+    except Exception as error:
+        # The loader may need real data. If something else is wrong, it will fail again when it gets them.
+        log.warning(
+            "The engine's weight loader could not be traced (%r), so weight updates send whole tensors, "
+            "which is slower.",
+            error,
+        )
+        return EngineLayout(whole=set(shapes))
     return tracer.layout
 
 
 class _Tracer(private_api.dispatch_mode()):  # type: ignore[misc]
-    """Sees every operator that the loader calls."""
+    """Sees every operator that the loader calls. It recognizes tensors and their views by their storage."""
 
-    def __init__(self, model: nn.Module, blanks: dict[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module, placeholders: dict[str, Tensor]) -> None:
         super().__init__()
-        self.blanks, self.layout = blanks, Placement()
-        self.names = {private_api.storage_id(blank): name for name, blank in blanks.items()}
-        self.parameters = {private_api.storage_id(parameter) for parameter in model.parameters()}
-        self.current: list[str] = []
+        self.placeholders = placeholders
+        self.name_by_storage = {private_api.storage_id(tensor): name for name, tensor in placeholders.items()}
+        self.parameter_storages = {private_api.storage_id(parameter) for parameter in model.parameters()}
+        self.layout = EngineLayout()
+        self.current_name: str | None = None  # of the tensor that the loader was given last
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, blank in self.blanks.items():
-            self.current = [name]
-            yield name, blank
-        self.current = []
+        """The argument for `load_weights`."""
+        for name, placeholder in self.placeholders.items():
+            self.current_name = name
+            yield name, placeholder
+        self.current_name = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        storages = [
-            private_api.storage_id(leaf)
-            for leaf in private_api.leaves((args, kwargs))
-            if isinstance(leaf, Tensor)
+        if not func.is_view:
+            self._observe(func, args, kwargs)
+        if func is aten.copy_.default and args[1].is_meta:
+            return args[0]  # there is no data to copy
+        return func(*args, **(kwargs or {}))
+
+    def _observe(self, func: Any, args: Any, kwargs: Any) -> None:
+        tensors = [leaf for leaf in private_api.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        storages = [private_api.storage_id(tensor) for tensor in tensors]
+        names_read = [
+            self.name_by_storage[storage] for storage in storages if storage in self.name_by_storage
         ]
-        read = [self.names[key] for key in storages if key in self.names]
-        if not func.is_view and (read or not self.parameters.isdisjoint(storages)):
-            plain = storages[0] in self.parameters and self._record(func, read, *args[:2])
-            self.layout.whole.update([] if plain else read + self.current)
-        return args[0] if func is aten.copy_.default and args[1].is_meta else func(*args, **kwargs or {})
+        if not names_read and self.parameter_storages.isdisjoint(storages):
+            return
 
-    def _record(self, func: Any, read: list[str], place: Tensor, value: Any = 0) -> bool:
-        """Notes a write into a parameter. False if it is neither padding nor the copy of a slice."""
+        writes_parameter = storages[0] in self.parameter_storages
+        if writes_parameter and self._record_write(func, names_read, *args[:2]):
+            return
+        # The loader computes something, so it has to run on the real tensors.
+        self.layout.whole.update(names_read)
+        if self.current_name is not None:
+            self.layout.whole.add(self.current_name)
+
+    def _record_write(self, func: Any, names_read: list[str], destination: Tensor, value: Any = 0) -> bool:
+        """Records a write to a parameter. Returns False if it is neither padding nor the copy of a slice."""
         if func in (aten.zero_.default, aten.fill_.Scalar):
-            self.layout.fills.append((place, value))
-        elif func is aten.copy_.default and read and (target := self._target(read[0], place, value)):
-            self.layout.targets.append(target)
-        else:
-            return False
-        return True
+            self.layout.paddings.append(Padding(destination, value))
+            return True
+        if func is aten.copy_.default and names_read:
+            target = self._as_shard(names_read[0], destination, value)
+            if target is not None:
+                self.layout.targets.append(target)
+                return True
+        return False
 
-    def _target(self, name: str, place: Tensor, part: Tensor) -> Shard | None:
-        """`place` with its dimensions in the checkpoint's order, if `part` is a slice of the tensor."""
-        blank = self.blanks[name]
-        if place.shape != part.shape or part.dtype != blank.dtype:
+    def _as_shard(self, name: str, destination: Tensor, source: Tensor) -> Shard | None:
+        """Describes `destination.copy_(source)` as a shard, if `source` is a slice of the tensor `name`.
+
+        The source may be transposed or may lack dimensions of size 1. Its strides tell which dimension of
+        the whole tensor each of its own is, and the shard views the destination in that order.
+        """
+        whole = self.placeholders[name]
+        if destination.shape != source.shape or source.dtype != whole.dtype:
             return None
-        offsets = np.unravel_index(int(part.storage_offset()) if part.numel() else 0, blank.shape)
-        sizes, strides = [1] * blank.ndim, [1] * blank.ndim
-        free = {stride: dim for dim, stride in enumerate(blank.stride()) if blank.shape[dim] > 1}
-        for size, stride, place_stride in zip(part.shape, part.stride(), place.stride(), strict=True):
-            if size != 1:
-                dim = free.pop(stride, None)
-                if dim is None or offsets[dim] + size > blank.shape[dim]:
-                    return None
-                sizes[dim], strides[dim] = size, place_stride
-        return Shard(name, tuple(blank.shape), tuple(map(int, offsets)), place.as_strided(sizes, strides))
+        first_element = int(source.storage_offset()) if source.numel() else 0
+        offsets = tuple(map(int, np.unravel_index(first_element, whole.shape)))
+
+        unmatched_dims = {stride: dim for dim, stride in enumerate(whole.stride()) if whole.shape[dim] > 1}
+        sizes = [1] * whole.ndim
+        strides = [1] * whole.ndim
+        for source_dim, size in enumerate(source.shape):
+            if size == 1:
+                continue
+            dim = unmatched_dims.pop(source.stride(source_dim), None)
+            if dim is None or offsets[dim] + size > whole.shape[dim]:
+                return None
+            sizes[dim] = size
+            strides[dim] = destination.stride(source_dim)
+        return Shard(name, tuple(whole.shape), offsets, destination.as_strided(sizes, strides))
