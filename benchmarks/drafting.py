@@ -1,4 +1,4 @@
-"""Times the torch engine on the last long responses of a real model, with drafting and without."""
+"""Times the torch engine on a few long responses, with and without speculative decoding."""
 
 import argparse
 import time
@@ -23,41 +23,57 @@ QUESTION = (
 )
 
 
+TRIALS = 3
+
+
+def start_engine(path: str) -> TorchEngine:
+    stored = StoredModel(path)
+    model = stored.empty(torch.float32, None).model
+    materialize(model, torch.device("cpu"))
+    weights = stored_tensors(model)
+    stored.fill(weights)
+
+    config = Config(model=ModelConfig(path))
+    engine = TorchEngine(config, Mesh(config.parallel), load_tokenizer(path), Resources())
+    engine.update_weights(held_shards(weights.items()))
+    return engine
+
+
+def timed_run(engine: TorchEngine, requests: list[Request], drafting: bool) -> tuple[float, dict]:
+    """Returns the seconds that the requests took, and the ids of each response by its key."""
+    engine.config = replace(engine.config, drafting=drafting)
+    source = OneTurn(list(requests))
+    start = time.perf_counter()
+    engine.run(source)
+    seconds = time.perf_counter() - start
+    return seconds, {key: response.ids.tolist() for key, response in source.responses.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--responses", type=int, default=1)
     options = parser.parse_args()
-    config, tokenizer, stored = (
-        Config(model=ModelConfig(options.model)),
-        load_tokenizer(options.model),
-        StoredModel(options.model),
-    )
-    materialize(model := stored.empty(torch.float32, None).model, torch.device("cpu"))
-    stored.fill(weights := stored_tensors(model))
-    engine = TorchEngine(config, Mesh(config.parallel), tokenizer, Resources())
-    engine.update_weights(held_shards(weights.items()))
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], add_generation_prompt=True)
-    prompt, sampling = (
-        np.array(chat["input_ids"], np.int32),
-        SamplingParams(256, stop_ids=stop_ids(options.model, tokenizer)),
-    )
-    engine.run(OneTurn([Request(0, prompt, 0, SamplingParams(2))]))  # prepares the weights
-    seconds, ids = {False: 0.0, True: 0.0}, {}
-    for trial in range(3):
-        for drafting in seconds:
-            engine.config = replace(engine.config, drafting=drafting)
-            feed = OneTurn(
-                [Request(key, prompt, 100 * trial + key, sampling) for key in range(options.responses)]
-            )
-            start = time.perf_counter()
-            engine.run(feed)
-            seconds[drafting] += time.perf_counter() - start
-            ids[drafting] = {key: response.ids.tolist() for key, response in feed.responses.items()}
-        if ids[False] != ids[True]:
+
+    engine = start_engine(options.model)
+    messages = [{"role": "user", "content": QUESTION}]
+    chat = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    prompt = np.array(chat["input_ids"], np.int32)
+    sampling = SamplingParams(256, stop_ids=stop_ids(options.model, engine.tokenizer))
+    engine.run(OneTurn([Request(0, prompt, 0, SamplingParams(2))]))  # the first run prepares the weights
+
+    plain_total = 0.0
+    drafting_total = 0.0
+    for trial in range(TRIALS):
+        requests = [Request(key, prompt, 100 * trial + key, sampling) for key in range(options.responses)]
+        plain_seconds, plain_ids = timed_run(engine, requests, drafting=False)
+        drafting_seconds, drafting_ids = timed_run(engine, requests, drafting=True)
+        if plain_ids != drafting_ids:
             raise SystemExit("Drafting changed the ids.")
-    plain, drafted = seconds[False], seconds[True]
-    print(f"Without: {plain:.1f} s. With drafting: {drafted:.1f} s. {plain / drafted:.2f}x.")
+        plain_total += plain_seconds
+        drafting_total += drafting_seconds
+    speedup = plain_total / drafting_total
+    print(f"Without: {plain_total:.1f} s. With drafting: {drafting_total:.1f} s. {speedup:.2f}x.")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+"""The sampler against the exact distribution, and its noise against a plain SplitMix64."""
+
 import math
 
 import pytest
@@ -5,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline.engine.builtin.token_sampler import draw_tokens, exponentials
+from shardline.engine.builtin.token_sampler import exponential_noise, sample_tokens
 from shardline.engine.interface import SamplingParams
 
 PROBS = torch.tensor([0.05, 0.3, 0.0, 0.12, 0.25, 0.08, 0.2])  # not a square, so a block is padded
@@ -28,7 +30,7 @@ DRAWS = 40_000
 def test_tokens_follow_the_distribution(options, expected, varies):
     counting, zeros = torch.arange(DRAWS), torch.zeros(DRAWS, dtype=torch.long)
     keys = (counting, zeros) if varies == "seed" else (zeros, counting)
-    tokens, _ = draw_tokens(PROBS.log().expand(DRAWS, -1), *keys, SamplingParams(1, **options))
+    tokens = sample_tokens(PROBS.log().expand(DRAWS, -1), *keys, SamplingParams(1, **options)).token_ids
     expected = expected / expected.sum()
     spread = (expected * (1 - expected) / DRAWS).sqrt()
     assert ((tokens.bincount(minlength=7) / DRAWS - expected).abs() <= 4 * spread).all()
@@ -40,7 +42,8 @@ def test_rounding_does_not_change_the_draws():
     rounded = logits + 1e-4 * torch.randn(200, 50_000, generator=generator)
     keys = torch.arange(200), torch.zeros(200, dtype=torch.long)
     assert torch.equal(
-        draw_tokens(logits, *keys, SamplingParams(1))[0], draw_tokens(rounded, *keys, SamplingParams(1))[0]
+        sample_tokens(logits, *keys, SamplingParams(1)).token_ids,
+        sample_tokens(rounded, *keys, SamplingParams(1)).token_ids,
     )
 
 
@@ -56,4 +59,6 @@ def test_the_stream_is_splitmix64(seed, index):
     assert mix(0x9E3779B97F4A7C15) == 0xE220A8397B1DCDAF  # the generator's first output from state 0
     states = [(mix(seed) + (3 * index + n) * 0x9E3779B97F4A7C15) % 2**64 for n in (1, 2, 3)]
     expected = [-math.log(((mix(state) >> 12) + 0.5) / 2**52) for state in states]
-    assert exponentials(torch.tensor([seed]), torch.tensor([index]), 3)[0].tolist() == pytest.approx(expected)
+    assert exponential_noise(torch.tensor([seed]), torch.tensor([index]), 3)[0].tolist() == pytest.approx(
+        expected
+    )

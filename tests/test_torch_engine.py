@@ -13,7 +13,8 @@ import torch
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
-from shardline.engine.builtin.phases import Decode, Extension
+from shardline.engine.builtin.decode import DecodeMode
+from shardline.engine.builtin.prefill import ExtendMode
 from shardline.engine.interface import SamplingParams
 from shardline.errors import UserError
 from shardline.runtime import cpu
@@ -174,7 +175,7 @@ def live_bytes():
     )
 
 
-def refreshing(path, release):
+def sleeping_and_updating(path, release):
     engine, plain = start(path, release=release)
     requests, weights = requests_for(), sum(parameter.nbytes for parameter in plain.parameters())
     assert generate(engine, [], SamplingParams(4)) == []
@@ -195,12 +196,12 @@ def refreshing(path, release):
 
 
 @pytest.mark.parametrize(("family", "release"), [("qwen2", True), ("gpt2", False), ("deepseek_v3", True)])
-def test_release_frees_and_refresh_replaces_every_weight(tiny, family, release):
-    on_ranks(1, refreshing, tiny(family), release)
+def test_sleep_frees_and_an_update_replaces_every_weight(tiny, family, release):
+    on_ranks(1, sleeping_and_updating, tiny(family), release)
 
 
 def little_memory(path):
-    """So little that responses have to give up their pages, and compute them again."""
+    """The engine has so little memory that it must preempt sequences and recompute their suffixes."""
     engine, _ = start(path, drafting=False)
     requests, sampling = requests_for(), SamplingParams(200)
     ample = ids_of(generate(engine, requests, sampling))
@@ -213,10 +214,11 @@ def little_memory(path):
     rows, held, again = [], [], []
 
     def watch(module, args, kwargs):
-        if isinstance(phase := kwargs["phase"], Decode):
+        mode = kwargs["forward_mode"]
+        if isinstance(mode, DecodeMode):
             rows.append(kwargs["input_ids"].numel())
-            held.append(sum(pool.capacity * pool.page_bytes for pool in phase.pools))
-        again.append(isinstance(phase, Extension))
+            held.append(sum(batch.pool.capacity * batch.pool.page_bytes for batch in mode.batches))
+        again.append(isinstance(mode, ExtendMode))
 
     engine.parts.backbone.register_forward_pre_hook(watch, with_kwargs=True)
     assert ids_of(generate(engine, requests, sampling)) == ample

@@ -1,1 +1,1 @@
-"""Token ids in, token ids out."""
+"""The inference engines, which turn token ids into sampled token ids. Start reading at `interface.py`."""

@@ -1,4 +1,29 @@
-"""What the trainer asks of an engine, and what an engine asks of its feed."""
+"""The protocol between the trainer and an inference engine.
+
+The trainer does not hand an engine a fixed batch. It calls `Engine.run` with a `RequestSource`, and the
+engine polls that source between decode steps. Each poll delivers the responses that have finished, and
+collects new requests and cancellations. An agent can therefore submit its next turn, and a partial rollout
+can stop its long responses, while the other requests keep decoding. `run` returns when no request is active
+and the source has no new one.
+
+Example:
+
+    class SinglePrompt:
+        def __init__(self, ids):
+            self.pending = [Request(key=0, ids=ids, seed=1234, sampling=SamplingParams(64))]
+            self.responses = []
+
+        def poll(self, finished, progress, free):
+            self.responses += finished
+            requests = self.pending
+            self.pending = []
+            return requests, []  # nothing to cancel
+
+    source = SinglePrompt(np.array([1, 15, 27], np.int32))
+    engine.update_weights(actor.shards())  # on every rank
+    engine.run(source)                     # source.responses now holds one Response
+    engine.sleep()                         # gives the memory back to the trainer
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,82 +38,103 @@ from shardline.parallel.shards import Shard
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How the tokens of a response are sampled, and when the response ends."""
+
+    # The limit for the whole response, including the `Request.offset` tokens that it already has.
     max_new_tokens: int
-    temperature: float = 1.0  # 0 is greedy, with log-probs at temperature 1
+    # 0 means greedy decoding. The log-probs are then those of temperature 1.
+    temperature: float = 1.0
+    # 1 turns top-p off.
     top_p: float = 1.0
+    # 0 turns top-k off.
     top_k: int = 0
+    # Token ids that end the response. The model's EOS token does so only if it is listed here.
     stop_ids: tuple[int, ...] = ()
+    # Strings that end the response.
     stop: tuple[str, ...] = ()
-    return_sampling_mask: bool = (
-        False  # responses tell which ids top-k and top-p left, and their log-probs are among those
-    )
-    return_routed_experts: bool = False  # responses tell which experts their tokens took
-
-
-def way_of_drawing(sampling: SamplingParams) -> tuple[float, ...]:
-    return (
-        sampling.temperature,
-        sampling.top_p,
-        sampling.top_k,
-        sampling.return_sampling_mask,
-        sampling.return_routed_experts,
-    )
-
-
-def draws_alike(one: SamplingParams, other: SamplingParams) -> bool:
-    return way_of_drawing(one) == way_of_drawing(other)
+    # Whether to return the ids that top-k and top-p allowed. The log-probs are then normalized over them.
+    return_sampling_mask: bool = False
+    # Whether to return the experts that each token was routed to.
+    return_routed_experts: bool = False
 
 
 @dataclass(frozen=True)
 class Request:
-    """One response to sample. Those of one poll that hold the same array of ids share its prefill."""
+    """Asks for one response. Requests of one poll whose `ids` are the same array share their prefill."""
 
-    key: int  # names it among those under way
+    # Identifies the request among the active ones.
+    key: int
+    # The prompt, followed by the `offset` tokens that the response already has.
     ids: TokenIds
-    seed: int  # 63 bits, and the response's only source of randomness
+    # A 63-bit seed, which is the response's only source of randomness.
+    seed: int
     sampling: SamplingParams
-    offset: int = 0  # so many of the last ids are the response's own, from before a pause
-    continues: bool = False  # a request with the same key may follow, so its cache is worth keeping
+    # The number of tokens at the end of `ids` that were sampled for this response before it was paused.
+    offset: int = 0
+    # Whether another request with this key may follow, such as an agent's next turn. If so, the engine
+    # can save work by keeping the KV cache.
+    continues: bool = False
 
 
 @dataclass(frozen=True)
 class Response:
+    """The tokens that were sampled for one request."""
+
+    # The request's key.
     key: int
-    ids: TokenIds  # the new ones. They end with the stop token, or the token that completed a stop string
-    log_probs: NDArray[np.float32]  # over the whole output layer: after temperature, before top-p and top-k
+    # Only the new tokens. They include the stop token, or the token that completed a stop string.
+    ids: TokenIds
+    # One for each new token, over the whole output layer: after temperature, before top-p and top-k.
+    log_probs: NDArray[np.float32]
+    # "stop", "length", or "abort" if the request was cancelled.
     finish_reason: FinishReason
-    sampling_mask: TokenRows | None = None  # `top_k` ids for each new token, filled up with that token
-    routed_experts: TokenRows | None = (
-        None  # for all the sequence but its last token. Those of a kept cache are unknown
-    )
+    # [new tokens, top_k]: the ids that could have been sampled, padded with the id that was.
+    sampling_mask: TokenRows | None = None
+    # One row for every token of the request and the response, except the last. The row is zero, meaning
+    # unknown, for a token whose KV cache was kept from an earlier request.
+    routed_experts: TokenRows | None = None
 
 
 class RequestSource(Protocol):
+    """Supplies an engine with requests and receives its responses."""
+
     def poll(
         self, finished: list[Response], progress: Mapping[int, int], free: int
     ) -> tuple[Sequence[Request], Sequence[int]]:
-        """New requests, and the keys of those to cancel, which come back with the tokens that they have.
+        """Exchanges finished responses for new work. It may block if no request is active.
 
-        `progress` counts the new tokens of all that are under way. Requests beyond `free` have to wait.
-        Cancelling a key that has come back says that nothing will continue it. With none under way, the
-        feed may block until it has a request.
+        Args:
+            finished: The responses that have ended since the last poll.
+            progress: The number of new tokens of each active request, by key.
+            free: How many more requests the engine can run at once. Any further ones wait in its queue.
+
+        Returns:
+            The new requests, and the keys of the requests to cancel. A cancelled request comes back in a
+            later poll with the tokens that it has so far. Cancelling a key whose response has already
+            come back tells the engine that no request will continue it.
         """
 
 
 class Engine(Protocol):
-    ranks: int  # this many neighbouring ranks form one engine
+    """Holds a copy of the actor's weights and samples from it."""
+
+    ranks: int  # the number of consecutive ranks that form one engine
 
     def update_weights(self, shards: list[Shard]) -> int:
-        """Wakes the weights and overwrites all of them. Collective. Returns the bytes received."""
+        """Wakes the engine, overwrites all of its weights, and returns the number of bytes received.
+
+        This is a collective call. Each rank passes the shards of the actor that it holds.
+        """
 
     def run(self, feed: RequestSource) -> None:
-        """Polls the feed, on the engine's first rank, until nothing is under way and it gives nothing more.
+        """Generates until no request is active and `feed` has no new one.
 
-        If time is short it may raise `Interrupted`, on all its ranks. Only `close` may follow.
+        Only the engine's first rank polls `feed`. If a shutdown has been requested, `run` may raise
+        `Interrupted` on all of the engine's ranks. After that, only `close` may be called.
         """
 
     def sleep(self) -> None:
         """Frees the KV cache and the weights until the next `update_weights`."""
 
     def close(self) -> None:
-        """Ends whatever the engine started."""
+        """Stops everything that the engine has started."""

@@ -1,4 +1,4 @@
-"""The responses under way in an engine, and the rules that end them."""
+"""Tracks the active requests of an engine, and applies the same stop rules for every engine."""
 
 from array import array
 from collections.abc import Callable, Iterable
@@ -9,89 +9,180 @@ import numpy as np
 from shardline.data.batch import FinishReason, TokenRows
 from shardline.engine.interface import Request, RequestSource, Response
 
+# A token is at least one byte of text, so a stop string of n bytes lies within the last n tokens. This
+# margin allows for ids that decode to nothing, and for what decoding strips from the start of the text.
+STOP_STRING_MARGIN = 8
+
 
 class RequestState:
-    """In arrays, since a token in a list takes nine times as much memory."""
+    """A request and the tokens that have been sampled for it so far.
+
+    Args:
+        request: The request.
+        context: The maximum length of a sequence, prompt included.
+        decode: Turns token ids into text, to look for stop strings.
+    """
 
     def __init__(self, request: Request, context: int, decode: Callable[[list[int]], Any]) -> None:
-        self.request, self.decode = request, decode
+        self.request = request
+        self.decode = decode
+        # The maximum number of new tokens.
         self.limit = min(request.sampling.max_new_tokens - request.offset, context - len(request.ids))
-        self.ids, self.log_probs = array("i"), array("f")
-        self.kept, self.routed = (
-            array("i"),
-            list[tuple[int, TokenRows]](),
-        )  # routes follow their first position
-        self.stopped = self.cancelled = False
+
+        # These are arrays because a token in a list takes nine times as much memory.
+        self.ids = array("i")
+        self.log_probs = array("f")
+        self.sampling_mask = array("i")  # [new tokens, top_k], flattened
+        # The routed experts of runs of consecutive tokens, each with the position of its first token.
+        self.routed: list[tuple[int, TokenRows]] = []
+
+        self.stopped = False  # by a stop id or a stop string
+        self.cancelled = False
 
     @property
     def done(self) -> bool:
         return self.stopped or self.cancelled or len(self.ids) >= self.limit
 
-    def extend(self, ids: Iterable[int], log_probs: Iterable[float], kept: TokenRows | None = None) -> None:
-        """Keeps the tokens up to the first stop, or to the limit."""
-        start, sampling = len(self.ids), self.request.sampling
+    def extend(
+        self, ids: Iterable[int], log_probs: Iterable[float], sampling_mask: TokenRows | None = None
+    ) -> None:
+        """Appends sampled tokens, and discards those after the first stop or past the limit."""
+        sampling = self.request.sampling
+        start = len(self.ids)
         self.ids.extend(ids)
         self.log_probs.extend(log_probs)
         end = min(len(self.ids), self.limit)
-        suspect = sampling.stop and self._spells_stop(start, end)
-        for at in range(start, end):
-            if self.ids[at] in sampling.stop_ids or (suspect and self._spells_stop(at, at + 1)):
-                end, self.stopped = at + 1, True
+
+        # Decoding is slow, so look at single tokens only if the new tokens as a whole hold a stop string.
+        check_strings = sampling.stop and self._has_stop_string(start, end)
+        for index in range(start, end):
+            is_stop_id = self.ids[index] in sampling.stop_ids
+            if is_stop_id or (check_strings and self._has_stop_string(index, index + 1)):
+                self.stopped = True
+                end = index + 1
                 break
-        del self.ids[end:], self.log_probs[end:]
-        if kept is not None:
-            self.kept.frombytes(kept[: end - start].astype(np.intc).tobytes())
+
+        del self.ids[end:]
+        del self.log_probs[end:]
+        if sampling_mask is not None:
+            self.sampling_mask.frombytes(sampling_mask[: end - start].astype(np.intc).tobytes())
 
     def response(self) -> Response:
-        ids, log_probs = np.array(self.ids, np.int32), np.array(self.log_probs, np.float32)
-        sampling, kept, routed_experts = self.request.sampling, None, None
+        sampling = self.request.sampling
+        sampling_mask = None
         if sampling.return_sampling_mask:
-            kept = np.array(self.kept, np.int32).reshape(-1, sampling.top_k)
-        if self.routed:
-            routed_experts = np.zeros(
-                (len(self.request.ids) + len(ids) - 1, self.routed[0][1].shape[1]), np.int16
-            )
-            for start, rows in self.routed:
-                places = routed_experts[start : start + len(rows)]
-                places[:] = rows[: len(places)]
-        reason: FinishReason = "stop" if self.stopped else "length" if len(ids) >= self.limit else "abort"
-        return Response(self.request.key, ids, log_probs, reason, kept, routed_experts)
+            sampling_mask = np.array(self.sampling_mask, np.int32).reshape(-1, sampling.top_k)
+        return Response(
+            key=self.request.key,
+            ids=np.array(self.ids, np.int32),
+            log_probs=np.array(self.log_probs, np.float32),
+            finish_reason=self._finish_reason(),
+            sampling_mask=sampling_mask,
+            routed_experts=self._join_routed_experts(),
+        )
 
-    def _spells_stop(self, start: int, end: int) -> bool:
+    def _finish_reason(self) -> FinishReason:
+        if self.stopped:
+            return "stop"
+        if len(self.ids) >= self.limit:
+            return "length"
+        return "abort"
+
+    def _join_routed_experts(self) -> TokenRows | None:
+        if not self.routed:
+            return None
+        num_tokens = len(self.request.ids) + len(self.ids) - 1  # the model never reads the last token
+        _, first_run = self.routed[0]
+        routed_experts = np.zeros((num_tokens, first_run.shape[1]), np.int16)
+        for position, run in self.routed:
+            # A run may reach past the end, if the engine decoded tokens after the stop.
+            destination = routed_experts[position : position + len(run)]
+            destination[:] = run[: len(destination)]
+        return routed_experts
+
+    def _has_stop_string(self, start: int, end: int) -> bool:
+        """Whether a stop string occurs in the new tokens `start:end`, with the tokens just before them."""
         request = self.request
-        # A token holds a byte at least, save for spare ids and what decoding strips at the cut.
-        start -= max(len(string.encode()) for string in request.sampling.stop) + 8
-        before_pause = request.ids[len(request.ids) - min(max(-start, 0), request.offset) :]
-        text = self.decode([*before_pause.tolist(), *self.ids[max(start, 0) : end]])
+        longest_stop = max(len(string.encode()) for string in request.sampling.stop)
+        start -= longest_stop + STOP_STRING_MARGIN
+
+        # A stop string may begin in the tokens from before a pause, but never in the prompt.
+        num_earlier = min(max(-start, 0), request.offset)
+        earlier_ids = request.ids[len(request.ids) - num_earlier :].tolist()
+        text = self.decode([*earlier_ids, *self.ids[max(start, 0) : end]])
         return any(string in text for string in request.sampling.stop)
 
 
 class RequestTracker:
-    """An engine's side of a feed. `context` is the most tokens that a sequence may have."""
+    """The engine's side of the `RequestSource` protocol.
+
+    Args:
+        feed: The source to poll.
+        slots: The number of requests that the engine can run at once.
+        context: The maximum length of a sequence, prompt included.
+        tokenizer: Decodes tokens, to look for stop strings.
+    """
 
     def __init__(self, feed: RequestSource, slots: int, context: int, tokenizer: Any) -> None:
-        self.feed, self.slots, self.context, self.decode = feed, slots, context, tokenizer.decode
-        self.open: dict[int, RequestState] = {}
-        self.ended: list[int] = []  # keys that nothing will continue, for an engine that keeps their cache
+        self.feed = feed
+        self.slots = slots
+        self.context = context
+        self.decode = tokenizer.decode
+        # The requests whose responses have not been delivered yet, by key.
+        self.active: dict[int, RequestState] = {}
+        # The keys that no request will continue. An engine that kept their KV cache can free it.
+        self.released_keys: list[int] = []
 
     def poll(self, advanced: Iterable[RequestState]) -> list[list[RequestState]]:
-        """Hands over those that are done. Returns the new ones, grouped by the ids that they share."""
-        new: dict[int, list[RequestState]] = {}
-        done = [draft for draft in advanced if draft.done]
-        while True:
-            finished = [self._close(draft) for draft in done if self.open.get(draft.request.key) is draft]
-            progress = {key: len(draft.ids) for key, draft in self.open.items()}
-            requests, cancels = self.feed.poll(finished, progress, max(0, self.slots - len(self.open)))
-            done = [self.open[key] for key in cancels if key in self.open]
-            self.ended += [key for key in cancels if key not in self.open]
-            for draft in done:
-                draft.cancelled = True
-            for request in requests:
-                draft = self.open[request.key] = RequestState(request, self.context, self.decode)
-                (done if draft.done else new.setdefault(id(request.ids), [])).append(draft)
-            if not done:
-                return [live for group in new.values() if (live := [d for d in group if not d.done])]
+        """Delivers those of the `advanced` requests that are done, and returns the new requests.
 
-    def _close(self, draft: RequestState) -> Response:
-        del self.open[draft.request.key]
-        return draft.response()
+        The new requests come in groups, whose members have the same array of ids and can share a prefill.
+        """
+        groups: dict[int, list[RequestState]] = {}
+        done = [state for state in advanced if state.done]
+        # A poll can itself end requests: it may cancel some, or add one that has no space for a token.
+        # Poll again until all of those have been delivered.
+        while True:
+            finished = self._finish(done)
+            progress = {key: len(state.ids) for key, state in self.active.items()}
+            free_slots = max(0, self.slots - len(self.active))
+            requests, cancelled_keys = self.feed.poll(finished, progress, free_slots)
+
+            done = self._cancel(cancelled_keys)
+            for request in requests:
+                state = RequestState(request, self.context, self.decode)
+                self.active[request.key] = state
+                if state.done:
+                    done.append(state)
+                else:
+                    groups.setdefault(id(request.ids), []).append(state)
+            if not done:
+                return _without_done(groups.values())
+
+    def _finish(self, states: list[RequestState]) -> list[Response]:
+        responses = []
+        for state in states:
+            # The response may have been delivered already, and a newer request may have taken its key.
+            if self.active.get(state.request.key) is state:
+                del self.active[state.request.key]
+                responses.append(state.response())
+        return responses
+
+    def _cancel(self, keys: Iterable[int]) -> list[RequestState]:
+        cancelled = []
+        for key in keys:
+            if key in self.active:
+                self.active[key].cancelled = True
+                cancelled.append(self.active[key])
+            else:
+                self.released_keys.append(key)
+        return cancelled
+
+
+def _without_done(groups: Iterable[list[RequestState]]) -> list[list[RequestState]]:
+    remaining_groups = []
+    for group in groups:
+        unfinished = [state for state in group if not state.done]
+        if unfinished:
+            remaining_groups.append(unfinished)
+    return remaining_groups

@@ -1,1 +1,16 @@
-"""The torch engine."""
+"""The torch engine: continuous batching over a paged KV cache, on an unmodified transformers model.
+
+engine.py          `TorchEngine`: the weights, and the loop that polls for requests
+scheduler.py       which sequences run, wait or are preempted
+sequence.py        a sequence, and the prefix that it shares with the other samples of its prompt
+kv_cache.py        the pages of keys and values
+model_runner.py    one engine step: prefill, extend, decode
+decode_runner.py   the inputs and outputs of decode steps, and speculative decoding
+ngram_proposer.py  the draft tokens for speculative decoding
+graphs.py          CUDA graphs of the decode step
+token_sampler.py   from logits to tokens
+phases.py          `ForwardMode`, through which the model's attention layers reach the KV cache
+prefill.py         attention for prefill and extend
+decode.py          attention for decode, over the index tables of `page_layout.py`
+hf_generate.py     the fallback to transformers' `generate`, for models that cannot use the paged cache
+"""

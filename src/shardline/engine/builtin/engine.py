@@ -1,7 +1,6 @@
-"""The built-in engine: a whole copy of the actor on each rank, which samples wherever torch runs."""
+"""The built-in engine. Each rank holds a whole copy of the actor, and samples wherever torch runs."""
 
 import sys
-from collections import deque
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,11 +13,11 @@ from transformers import PreTrainedTokenizerBase
 from shardline.config.models import engine_shares_base
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
-from shardline.engine.builtin.generation import Generation
-from shardline.engine.builtin.kv_cache import LayerShape, Pages
-from shardline.engine.builtin.own_cache import find_batching, generate_with, next_batch
-from shardline.engine.builtin.phases import ATTENTION, Survey
-from shardline.engine.builtin.residents import Residents
+from shardline.engine.builtin.hf_generate import GenerateRunner, probe_batching
+from shardline.engine.builtin.kv_cache import KVCacheManager, LayerShape, PagePool
+from shardline.engine.builtin.model_runner import ModelRunner
+from shardline.engine.builtin.phases import ATTENTION_NAME, ShapeProbeMode
+from shardline.engine.builtin.scheduler import Scheduler
 from shardline.engine.interface import RequestSource
 from shardline.engine.requests import RequestState, RequestTracker
 from shardline.errors import UserError
@@ -30,128 +29,165 @@ from shardline.parallel.shards import Shard, held_shards
 from shardline.runtime import cpu
 from shardline.runtime.device import capacity, empty_cache
 from shardline.runtime.heartbeat import Interrupted
-from shardline.weights.building import materialize, stored_tensors
+from shardline.weights.building import ModelParts, materialize, stored_tensors
 from shardline.weights.loading import StoredModel
 from shardline.weights.reshard import Resharder
 
-LOGIT_COPIES = 6  # float32 rows of the vocabulary's size that sampling holds per sequence, at its peak
+# At its peak, the sampler holds this many float32 tensors of the vocabulary's size for each sequence.
+LOGIT_COPIES = 6
 
 
 class TorchEngine:
+    """Implements `Engine` on the transformers model itself.
+
+    Most models run with continuous batching over a paged KV cache (`ModelRunner`). The others fall back to
+    transformers' `generate` (`GenerateRunner`). The engine has no weights until `update_weights` is called.
+    """
+
     ranks = 1
 
     def __init__(
         self, config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
     ) -> None:
-        self.config, self.mesh, self.tokenizer, self.resources = config.rollout, mesh, tokenizer, resources
-        self.lengths = (
-            config.data.max_prompt_tokens,
-            max(config.response_tokens, config.rollout.longest_response),
-        )
-        self.shares = engine_shares_base(config, mesh.size)
-        stored, self.dtype = StoredModel(config.model.path), mesh.kind.compute_dtype(config.model.dtype)
+        self.config = config.rollout
+        self.mesh = mesh
+        self.tokenizer = tokenizer
+        self.resources = resources
+        self.dtype = mesh.kind.compute_dtype(config.model.dtype)
+        self.burst = mesh.kind.burst  # decode steps between two reads of the tokens on the host
+        self.max_prompt_tokens = config.data.max_prompt_tokens
+        self.max_response_tokens = max(config.response_tokens, config.rollout.longest_response)
+        # Whether the engine can use the frozen weights of a LoRA actor in place of a copy.
+        self.shares_base_weights = engine_shares_base(config, mesh.size)
+
+        stored = StoredModel(config.model.path)
         capabilities = probe_model(stored.config)
         self.paged = capabilities.supports_packing and not capabilities.recurrent
         if not self.paged:
-            capabilities = (
-                replace(capabilities, attention=None) if capabilities.supports_packing else capabilities
-            )
-            self.batching = find_batching(capabilities)
-        parts = self.parts = stored.empty(self.dtype, ATTENTION if self.paged else capabilities.attention)
+            if capabilities.supports_packing:
+                # The trainer's attention function needs packs, so `generate` uses the model's default.
+                capabilities = replace(capabilities, attention=None)
+            self.batching = probe_batching(capabilities)
+
+        self.parts = stored.empty(self.dtype, ATTENTION_NAME if self.paged else capabilities.attention)
         if capabilities.plain_head:
-            parts.keep_only(parts.prefix, parts.head_name)
-        self.model: Any = parts.model.requires_grad_(False)
-        self.shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
-        for parameter in self.model.parameters():
-            parameter.data = parameter.new_empty(0)
+            self.parts.keep_only(self.parts.prefix, self.parts.head_name)
+        self.model: Any = self.parts.model.requires_grad_(False)
+        self.parameter_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        self._empty_parameters()
         materialize(self.model, mesh.device)
-        self.burst, self.resharder = mesh.kind.burst, Resharder(mesh, int(self.config.bucket_mb * 2**20))
-        rotates = getattr(parts.config, "rope_parameters", None)  # else its learned positions end
-        self.context = (
-            sys.maxsize if rotates else parts.layer_setting(0, "max_position_embeddings") or sys.maxsize
-        )
-        self.recorder = RoutingRecorder(parts) if config.algorithm.routing_replay else None
+
+        self.context = _max_model_len(self.parts)  # the most tokens that a sequence may have
+        self.resharder = Resharder(mesh, int(self.config.bucket_mb * 2**20))
+        self.recorder = RoutingRecorder(self.parts) if config.algorithm.routing_replay else None
+        self.weight_bytes = 0  # of the weights that the engine does not share with the actor
         self.awake = False
 
     def update_weights(self, shards: list[Shard]) -> int:
         self._free_weights()
-        lent = {shard.name: shard for shard in shards if self.shares and self._can_borrow(shard)}
+        shared = {shard.name: shard for shard in shards if self._can_share(shard)}
         for name, parameter in self.model.named_parameters():
-            parameter.data = lent[name].tensor if name in lent else parameter.new_empty(self.shapes[name])
-        own = {name: tensor for name, tensor in stored_tensors(self.model).items() if name not in lent}
-        self.weight_bytes = sum(tensor.nbytes for tensor in own.values())
-        received = self.resharder.fill(held_shards(own.items()), shards)
+            if name in shared:
+                parameter.data = shared[name].tensor
+            else:
+                parameter.data = parameter.new_empty(self.parameter_shapes[name])
+
+        copied = {name: tensor for name, tensor in stored_tensors(self.model).items() if name not in shared}
+        self.weight_bytes = sum(tensor.nbytes for tensor in copied.values())
+        received_bytes = self.resharder.fill(held_shards(copied.items()), shards)
+
         embedding = next(self.parts.embedding.parameters())
         cpu.use_decoding_kernels(self.model, self.parts.head, embedding, exclusive=self.paged)
-        for name, shard in lent.items():
+        for shard in shared.values():
             if shard.update:
-                layer = self.model.get_submodule(name.rpartition(".")[0])
-                layer.forward = partial(_with_update, layer, *(x.to(self.dtype) for x in shard.update))
+                self._attach_lora(self._module_of(shard), *shard.update)
         self.awake = True
-        return received
+        return received_bytes
 
-    def _can_borrow(self, shard: Shard) -> bool:
-        """An adapter's update is merged if that costs no memory, as decoding copies the weight anyway."""
-        owner = self.model.get_submodule(shard.name.rpartition(".")[0])
-        beside = type(owner) is nn.Linear and not cpu.repacks(shard.tensor)
-        return self.shapes.get(shard.name) == shard.tensor.shape and (not shard.update or beside)
+    def _can_share(self, shard: Shard) -> bool:
+        """Whether the engine can use the actor's tensor itself as this parameter."""
+        if not self.shares_base_weights:
+            return False
+        if self.parameter_shapes.get(shard.name) != shard.tensor.shape:
+            return False
+        if not shard.update:
+            return True
+        # A LoRA update can run beside a shared weight only in a plain linear layer. If decoding repacks
+        # the weight, it makes a copy anyway, and merging the update into that costs no memory.
+        return type(self._module_of(shard)) is nn.Linear and not cpu.repacks(shard.tensor)
+
+    def _module_of(self, shard: Shard) -> nn.Module:
+        module_name, _, _ = shard.name.rpartition(".")
+        return self.model.get_submodule(module_name)
+
+    def _attach_lora(self, layer: nn.Module, lora_b: Tensor, lora_a: Tensor) -> None:
+        layer.forward = partial(_lora_linear, layer, lora_b.to(self.dtype), lora_a.to(self.dtype))
 
     @torch.no_grad()
     def run(self, feed: RequestSource) -> None:
         if not self.awake:
-            raise RuntimeError("the engine has no weights: call refresh first")
-        drafts = RequestTracker(feed, self.config.max_sequences, self.context, self.tokenizer)
-        (self._run_paged if self.paged else self._run_with_own_cache)(drafts)
+            raise RuntimeError("The engine has no weights. Call update_weights before run.")
+        tracker = RequestTracker(feed, self.config.max_sequences, self.context, self.tokenizer)
+        if self.paged:
+            self._run_paged(tracker)
+        else:
+            self._run_with_generate(tracker)
 
-    def _poll(self, drafts: RequestTracker, advanced: list[RequestState]) -> list[list[RequestState]]:
-        groups = drafts.poll(advanced)
-        if drafts.open and self.mesh.heartbeat.shutdown_requested:
+    def _run_paged(self, tracker: RequestTracker) -> None:
+        device = self.mesh.device
+        prefix_pool = PagePool(self._layer_shapes, self.max_prompt_tokens, self.dtype, device)
+        suffix_pool = PagePool(self._layer_shapes, self.max_response_tokens, self.dtype, device)
+        kv_bytes_per_token = suffix_pool.page_bytes / suffix_pool.page_size
+        scheduler = Scheduler(
+            KVCacheManager(prefix_pool, suffix_pool),
+            budget_bytes=self._budget_bytes,
+            sampler_bytes=self._sampler_bytes,
+            max_sequences=self.config.max_sequences,
+        )
+        runner = ModelRunner(
+            self.parts,
+            scheduler,
+            max_prefill_tokens=self.resources.max_tokens_no_grad,
+            burst=self.burst,
+            max_speculative_rows=self.mesh.kind.spare_rows if self.config.drafting else 0,
+            recorder=self.recorder,
+        )
+
+        new_groups = self._poll(tracker, [])
+        while tracker.active:
+            if new_groups:
+                self._check_one_sequence_fits(_max_length(new_groups), kv_bytes_per_token)
+            scheduler.add(new_groups)
+            while tracker.released_keys:
+                scheduler.release(tracker.released_keys.pop())
+            advanced = runner.step()
+            new_groups = self._poll(tracker, advanced)
+
+    def _run_with_generate(self, tracker: RequestTracker) -> None:
+        kv_elements_per_token = 0
+        for layer in range(len(self.parts.blocks)):
+            heads = heads_of(self.parts, layer)
+            kv_elements_per_token += heads.kv * (heads.width + heads.value_width)
+        # The factor 2 is a margin, because the model manages this cache itself.
+        kv_bytes_per_token = 2 * self.dtype.itemsize * kv_elements_per_token
+        runner = GenerateRunner(
+            self.model,
+            self.batching,
+            poll=partial(self._poll, tracker),
+            max_batch_size=partial(self._max_batch_size, kv_bytes_per_token=kv_bytes_per_token),
+            recorder=self.recorder,
+        )
+        runner.run()
+
+    def _poll(self, tracker: RequestTracker, advanced: list[RequestState]) -> list[list[RequestState]]:
+        new_groups = tracker.poll(advanced)
+        if tracker.active and self.mesh.heartbeat.shutdown_requested:
             raise Interrupted
         self.mesh.heartbeat.beat()
-        return groups
-
-    def _run_paged(self, drafts: RequestTracker) -> None:
-        like = torch.empty(0, dtype=self.dtype, device=self.mesh.device)
-        lengths = self.lengths
-        prompts, own = (Pages(self._layers, longest, like) for longest in lengths)
-        residents = Residents((prompts, own), self._room, self._row_bytes, self.config.max_sequences)
-        spare_rows = self.mesh.kind.spare_rows if self.config.drafting else 0
-        generation = Generation(
-            self.parts, residents, self.resources.max_tokens_no_grad, self.burst, spare_rows, self.recorder
-        )
-        groups = self._poll(drafts, [])
-        while drafts.open:
-            if groups:
-                self._fitting(
-                    max(len(each.request.ids) + each.limit for group in groups for each in group),
-                    own.page_bytes / own.tokens,
-                )
-            residents.add(groups)
-            while drafts.ended:
-                residents.kept.pop(drafts.ended.pop(), None)
-            groups = self._poll(drafts, generation.advance())
-
-    def _run_with_own_cache(self, drafts: RequestTracker) -> None:
-        """A batch cannot be joined. Once half of it is done, the rest starts again with those that wait."""
-        heads = [heads_of(self.parts, layer) for layer in range(len(self.parts.blocks))]
-        token_bytes = (
-            2 * self.dtype.itemsize * sum(each.kv * (each.width + each.value_width) for each in heads)
-        )
-        waiting, batch = deque[RequestState](), list[RequestState]()
-
-        def poll() -> bool:
-            waiting.extend(draft for group in self._poll(drafts, batch) for draft in group)
-            return (
-                bool(waiting) and self.batching.padded and 2 * sum(each.done for each in batch) >= len(batch)
-            )
-
-        poll()
-        while waiting := deque(draft for draft in (*batch, *waiting) if not draft.done):
-            batch = next_batch(waiting, self.batching, partial(self._fitting, token_bytes=token_bytes))
-            generate_with(self.model, batch, self.batching, poll, self.recorder)
+        return new_groups
 
     def sleep(self) -> None:
-        """The KV cache lives only during `run`."""
+        """Frees the weights, if `rollout.release` is set. The KV cache exists only during `run`."""
         if self.config.release:
             self._free_weights()
 
@@ -160,35 +196,64 @@ class TorchEngine:
 
     def _free_weights(self) -> None:
         cpu.drop_kernels(self.model)
-        for parameter in self.model.parameters():
-            parameter.data = parameter.new_empty(0)
+        self._empty_parameters()
         self.awake = False
         empty_cache(self.mesh.device)
 
+    def _empty_parameters(self) -> None:
+        for parameter in self.model.parameters():
+            parameter.data = parameter.new_empty(0)
+
     @property
-    def _room(self) -> float:
+    def _budget_bytes(self) -> float:
+        """The part of the engine's memory that is left for the KV cache and the sampler."""
         return self.resources.engine_fraction * capacity(self.mesh.device) - self.weight_bytes
 
     @property
-    def _row_bytes(self) -> int:
-        return LOGIT_COPIES * 4 * self.parts.vocabulary
+    def _sampler_bytes(self) -> int:
+        """The memory that the sampler needs for one sequence."""
+        return LOGIT_COPIES * torch.float32.itemsize * self.parts.vocabulary
 
-    def _fitting(self, tokens: int, token_bytes: float) -> int:
-        """How many sequences of this length fit."""
-        if (needed := tokens * token_bytes + self._row_bytes) > self._room:
+    def _sequence_bytes(self, length: int, kv_bytes_per_token: float) -> float:
+        return length * kv_bytes_per_token + self._sampler_bytes
+
+    def _check_one_sequence_fits(self, length: int, kv_bytes_per_token: float) -> None:
+        sequence_bytes = self._sequence_bytes(length, kv_bytes_per_token)
+        if sequence_bytes > self._budget_bytes:
+            needed_gb = (self.weight_bytes + sequence_bytes) / 1e9
+            available_gb = (self.weight_bytes + self._budget_bytes) / 1e9
             raise UserError(
-                f"The engine needs {(self.weight_bytes + needed) / 1e9:.3g} GB for its weights and one "
-                f"sequence, and has {(self.weight_bytes + self._room) / 1e9:.3g} GB. Raise "
-                "rollout.memory_fraction, or lower rollout.max_new_tokens or data.max_prompt_tokens."
+                f"The engine needs {needed_gb:.3g} GB for its weights and one sequence, but it has only "
+                f"{available_gb:.3g} GB. Raise rollout.memory_fraction, or lower rollout.max_new_tokens or "
+                "data.max_prompt_tokens."
             )
-        return min(int(self._room // needed), self.config.max_sequences)
+
+    def _max_batch_size(self, length: int, kv_bytes_per_token: float) -> int:
+        """How many sequences of this length can run at once."""
+        self._check_one_sequence_fits(length, kv_bytes_per_token)
+        num_fitting = int(self._budget_bytes // self._sequence_bytes(length, kv_bytes_per_token))
+        return min(num_fitting, self.config.max_sequences)
 
     @cached_property
-    def _layers(self) -> list[LayerShape]:
-        token, survey = torch.zeros(1, 1, dtype=torch.long, device=self.mesh.device), Survey()
-        self.parts.backbone(input_ids=token, position_ids=token, use_cache=False, phase=survey)
-        return survey.shapes
+    def _layer_shapes(self) -> list[LayerShape]:
+        """The shapes of the keys and values, found by passing one token through the model."""
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.mesh.device)
+        probe = ShapeProbeMode()
+        self.parts.backbone(input_ids=zero, position_ids=zero, use_cache=False, forward_mode=probe)
+        return probe.shapes
 
 
-def _with_update(layer: Any, up: Tensor, down: Tensor, x: Tensor) -> Tensor:
-    return cpu.linear(x, layer.weight, layer.bias) + F.linear(F.linear(x, down), up)
+def _max_model_len(parts: ModelParts) -> int:
+    """RoPE can be computed for any position, but a table of learned positions has an end."""
+    if getattr(parts.config, "rope_parameters", None):
+        return sys.maxsize
+    return parts.layer_setting(0, "max_position_embeddings") or sys.maxsize
+
+
+def _max_length(groups: list[list[RequestState]]) -> int:
+    """The greatest length that one of these requests may reach, prompt included."""
+    return max(len(state.request.ids) + state.limit for group in groups for state in group)
+
+
+def _lora_linear(layer: Any, lora_b: Tensor, lora_a: Tensor, x: Tensor) -> Tensor:
+    return cpu.linear(x, layer.weight, layer.bias) + F.linear(F.linear(x, lora_a), lora_b)
