@@ -25,21 +25,18 @@ SIZES |= dict(linear_num_value_heads=16, num_hidden_layers=4, vocab_size=8192)
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SIZES)).save_pretrained(
-            folder
-        )
+        hf_config = AutoConfig.for_model("qwen3_5_text", **SIZES)
+        AutoModelForCausalLM.from_config(hf_config).save_pretrained(folder)
         config = Config(model=ModelConfig(folder))
         arguments = model_specs(config)["actor"], config, Mesh(config.parallel), Resources(max_tokens=1024)
         packed = ShardedModel(*arguments)
-        base.probe_model = lambda *_: replace(
-            packed.base.capabilities, supports_packing=False, attention=None
-        )
+        # The second model is built as if the probe had found that it cannot be packed.
+        without_packing = replace(packed.base.capabilities, supports_packing=False, attention=None)
+        base.probe_model = lambda *_: without_packing
         models = {"packs": packed, "one sequence at a time": ShardedModel(*arguments)}
-    batch, seconds, norms = (
-        random_batch([(256, [64] * 8)], SIZES["vocab_size"]),
-        {name: [] for name in models},
-        [],
-    )
+    batch = random_batch([(256, [64] * 8)], SIZES["vocab_size"])
+    seconds = {name: [] for name in models}
+    norms = []
     for _ in range(3):
         for name, model in models.items():
             start = time.perf_counter()
@@ -48,7 +45,7 @@ def main() -> None:
             model.step(0.0, norms[-1])
             seconds[name].append(time.perf_counter() - start)
     torch.testing.assert_close(norms[0], norms[1], rtol=1e-3, atol=0)
-    fast, slow = (median(each) for each in seconds.values())
+    fast, slow = (median(times) for times in seconds.values())
     print(f"Packed: {fast:.2f} s. One sequence at a time: {slow:.2f} s. {slow / fast:.1f}x.")
 
 

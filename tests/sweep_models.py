@@ -33,7 +33,7 @@ def quietly(kind, folder):
 
 
 def verdict(kind, ranks):
-    """The heading under which a type belongs, and details."""
+    """Returns the heading under which a model type is listed, and details for the console."""
     if kind in LEFT_OUT:
         return f"Left out, since {LEFT_OUT[kind]}", ""
     try:
@@ -44,9 +44,9 @@ def verdict(kind, ranks):
     if "refused" in result:
         return f"Refused, since {result['refused'].partition(': ')[2].rstrip('.')}", ""
     worst = max(result["errors"], key=result["errors"].get)
-    capabilities, _, reason = result["route"].partition(",")
+    path_name, _, reason = result["route"].partition(",")
     details = f"{worst} {result['errors'][worst]:.1e} {tuple(result['batching'] or ())} {reason}"
-    return capabilities.capitalize() if result["errors"][worst] < BOUND else "WRONG", details
+    return path_name.capitalize() if result["errors"][worst] < BOUND else "WRONG", details
 
 
 def main():
@@ -67,8 +67,8 @@ def main():
         r"\*\*(.+?) \(\d+\):\*\* ([^*]+)", " ".join(PAGE.read_text().partition(MARK)[2].split())
     )
     for heading, names in listed if options.write else ():
-        if kept := set(names.strip().split(", ")) & set(all_types()) - set(options.types):
-            groups[heading] = sorted(kept.union(groups[heading]))
+        if not_rerun := set(names.strip().split(", ")) & set(all_types()) - set(options.types):
+            groups[heading] = sorted(not_rerun.union(groups[heading]))
     order = sorted(
         groups,
         key=lambda heading: (heading.startswith("Left"), heading.startswith("Ref"), -len(groups[heading])),

@@ -143,6 +143,6 @@ def blocks_run_twice(path):
 
 
 def test_a_pack_recomputes_only_as_many_blocks_as_it_needs(tiny):
-    """A token keeps 4 units with no block recomputed and 0.8 with all, and there is room for 40."""
+    """The memory holds 40 units. A token needs 4 with no block recomputed, and 0.8 with all recomputed."""
     expected = {10: [], 12: [0], 16: [0, 1], 25: [0, 1, 2], 80: [0, 1, 2, 3]}
     assert on_ranks(1, blocks_run_twice, tiny(num_hidden_layers=4)) == [expected]

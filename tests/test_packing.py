@@ -43,8 +43,8 @@ def loss_mask(sample):
 
 @seeded
 @given(samples(), st.integers(1, 5), st.integers(1, 80), st.integers(1, 4))
-def test_micro_batches_hold_each_sample_once_within_the_budget(samples, ranks, budget, least):
-    rounds = micro_batches(Batch(samples).sequences, ranks, budget, least, with_attention)
+def test_micro_batches_hold_each_sample_once_within_the_budget(samples, ranks, budget, min_rounds):
+    rounds = micro_batches(Batch(samples).sequences, ranks, budget, min_rounds, with_attention)
     assert {len(packs) for packs in rounds} == {ranks}
     batches = [batch for packs in rounds for batch in packs if batch.members]
     assert sorted(i for b in batches for i in b.members) == [i for i, s in enumerate(samples) if loss_mask(s)]
@@ -69,22 +69,22 @@ def test_ranks_get_equal_costs_rather_than_equal_tokens():
 
 @seeded
 @given(samples(), st.integers(1, 4))
-def test_each_prediction_sees_exactly_its_own_sequence(samples, parts):
+def test_each_prediction_sees_exactly_its_own_sequence(samples, num_shards):
     samples = [sample for sample in samples if loss_mask(sample)]
-    packs = [Pack(Batch(samples).sequences, CPU, part, parts) for part in range(parts)]
+    packs = [Pack(Batch(samples).sequences, CPU, shard, num_shards) for shard in range(num_shards)]
     row, positions = (torch.cat([getattr(pack, name) for pack in packs]) for name in ("ids", "positions"))
-    places = packs[0].key_indices if packs[0].key_indices is not None else torch.arange(len(row))
+    key_indices = packs[0].key_indices if packs[0].key_indices is not None else torch.arange(len(row))
     sees = [
         keys[: len(keys) - count + 1 + i]
-        for keys, count in zip(places.split(packs[0].seqlens_k), packs[0].seqlens_q, strict=True)
+        for keys, count in zip(key_indices.split(packs[0].seqlens_k), packs[0].seqlens_q, strict=True)
         for i in range(count)
     ]
     found = {}
-    for part, pack in enumerate(packs):
+    for shard, pack in enumerate(packs):
         for slot, source, target in zip(
             pack.prediction_slots, pack.prediction_indices, pack.targets, strict=True
         ):
-            seen = sees[part * pack.length + source]
+            seen = sees[shard * pack.length + source]
             assert positions[seen].tolist() == list(range(len(seen)))
             found[int(slot)] = [*row[seen].tolist(), int(target)]
     expected = [[*s.prompt.ids, *s.ids[: i + 1]] for s in samples for i in loss_mask(s)]
@@ -94,6 +94,19 @@ def test_each_prediction_sees_exactly_its_own_sequence(samples, parts):
 def test_a_prefix_and_a_prompt_are_computed_once():
     batch = random_batch([(10, [5, 5, 5]), (12, [3])], prefix=20)
     assert Pack(batch.sequences, CPU).length == 20 + (10 + 3 * 4) + (12 + 2)
+
+
+def test_the_example_in_the_modules_docstring():
+    p0, p1, p2, a0, a1, a2, b0, b1 = range(10, 18)
+    prompt = Prompt(0, 0, np.array([p0, p1, p2], np.int32))
+    responses = [np.array(ids, np.int32) for ids in ([a0, a1, a2], [b0, b1])]
+    pack = Pack([Sample(prompt, index, ids).sequence for index, ids in enumerate(responses)], CPU)
+    assert pack.ids.tolist() == [p0, p1, p2, a0, a1, b0]
+    assert pack.positions.tolist() == [0, 1, 2, 3, 4, 3]
+    assert (pack.seqlens_q, pack.seqlens_k, pack.parents) == ([3, 2, 1], [3, 5, 4], [-1, 2, 2])
+    assert pack.key_indices.tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 5]
+    assert pack.targets.tolist() == [a0, a1, a2, b0, b1]
+    assert pack.prediction_indices.tolist() == [2, 3, 4, 2, 5]
 
 
 def test_a_group_is_split_only_to_balance_the_ranks():
@@ -113,13 +126,13 @@ def test_a_group_is_split_only_to_balance_the_ranks():
 def test_the_heaviest_stage_is_as_light_as_possible(blocks, embedding, head, stages):
     def heaviest(ranges):
         return max(
-            sum(blocks[i] for i in kept) + embedding * (0 in kept) + head * (len(blocks) - 1 in kept)
-            for kept in ranges
+            sum(blocks[i] for i in stage) + embedding * (0 in stage) + head * (len(blocks) - 1 in stage)
+            for stage in ranges
         )
 
     found = stage_blocks(blocks, embedding, head, stages)
     assert len(found) == stages and all(found)
-    assert [i for kept in found for i in kept] == list(range(len(blocks)))
+    assert [i for stage in found for i in stage] == list(range(len(blocks)))
     cuts = combinations(range(1, len(blocks)), stages - 1)
     best = min(heaviest([range(*ends) for ends in pairwise([0, *cut, len(blocks)])]) for cut in cuts)
     assert heaviest(found) == best

@@ -1,4 +1,4 @@
-"""What is computed in bfloat16 is still summed and stored in float32, and logits stay small."""
+"""Models that compute in bfloat16 still sum and store in float32, and logits take little memory."""
 
 import shutil
 
@@ -30,9 +30,8 @@ def ten_small_updates(path):
         actor.backward(full_length_batch(1, 64), lambda _, output: output.log_probs.sum())
         actor.step(1e-6, actor.grad_norm())
     state = actor.state()
-    return {tensor.dtype for tensor in state.values()}, state[
-        "weights/model.norm.weight"
-    ].full_tensor() - before
+    after = state["weights/model.norm.weight"].full_tensor()
+    return {tensor.dtype for tensor in state.values()}, after - before
 
 
 def test_a_bfloat16_checkpoint_trains_in_float32(tiny, tmp_path):
@@ -40,9 +39,8 @@ def test_a_bfloat16_checkpoint_trains_in_float32(tiny, tmp_path):
     AutoModelForCausalLM.from_pretrained(tiny(), dtype=torch.bfloat16).save_pretrained(path)
     [(dtypes, change)] = on_ranks(1, ten_small_updates, str(path))
     assert dtypes == {torch.float32}
-    assert (
-        5e-6 < change.abs().min() <= change.abs().max() < 2e-5
-    )  # near 1, bfloat16 moves by 4e-3 or not at all
+    # Near 1, a bfloat16 weight would move by 4e-3 or not at all.
+    assert 5e-6 < change.abs().min() <= change.abs().max() < 2e-5
 
 
 def sum_of_gradient_parts(path):

@@ -64,26 +64,26 @@ def check_training(cases):
 
     for path, overrides in cases:
         exact, rounded = plain_model(path), in_bfloat16(path)
-        expected, theirs = (plain_policy(model, batch, 0.7) for model in (exact, rounded))
-        for output in (expected, theirs):
+        expected, baseline = (plain_policy(model, batch, 0.7) for model in (exact, rounded))
+        for output in (expected, baseline):
             loss(range(len(batch)), output).backward()
         config = config_of(path, f"rollout.temperature=0.7 {overrides}")
         mesh = Mesh(config.parallel)
         actor = sharded("actor", path, config, mesh, Resources(40, 60, fitting_tokens=(15, 200)))
         assert actor.dtype == torch.bfloat16
         for ours in (actor.forward(batch, entropy=True), actor.backward(batch, loss, entropy_grad=True)):
-            for got, their, right in zip(ours, theirs, expected, strict=True):
-                assert distance(got, right) < ROUNDING * distance(their, right), (path, overrides)
+            for got, plain, truth in zip(ours, baseline, expected, strict=True):
+                assert distance(got, truth) < ROUNDING * distance(plain, truth), (path, overrides)
 
         squares = torch.zeros(2)
         for name, parameter in actor.optimizer.named.items():
             shard = shard_of(name, parameter.grad)
-            right, their = (model.get_parameter(name).grad[shard.slices] for model in (exact, rounded))
-            squares += torch.tensor([distance(shard.tensor, right), distance(their, right)]) ** 2
-        our_error, their_error = mesh.all_reduce(squares).sqrt()
-        assert our_error < ROUNDING * their_error, (path, overrides)
+            truth, plain = (model.get_parameter(name).grad[shard.slices] for model in (exact, rounded))
+            squares += torch.tensor([distance(shard.tensor, truth), distance(plain, truth)]) ** 2
+        our_error, baseline_error = mesh.all_reduce(squares).sqrt()
+        assert our_error < ROUNDING * baseline_error, (path, overrides)
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in exact.parameters()])
-        assert abs(actor.grad_norm() - norm) < ROUNDING * their_error
+        assert abs(actor.grad_norm() - norm) < ROUNDING * baseline_error
 
 
 def test_every_kind_of_attention_and_experts_on_two_ranks(tiny, tmp_path):
@@ -152,14 +152,16 @@ def without_a_compiler(config):
 
 
 @pytest.mark.parametrize(
-    ("fused", "status", "said"),
+    ("fused", "status", "message"),
     [("auto", 0, "Fused kernels: off"), (True, 1, "model.fused needs torch.compile")],
 )
-def test_without_a_compiler_a_run_is_unfused_unless_fusion_was_asked_for(tiny, tmp_path, fused, status, said):
+def test_without_a_compiler_a_run_is_unfused_unless_fusion_was_asked_for(
+    tiny, tmp_path, fused, status, message
+):
     config = tiny_config(tiny(), tmp_path, {"model.fused": fused, "train.steps": 1})
     with Job(tmp_path, 1, without_a_compiler, config) as job:
         assert bool(job.statuses()[0]) == bool(status)
-    assert said in job.output and job.output.count("no-such-compiler") == 1
+    assert message in job.output and job.output.count("no-such-compiler") == 1
 
 
 def sampled_batch(config, sampling):
@@ -181,9 +183,9 @@ def check_sampling(paths):
         batch, ours = sampled_batch(
             config_of(path, "rollout.max_sequences=4"), SamplingParams(24, stop_ids=(5, 6))
         )
-        exact, theirs = (plain_policy(model, batch)[0] for model in (plain_model(path), in_bfloat16(path)))
+        exact, baseline = (plain_policy(model, batch)[0] for model in (plain_model(path), in_bfloat16(path)))
         assert len(set(batch.lengths.tolist())) > 3
-        assert distance(ours, exact) < ROUNDING * distance(theirs, exact), path
+        assert distance(ours, exact) < ROUNDING * distance(baseline, exact), path
         assert RehearsedGraph.replays > 30 or "moe" in path
 
 
@@ -192,7 +194,7 @@ def test_the_engine_replays_graphs_and_agrees_with_plain_transformers(tiny):
 
 
 @pytest.mark.sweep
-def test_a_fused_run_with_an_adapter_routes_and_masks(tiny, tmp_path):
+def test_a_fused_run_with_an_adapter_routing_replay_and_a_sampling_mask(tiny, tmp_path):
     keys = {"model.fused": True, "actor.lora.rank": 4, "critic.lora.rank": 4, "rollout.max_new_tokens": 24}
     keys |= {"algorithm.routing_replay": True, "algorithm.sampling_mask": True, "rollout.top_k": 8}
     config = tiny_config(tiny("qwen3_moe"), tmp_path, keys | {"memory.recompute": True, "actor.lr": 1e-2})
@@ -205,7 +207,7 @@ def test_a_fused_run_with_an_adapter_routes_and_masks(tiny, tmp_path):
 
 
 def errors_with_large_logits(path, rehearsed):
-    """Of the engine and of the trainer."""
+    """Returns the mean log-prob errors of the engine and of the trainer."""
     if rehearsed:
         rehearse()
     config = config_of(path, "model.dtype=bfloat16 model.fused=false")
@@ -236,8 +238,12 @@ def test_a_whole_run_says_what_it_runs_on(tiny, tmp_path):
     config = tiny_config(tiny(), tmp_path, {"memory.offload": True, "model.fused": False})
     with Job(tmp_path, 2, train_rehearsed, config) as job:
         assert job.statuses() == [0, 0]
-    said = "2 x rehearsed H100 in bfloat16. Engine: torch. Attention: FlashAttention 2. Fused kernels: off."
-    assert job.output.count(said) == 1
+    message = (
+        "2 x rehearsed H100 in bfloat16. Engine: torch. Attention: FlashAttention 2. Fused kernels: off."
+    )
+    assert job.output.count(message) == 1
+    packing = f"Model `{tiny()}`: sequences are packed, and shared prefixes are computed once.\n"
+    assert job.output.count(packing) == 1
     for step in read_metrics(config.output.dir):
         assert 0 < step["training/rollout_logprob_gap/mean"] < 0.01
         assert step["perf/allocator_retries"] == 0 < step["perf/slowest_all_gather_s"]

@@ -38,7 +38,7 @@ def _check_flash(query, key, value, cu_seqlens_q, cu_seqlens_k, max_q, max_k):
 
 
 def _segments(cu_seqlens_q, cu_seqlens_k, causal, window_size_left=None, window_size_right=None, **_):
-    """Each one's queries, keys and bias. Flash attention aligns the last query with the last key."""
+    """Yields each segment's queries, keys and bias. The kernel aligns the last query with the last key."""
     for queries, keys in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
         count, seen = queries[1] - queries[0], keys[1] - keys[0]
         back = torch.arange(seen - count, seen)[:, None] - torch.arange(seen)
@@ -49,24 +49,24 @@ def _segments(cu_seqlens_q, cu_seqlens_k, causal, window_size_left=None, window_
 
 def flash_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
     _check_flash(query, key, value, cu_q, cu_k, max_q, max_k)
-    output, totals = torch.empty_like(query), torch.empty(query.shape[1], len(query))
+    output, lse = torch.empty_like(query), torch.empty(query.shape[1], len(query))
     for rows, columns, bias in _segments(cu_q, cu_k, causal, **window):
         q, k, v = (x.transpose(0, 1) for x in (query[rows], key[columns], value[columns]))
-        attended, totals[:, rows] = _softmax_attention(q, k, v, bias, scale)
+        attended, lse[:, rows] = _softmax_attention(q, k, v, bias, scale)
         output[rows] = attended.transpose(0, 1)
-    return output, totals, torch.empty(2), torch.empty(0), torch.empty(0)
+    return output, lse, torch.empty(2), torch.empty(0), torch.empty(0)
 
 
 def flash_backward(
-    grad, query, key, value, output, totals, cu_q, cu_k, max_q, max_k, dropout, causal, *_, scale, **window
+    grad, query, key, value, output, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *_, scale, **window
 ):
-    """From the saved output and log-sum-exps, as the real kernel works."""
+    """Computes the gradients from the saved output and log-sum-exps, as the real kernel does."""
     _check_flash(query, key, value, cu_q, cu_k, max_q, max_k)
     grads, sharing = [torch.empty_like(x) for x in (query, key, value)], query.shape[1] // key.shape[1]
     for rows, columns, bias in _segments(cu_q, cu_k, causal, **window):
         q, g, o = (x[rows].transpose(0, 1).float() for x in (query, grad, output))
         k, v = (x[columns].transpose(0, 1).float().repeat_interleave(sharing, 0) for x in (key, value))
-        weights = (q @ k.mT * scale + bias - totals[:, rows, None]).exp()
+        weights = (q @ k.mT * scale + bias - lse[:, rows, None]).exp()
         scores = weights * (g @ v.mT - (g * o).sum(-1, keepdim=True)) * scale
         grads[0][rows] = (scores @ k).transpose(0, 1)
         for whole, part in zip(grads[1:], (scores.mT @ q, weights.mT @ g), strict=True):
@@ -74,12 +74,12 @@ def flash_backward(
     return tuple(grads)
 
 
-def _efficient_attention(query, key, value, bias, with_totals, dropout=0.0, causal=False, *, scale):
+def _efficient_attention(query, key, value, bias, with_lse, dropout=0.0, causal=False, *, scale):
     assert bias.dtype == query.dtype and bias.shape == (*query.shape[:3], key.shape[2])
     assert query.shape[1] == key.shape[1], "the kernel has no grouped heads"
     assert all(stride % 8 == 0 for stride in bias.stride()[:3]) and bias.stride(3) == 1, "a misaligned bias"
-    output, totals = _softmax_attention(query, key, value, bias, scale)
-    padded = torch.nn.functional.pad(totals, (0, -totals.shape[2] % 32), value=torch.inf)
+    output, lse = _softmax_attention(query, key, value, bias, scale)
+    padded = torch.nn.functional.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
     return output.to(query.dtype), padded, torch.empty(0), torch.empty(0)
 
 
