@@ -14,22 +14,15 @@ from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
+from kit.steps import timed_step, unsaved_run
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardline.config.load import load_config
 from shardline.monitor.clock import PhaseTimer
 from shardline.parallel.mesh import Mesh
-from shardline.runtime.supervisor import supervised
-from shardline.trainer import Trainer
 
 REPLAYS = 20
-
-
-def timed_step(trainer, step):
-    with trainer.clock.step(step):
-        batch, _ = trainer.step(step)
-    return batch, trainer.clock.metrics(batch, trainer.models.values())
 
 
 def seconds_in_collectives(trace):
@@ -75,16 +68,17 @@ def flops_over_torchs(actor, batch):
     return sum(ours) / sum(torchs)
 
 
-def measure(config, supervisor):
-    mesh = Mesh(config.parallel, supervisor.heartbeat)
-    trainer = Trainer(config, mesh, supervisor.cleanup)
+def measure(run):
+    config = run.config
+    mesh = run.actor.sharded.mesh
+    timer = run._job.components.timer
     with (
-        patch.object(trainer.clock, "phase", wraps=trainer.clock.phase) as phases,
+        patch.object(timer, "phase", wraps=timer.phase) as phases,
         patch.object(mesh.traffic, "record", wraps=mesh.traffic.record) as collectives,
     ):
-        timed_step(trainer, 1)
-    batch, plain = timed_step(trainer, 2)
-    _, profiled = timed_step(trainer, 3)
+        timed_step(run)
+    batch, plain = timed_step(run)
+    _, profiled = timed_step(run)
 
     step = plain.pop("timing_s/step")
     [trace] = Path(config.output.dir).glob(f"profiles/*-rank-{mesh.rank}.json.gz")
@@ -96,7 +90,7 @@ def measure(config, supervisor):
         "communication share, logged": profiled["perf/communication_share"],
         "communication share, in the trace": traced,
         "cost of measuring / step": cost / step,
-        "FLOPs counted / torch's count": flops_over_torchs(trainer.actor, batch),
+        "FLOPs counted / torch's count": flops_over_torchs(run.actor.sharded, batch),
     }
 
 
@@ -106,13 +100,15 @@ def main():
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     config = load_config(options.config, [*options.overrides, "output.profile_steps=[3]"])
-    with supervised(config) as supervisor, tempfile.TemporaryDirectory() as folder:
-        mesh = Mesh(config.parallel, supervisor.heartbeat)
-        ranks = tuple(range(mesh.size))
-        output = replace(config.output, dir=mesh.all_gather_object(folder)[0], profile_ranks=ranks)
-        for name, value in measure(replace(config, output=output), supervisor).items():
-            if mesh.is_rank0:
-                print(f"{name:36}{value:.4f}")
+    with tempfile.TemporaryDirectory() as folder:
+        mesh = Mesh(config.parallel)
+        output = replace(
+            config.output, dir=mesh.all_gather_object(folder)[0], profile_ranks=tuple(range(mesh.size))
+        )
+        with unsaved_run(replace(config, output=output)) as run:
+            for name, value in measure(run).items():
+                if mesh.is_rank0:
+                    print(f"{name:36}{value:.4f}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ which a GPU would run. It needs Linux, and exits with 1 if a figure passes its b
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,16 +16,15 @@ import numpy as np
 import psutil
 import torch
 from kit.ranks import on_ranks
+from kit.steps import timed_step, unsaved_run
 from kit.synthetic import grpo_config, random_reward, save_model, save_prompts
 
 from shardline.config.schema import ParallelConfig
 from shardline.config.user_objects import UserObjects
 from shardline.engine.interface import Response
 from shardline.model.network import Network
-from shardline.model.sharded import ShardedModel
+from shardline.model.passes import ModelPass
 from shardline.parallel.mesh import Mesh
-from shardline.runtime.supervisor import supervised
-from shardline.trainer import Trainer
 
 GROUP, MEAN_RESPONSE, STEPS = 8, 4000, 3
 PROMPTS = (96, 960)
@@ -38,6 +38,17 @@ def random_responses(count: int) -> list[Response]:
         Response(key, dice.integers(1, 27, length, np.int32), -dice.random(length, np.float32), "stop")
         for key, length in enumerate(dice.integers(1, 2 * MEAN_RESPONSE, count))
     ]
+
+
+def answer_at_random(source: Any) -> None:
+    """Stands in for an engine with room for all requests."""
+    requests, _ = source.poll([], {}, 1 << 20)
+    responses = random_responses(len(requests))
+    source.poll(
+        [replace(each, key=request.key) for each, request in zip(responses, requests, strict=True)],
+        {},
+        1 << 20,
+    )
 
 
 def random_outputs(network: Network, packs: Any, received: Any, entropy: bool, score: Any) -> Any:
@@ -61,29 +72,25 @@ def host_costs(model: str, prompts: int) -> dict[str, float]:
         "train.max_tokens_no_grad": 32768,
         "output.dir": f"{model}/run-{prompts}",
     }
-    config, attempt, in_passes, steps = grpo_config(model, settings), ShardedModel._attempt, [], []
+    config = grpo_config(model, settings | {"rollout.max_logprob_gap": None})
+    run_pass = ModelPass.run
+    in_passes, steps = [], []
 
-    def timed(self: ShardedModel, *arguments: Any) -> torch.Tensor:
+    def timed(self: ModelPass, max_tokens: int) -> torch.Tensor:
         start = time.perf_counter()
-        results = attempt(self, *arguments)
+        results = run_pass(self, max_tokens)
         in_passes.append(time.perf_counter() - start)
         return results
 
-    Network.forward, ShardedModel._attempt = random_outputs, timed
-    with supervised(config) as supervisor:
-        trainer = Trainer(
-            config,
-            Mesh(config.parallel, supervisor.heartbeat),
-            supervisor.cleanup,
-            UserObjects([random_reward]),
-        )
-        trainer.engine.run = lambda feed: feed.responses.update(enumerate(random_responses(prompts * GROUP)))
+    Network.forward = random_outputs
+    ModelPass.run = timed
+    with unsaved_run(config, UserObjects([random_reward])) as run:
+        run.engine.backend.run = answer_at_random
         before = psutil.Process().memory_info().rss
-        for step in range(1, STEPS + 1):
+        for _ in range(STEPS):
             in_passes.clear()
-            with trainer.clock.step(step):
-                batch, _ = trainer.step(step)
-            metrics, tokens = trainer.clock.metrics(batch, []), int(batch.lengths.sum())
+            batch, metrics = timed_step(run)
+            tokens = batch.tokens
             del batch
             outside = metrics["timing_s/step"] - metrics["timing_s/reward"] - sum(in_passes)
             peak = metrics["perf/max_memory_allocated_gb"] * 2**30 - before

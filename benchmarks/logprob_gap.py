@@ -9,23 +9,22 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from kit.steps import unsaved_run
 from kit.synthetic import grpo_config, random_reward
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import shardline
 from shardline.config.user_objects import UserObjects
 from shardline.engine.builtin import phases
-from shardline.parallel.mesh import Mesh
-from shardline.trainer import Trainer
 from shardline.training.gap import LIMITS, band_gaps, positions_of
 
 TOKENS = 96
 
 
-def worst_band(trainer: Trainer) -> float:
-    trainer.refresh_engine()
-    batch, scoring = trainer.sampler.sample(trainer.stream)
-    scoring()
-    gaps = (trainer.actor.forward(batch).log_probs - batch.sampler_log_probs).abs()
+def worst_band(run: shardline.Run) -> float:
+    shardline.reshard(run.actor, run.engine)
+    batch = run.rollout()
+    gaps = (run.actor.sharded.forward(batch).log_probs - batch.sampler_log_probs).abs()
     return max(band_gaps(gaps, torch.cat([positions_of(sample) for sample in batch.samples])))[0]
 
 
@@ -36,17 +35,17 @@ def measure(model: str, dtype: str, folder: Path, faults: bool) -> None:
         config = grpo_config(
             model, settings | {"output.dir": tempfile.mkdtemp(dir=folder), "kl.placement": "reward"}
         )
-        trainer = Trainer(config, Mesh(config.parallel), stack, UserObjects([random_reward]))
-        gaps = {"rounding": worst_band(trainer)}
+        run = stack.enter_context(unsaved_run(config, UserObjects([random_reward])))
+        gaps = {"rounding": worst_band(run)}
         if faults:
             window, phases.sliding_window = phases.sliding_window, lambda *_: TOKENS + 24
             gaps["a window that only the last tokens pass"], phases.sliding_window = (
-                worst_band(trainer),
+                worst_band(run),
                 window,
             )
-            frequencies = trainer.engine.parts.backbone.rotary_emb.inv_freq
+            frequencies = run.engine.backend.parts.backbone.rotary_emb.inv_freq
             frequencies *= 10 ** (torch.arange(len(frequencies)) / len(frequencies))
-            gaps["RoPE's theta ten times too small"] = worst_band(trainer)
+            gaps["RoPE's theta ten times too small"] = worst_band(run)
     limit = LIMITS[getattr(torch, dtype)]
     print(
         f"{Path(model).name}, {dtype}, limit {limit}: "

@@ -13,18 +13,13 @@ from torch.testing import assert_close
 
 from shardline.config.user_objects import UserObjects
 from shardline.errors import UserError
-from shardline.parallel.mesh import Mesh
-from shardline.trainer import Trainer
 from shardline.trials import preview
-from support.agents import APPENDING, CALL, FORGETTING, Counting, plain_log_probs, save_agent_model
-from support.plain import plain_model
-from support.probe import disable_packing
+from support.agents import APPENDING, CALL, FORGETTING, Counting, save_agent_model
+from support.episode_runs import GAME, ONE_UPDATE, TOOLS, step_against_plain, stop_after
 from support.ranks import on_ranks
-from support.runs import read_metrics, read_samples, tiny_config, train, train_on
-
-GAME = {"agent.environment": "support.agents:Counting", "agent.max_turns": 3, "data.max_prompt_tokens": 64}
-TOOLS = GAME | {"agent.tools": ["support.agents:dawdle"]}
-ONE_UPDATE = {"algorithm.advantage": "grpo", "kl.coef": 0, "train.prompts_per_update": None}
+from support.runs import read_metrics, tiny_config, train, train_on
+from support.steps import start_run, take_step
+from support.survival import assert_same_run
 
 
 @pytest.fixture(scope="module")
@@ -35,28 +30,6 @@ def caller(tmp_path_factory):
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
     return save_agent_model(tmp_path_factory.mktemp("thinker"), FORGETTING, ["</s>", "</think>"])
-
-
-def step_against_plain(config, packs=True):
-    """Returns the batch, and the tokens that the engine computed."""
-    with ExitStack() as stack:
-        if not packs:
-            disable_packing()
-        trainer, computed = Trainer(config, Mesh(config.parallel), stack), []
-        if config.rollout.engine == "torch":
-            trainer.engine.parts.embedding.register_forward_hook(
-                lambda _, ids, __: computed.append(ids[0].numel())
-            )
-        batch, metrics = trainer.step(1)
-    plain = plain_model(config.model.path)
-    expected = plain_log_probs(plain, batch)
-    assert_close(batch.old_log_probs, expected.detach(), atol=1e-4, rtol=0)
-    assert_close(batch.sampler_log_probs, expected.detach(), atol=1e-4, rtol=0)
-    (-batch.advantages * expected).mean().backward()
-    norm = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
-    assert metrics["actor/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    assert metrics["num_turns/max"] == 3
-    return batch, sum(computed)
 
 
 def test_a_template_that_appends_gives_the_plain_gradient_and_no_history_is_computed_twice(caller, tmp_path):
@@ -76,28 +49,6 @@ def test_a_template_that_drops_thinking_forks_and_gives_the_plain_gradient(think
     assert any("reasoning_content" in message for s in batch.samples for message in s.episode.messages[:-2])
 
 
-def stop_after(config, last):
-    train(config, UserObjects(callbacks=[lambda step, _: step == last]))
-
-
-def assert_same_run(one, other):
-    def kept(run):
-        return [
-            [(s["response_ids"], s.get("response_mask"), s["score"]) for s in step]
-            for step in read_samples(run)
-        ]
-
-    assert kept(one) == kept(other)
-    for ours, theirs in zip(read_metrics(one), read_metrics(other), strict=True):
-        for name in ours.keys() & {
-            "actor/grad_norm",
-            "critic/grad_norm",
-            "rollout/stale_tokens",
-            "agent/tool_calls",
-        }:
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-4), name
-
-
 @pytest.mark.parametrize("carry_over", [pytest.param(0, marks=pytest.mark.sweep), 0.5])
 def test_ppo_on_episodes_is_the_same_on_any_layout_and_after_a_resume(caller, tmp_path, carry_over):
     keys = TOOLS | {"rollout.carry_over": carry_over, "train.steps": 4}
@@ -106,7 +57,7 @@ def test_ppo_on_episodes_is_the_same_on_any_layout_and_after_a_resume(caller, tm
     train_on(1, one)
     on_ranks(4, stop_after, four, 2)
     train_on(2, replace(four, parallel=one.parallel))
-    assert_same_run(one.output.dir, four.output.dir)
+    assert_same_run(one.output.dir, four.output.dir, 1e-4)
     lines = read_metrics(one.output.dir)
     assert all(
         line["agent/tool_calls"] > 0 and line["training/rollout_logprob_gap/max"] < 1e-4 for line in lines
@@ -116,7 +67,7 @@ def test_ppo_on_episodes_is_the_same_on_any_layout_and_after_a_resume(caller, tm
 
 def rewards_of(config):
     with ExitStack() as stack:
-        return Trainer(config, Mesh(config.parallel), stack).step(1)[0]
+        return take_step(start_run(config, stack))[0]
 
 
 def test_a_steps_reward_lands_on_its_turns_last_token(thinker, tmp_path):
@@ -174,7 +125,7 @@ def test_a_users_own_agent_is_trained_under_the_contexts_that_it_asked_with(call
     for sample, parts in zip(batch.samples, batch.reward_parts, strict=True):
         short = len(sample.episode.messages[0]["content"]) < 4
         assert sample.episode.turns == (1 if short else 3) and bool(sample.forks) != short
-        assert parts["environment"] == (len(sample.episode.messages[1]["content"]) if short else None)
+        assert parts["environment"] == (len(sample.episode.messages[1]["content"]) if short else 0.0)
 
 
 def test_a_preview_shows_the_prompt_with_its_tools_and_what_reset_added(caller, tmp_path):

@@ -177,10 +177,10 @@ def test_a_run_goes_from_two_ranks_to_four_with_ulysses_to_one(configure, run, u
     assert_same_run(run, unbroken, 1e-4)
 
 
-def plant(make, trainer):
+def plant(make, run):
     """Puts something where rank 1 will write its part of step 4."""
-    if trainer.mesh.rank == 1:
-        folder = trainer.folder.path / "checkpoints" / "step-000004.partial"
+    if run.rank == 1:
+        folder = Path(run.config.output.dir) / "checkpoints" / "step-000004.partial"
         folder.mkdir()
         make(folder / "__1_0.distcp")
 
@@ -218,11 +218,11 @@ def explode(*_, **__):
     raise RuntimeError("the first cause")
 
 
-def break_phase(phase, trainer):
-    if trainer.mesh.rank == 1:
+def break_phase(phase, run):
+    if run.rank == 1:
         owner, name = {
-            "gen": (trainer.engine, "run"),
-            "update_actor": (trainer.actor, "backward"),
+            "gen": (run.engine.backend, "run"),
+            "update_actor": (run.actor.sharded, "backward"),
             "save_checkpoint": (archive.Writer, "write_data"),
         }[phase]
         setattr(owner, name, explode)
@@ -339,8 +339,8 @@ def test_a_moved_model_and_more_steps_go_on_and_the_changes_are_listed(
     assert load_config(str(run / "config.yaml"), []) == config
 
 
-def linger(trainer):
-    (trainer.folder.path / "lingering").touch()
+def linger(run):
+    (Path(run.config.output.dir) / "lingering").touch()
     time.sleep(300)
 
 

@@ -12,13 +12,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from test_agents import GAME, ONE_UPDATE, step_against_plain
-from test_replay import MASK
 
 from shardline.engine.interface import SamplingParams
 from shardline.engine.start import start_engine
-from shardline.parallel.mesh import Mesh
-from shardline.trainer import Trainer
 from support.agents import FORGETTING, save_agent_model
 from support.engine_contract import check_pause_across_ranks, check_requests
 from support.engines import (
@@ -33,7 +29,9 @@ from support.engines import (
     some_requests,
     start,
 )
+from support.episode_runs import GAME, MASK, ONE_UPDATE, step_against_plain
 from support.runs import tiny_config
+from support.steps import start_run, take_step
 
 ENGINES = ["torch", pytest.param("sglang", marks=needs_sglang), pytest.param("vllm", marks=needs_vllm)]
 GRPO = {"algorithm.advantage": "grpo", "kl.coef": 0, "actor.lr": 1e-2, "rollout.temperature": 0.6}
@@ -84,18 +82,18 @@ def each_run(configs, run):
             lose_weights_on_release(engines[0])
         return engines[0]
 
-    with mock.patch("shardline.assembly.start_engine", shared_engine):
+    with mock.patch("shardline.lifecycle.startup.start_engine", shared_engine):
         return [run(config) for config in configs]
 
 
 def gaps_over_three_updates(config):
     gaps = []
     with ExitStack() as stack:
-        trainer = Trainer(config, Mesh(config.parallel), stack)
-        for step in range(1, 5):
-            batch, _ = trainer.step(step)
+        run = start_run(config, stack)
+        for _ in range(1, 5):
+            batch, _ = take_step(run)
             gaps.append((batch.sampler_log_probs - batch.old_log_probs).abs().max().item())
-        drift = (trainer.actor.forward(batch).log_probs - batch.old_log_probs).abs().max().item()
+        drift = (run.actor.sharded.forward(batch).log_probs - batch.old_log_probs).abs().max().item()
     assert all(gap < 1e-4 for gap in gaps), (config.parallel, gaps)
     assert drift > 1e-2, "an update is too small to show a stale engine"
     return max(gaps)
@@ -144,9 +142,9 @@ def test_every_training_layout_feeds_the_engine(tiny, tmp_path, engine, family, 
 def two_steps_without_learning(config):
     responses = []
     with ExitStack() as stack:
-        trainer = Trainer(config, Mesh(config.parallel), stack)
-        for step in (1, 2):
-            batch, metrics = trainer.step(step)
+        run = start_run(config, stack)
+        for _ in (1, 2):
+            batch, metrics = take_step(run)
             torch.testing.assert_close(batch.sampler_log_probs, batch.old_log_probs, rtol=0, atol=1e-4)
             assert metrics["training/rollout_logprob_gap/max"] < 1e-4 and abs(metrics["actor/ref_kl"]) < 1e-4
             if not config.algorithm.sampling_mask:

@@ -1,11 +1,11 @@
 """Carry-over, engines that share their queues, drafting, and the options that keep long runs stable."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from test_agents import assert_same_run, stop_after
 from torch.testing import assert_close
 
 from shardline.algorithm.advantages import grpo
@@ -16,21 +16,20 @@ from shardline.engine.interface import Request, Response, SamplingParams
 from shardline.parallel.mesh import Mesh
 from shardline.rollout.board import Board
 from shardline.rollout.feeds import SharedQueues
-from shardline.trainer import Trainer
 from support.engines import generate
+from support.episode_runs import LONG, stop_after
 from support.plain import plain_model, plain_policy
 from support.ranks import on_ranks
 from support.runs import tiny_config, train_on
+from support.steps import start_run, take_step
+from support.survival import assert_same_run
 from support.torch_engine import requests_for, start
-
-GRPO = {"algorithm.advantage": "grpo", "kl.coef": 0, "train.prompts_per_update": None}
-LONG = GRPO | {"rollout.max_new_tokens": 128, "rollout.stop": ["q"], "train.steps": 5}
 
 
 def steps_of(config, count):
     with ExitStack() as stack:
-        trainer = Trainer(config, Mesh(config.parallel), stack)
-        return [trainer.step(step) for step in range(1, count + 1)]
+        run = start_run(config, stack)
+        return [take_step(run) for _ in range(1, count + 1)]
 
 
 def test_carry_over_trains_on_the_groups_that_a_plain_loop_picks(tiny, tmp_path):
@@ -61,7 +60,7 @@ def test_carry_over_is_the_same_run_on_four_ranks_and_after_a_resume(tiny, tmp_p
     train_on(1, one)
     on_ranks(4, stop_after, four, 3)
     train_on(2, four)
-    assert_same_run(one.output.dir, four.output.dir)
+    assert_same_run(one.output.dir, four.output.dir, 1e-4)
 
 
 def gradient_norm(model, batch, per_token):
@@ -71,10 +70,10 @@ def gradient_norm(model, batch, per_token):
 
 def second_step(config):
     with ExitStack() as stack:
-        trainer = Trainer(config, Mesh(config.parallel), stack)
-        trainer.step(1)
-        export_model(trainer.actor, trainer.folder.path / "moved")
-        return *trainer.step(2), trainer.folder.path / "moved"
+        run = start_run(config, stack)
+        take_step(run)
+        export_model(run.actor.sharded, Path(config.output.dir) / "moved")
+        return *take_step(run), Path(config.output.dir) / "moved"
 
 
 @pytest.mark.parametrize("old", ["trainer", "engine"])

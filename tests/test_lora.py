@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from shardline import cli
+from shardline import cli, reshard
 from shardline.config.load import from_dict
 from shardline.config.models import model_specs
 from shardline.config.resources import Resources
@@ -22,12 +22,12 @@ from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import held_shards
 from shardline.runtime import cpu
-from shardline.trainer import Trainer
 from shardline.weights.reshard import whole_tensors
 from support.families import save_small_model
 from support.plain import plain_model, plain_policy, random_batch
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train, train_on
+from support.steps import start_run, take_step
 from support.tiny import TOKENS, tiny_tokenizer
 
 LORA = {"actor.lora.rank": 4, "critic.lora.rank": 2, "actor.lr": 1e-2, "critic.lr": 1e-2}
@@ -164,14 +164,14 @@ def test_the_adapter_on_the_base_is_the_merged_model_from_a_run_and_from_a_check
 def twenty_steps(config):
     cpu.REPACK_WEIGHTS = False  # or decoding would copy the weights
     with ExitStack() as stack:
-        trainer = Trainer(config, Mesh(config.parallel), stack)
-        assert len({id(model.base) for model in trainer.models.values()}) == 1
-        gaps = [trainer.step(step)[1]["training/rollout_logprob_gap/mean"] for step in range(1, 21)]
-        trainer.refresh_engine()
-        assert trainer.engine.weight_bytes == 0
+        run = start_run(config, stack)
+        assert len({id(model.base) for model in run._job.components.models.values()}) == 1
+        gaps = [take_step(run)[1]["training/rollout_logprob_gap/mean"] for _ in range(1, 21)]
+        reshard(run.actor, run.engine)
+        assert run.engine.backend.weight_bytes == 0
         assert max(gaps) < 0.05, gaps
-        assert trainer.step(21)[1]["actor/ref_kl"] > 0.02
-        return trainer.actor.base.tensors()
+        assert take_step(run)[1]["actor/ref_kl"] > 0.02
+        return run.actor.sharded.base.tensors()
 
 
 def test_the_one_base_is_unchanged_after_twenty_steps_in_bfloat16(tiny, tmp_path):
@@ -206,7 +206,7 @@ def test_verls_keys_turn_it_on():
 
 def one_step(config):
     with ExitStack() as stack:
-        return Trainer(config, Mesh(config.parallel), stack).step(1)
+        return take_step(start_run(config, stack))
 
 
 @pytest.mark.parametrize("advantage", ["none", "rloo"])

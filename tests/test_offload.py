@@ -64,11 +64,12 @@ def check_freed(cases):
         [actor] = models_of(path, f"kl.coef=0 {overrides}")
         offloader = Offloader([actor], True)
         for _ in range(2):
-            with offloader.onloaded(actor, optimizer=True):
-                update(actor)
-                actor.backward(full_length_batch(1, 64), lambda _, output: output.log_probs.sum())
-                storages = [weakref.ref(tensor.untyped_storage()) for tensor in held(actor)]
-                values = [tensor.detach().clone() for tensor in held(actor)]
+            offloader.onload(actor, optimizer=True)
+            update(actor)
+            actor.backward(full_length_batch(1, 64), lambda _, output: output.log_probs.sum())
+            storages = [weakref.ref(tensor.untyped_storage()) for tensor in held(actor)]
+            values = [tensor.detach().clone() for tensor in held(actor)]
+            offloader.offload(actor)
             assert len(storages) == 4 * len(actor.optimizer.state) > 0
             assert [storage for storage in storages if storage()] == [], overrides
             torch.testing.assert_close(held(actor), values, atol=0, rtol=0)
@@ -96,21 +97,20 @@ def bytes_moved(path):
         moved.append((metrics["perf/onload_bytes"], metrics["perf/offload_bytes"]))
 
     offloader.metrics()
-    for model, options in [(actor, {"stay": True}), (actor, {"stay": True}), (critic, {}), (actor, {})]:
-        with offloader.onloaded(model, **options):
-            pass
+    for model in (actor, actor, critic, actor):
+        offloader.onload(model)
         count()
     actor.state()
-    with offloader.onloaded(actor, optimizer=True, stay=True):
-        pass
-    count()
+    for optimizer in (True, True, False):
+        offloader.onload(actor, optimizer)
+        count()
     sizes = [sum(t.nbytes for t in (*m.module.parameters(), *m.module.buffers())) for m in (actor, critic)]
     return moved, *sizes, sum(t.nbytes for state in actor.optimizer.state.values() for t in state.values())
 
 
-def test_a_model_that_stays_leaves_when_another_comes(tiny):
+def test_a_model_stays_until_another_comes(tiny):
     [(moved, actor, critic, adam)] = on_ranks(1, bytes_moved, tiny())
-    assert moved == [(actor, 0), (0, 0), (critic, actor + critic), (actor, actor), (actor + adam, adam)]
+    assert moved == [(actor, 0), (0, 0), (critic, actor), (actor, critic), (adam, 0), (0, 0), (0, adam)]
 
 
 def check_on_gpu(path, visible):
@@ -118,11 +118,12 @@ def check_on_gpu(path, visible):
     [actor] = models_of(path, "kl.coef=0 algorithm.advantage=reinforce_plus_plus")
     offloader = Offloader([actor], True)
     for _ in range(2):
-        with offloader.onloaded(actor, optimizer=True):
-            update(actor)
-            assert all(tensor.is_cuda for tensor in held(actor))
-            values = [tensor.detach().cpu() for tensor in held(actor)]
-            allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        offloader.onload(actor, optimizer=True)
+        update(actor)
+        assert all(tensor.is_cuda for tensor in held(actor))
+        values = [tensor.detach().cpu() for tensor in held(actor)]
+        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        offloader.offload(actor)
         size = sum(tensor.nbytes for tensor in values)
         assert allocated - torch.cuda.memory_allocated() >= size
         assert reserved - torch.cuda.memory_reserved() >= size / 2  # handed back, so that SGLang can have it

@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
 from shardline.errors import UserError
-from shardline.model import budget
+from shardline.model import retry_vote
 from shardline.model.budget import RECORD, TokenBudget, is_out_of_memory
 from shardline.model.network import Network
-from shardline.model.sharded import ShardedModel
+from shardline.model.passes import ModelPass
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local
 from support.jobs import Job
@@ -38,8 +38,8 @@ def train_short_of_memory(config, ranks, patience):
     """From step 2 on, these ranks cannot take the backward pass of a pack made for more than 32 tokens."""
     from support.runs import train
 
-    budget.VOTE_SECONDS = patience
-    attempt, forward, updates = ShardedModel._attempt, Network.forward, []
+    retry_vote.VOTE_SECONDS = patience
+    attempt, forward, updates = ModelPass.run, Network.forward, []
 
     def refuse(_):
         raise torch.OutOfMemoryError("injected")
@@ -49,13 +49,13 @@ def train_short_of_memory(config, ranks, patience):
         outputs[0].register_hook(refuse)
         return outputs
 
-    def watched(self, batch, loss, *rest):
-        updates.extend([self.role] if loss else [])
-        short = loss and len(updates) > 2 and rest[-1] > 32 and self.mesh.rank in ranks
+    def watched(self, max_tokens):
+        updates.extend([self] if self.loss else [])
+        short = self.loss and len(updates) > 2 and max_tokens > 32 and self.mesh.rank in ranks
         Network.forward = fail_in_backward if short else forward
-        return attempt(self, batch, loss, *rest)
+        return attempt(self, max_tokens)
 
-    ShardedModel._attempt = watched
+    ModelPass.run = watched
     train(config)
 
 
@@ -111,7 +111,7 @@ class FailingAllocation(TorchDispatchMode):
 
 
 def check_failures_anywhere(path, folder, cases):
-    budget.VOTE_SECONDS = 60
+    retry_vote.VOTE_SECONDS = 60
     batch, chance = full_length_batch(4, 64), random.Random(0)
     for overrides, resources in cases:
         config = load_config(None, [f"model.path={path}", f"output.dir={folder}", *overrides.split()])
@@ -120,8 +120,9 @@ def check_failures_anywhere(path, folder, cases):
         def gradients(at, model=model, resources=resources):
             model.zero_grad()
             model.budget.tokens["max_tokens_per_rank"] = resources.max_tokens
-            model.budget.ballot = str(chance.random())
-            with FailingAllocation(at) as mode:
+            model.budget.vote_prefix = str(chance.random())
+            model.backward(batch.select([0, 1]), lambda _, output: output.log_probs.sum() / 50)
+            with FailingAllocation(at) as mode:  # A retry must not lose the gradient of the call before.
                 model.backward(batch, lambda _, output: output.log_probs.sum() / 100)
             return [local(weight.grad) for weight in model.module.parameters()], mode.places
 
@@ -147,7 +148,7 @@ def test_a_failure_at_any_allocation_leaves_the_gradient_as_it_was(tiny, tmp_pat
 
 def new_budget(folder, overrides="", tokens=1000):
     config = load_config(None, [f"output.dir={folder}", *overrides.split()])
-    return TokenBudget(config, Mesh(config.parallel), Resources(tokens, tokens))
+    return TokenBudget(Mesh(config.parallel), Resources(tokens, tokens), config.memory, config.output.dir)
 
 
 def tried(budget, fits, longest=1, gradients=True):
@@ -163,7 +164,7 @@ def tried(budget, fits, longest=1, gradients=True):
 
 
 def check_halving(folder):
-    budget.VOTE_SECONDS = 60
+    retry_vote.VOTE_SECONDS = 60
     first = new_budget(folder, "parallel.sequence=2")
     assert tried(first, 400, longest=299) == [2000, 1000, 500, 300]
     assert tried(first, 400) == [300]
@@ -201,7 +202,7 @@ def test_every_block_is_recomputed_once_the_budget_cannot_shrink(tmp_path):
 
 
 def fail_after_different_collectives(folder):
-    budget.VOTE_SECONDS = 60
+    retry_vote.VOTE_SECONDS = 60
     tokens = new_budget(folder)
 
     def attempt(_):

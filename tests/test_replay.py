@@ -6,30 +6,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from test_agents import GAME, ONE_UPDATE, assert_same_run, stop_after
-from test_long_responses import LONG
 from torch.testing import assert_close
 
+from shardline import reshard
 from shardline.errors import UserError
 from shardline.model.probe.checks import check_models
 from shardline.model.routing_replay import RoutingRecorder
-from shardline.parallel.mesh import Mesh
-from shardline.trainer import Trainer
 from shardline.weights.building import ModelParts
 from support.agents import FORGETTING, save_agent_model
 from support.engines import needs_sglang, on_sglang_ranks
+from support.episode_runs import GAME, LONG, MASK, ONE_UPDATE, stop_after
 from support.families import save_small_model
 from support.plain import plain_model
 from support.ranks import on_ranks
 from support.runs import read_metrics, tiny_config, train_on
+from support.steps import start_run, take_step
+from support.survival import assert_same_run
 
 REPLAY = {"algorithm.routing_replay": True}
-MASK = {
-    "algorithm.sampling_mask": True,
-    "rollout.top_k": 12,
-    "rollout.top_p": 0.7,
-    "rollout.temperature": 0.8,
-}
 ROUNDED = ONE_UPDATE | REPLAY | {"model.dtype": "bfloat16", "rollout.max_new_tokens": 100}
 ROUNDED |= {"rollout.ignore_eos": True, "train.prompts_per_step": 8}
 
@@ -37,7 +31,7 @@ ROUNDED |= {"rollout.ignore_eos": True, "train.prompts_per_step": 8}
 def step_against_plain(config):
     """In float32, the routes and masks are those that plain transformers would choose."""
     with ExitStack() as stack:
-        batch, metrics = Trainer(config, Mesh(config.parallel), stack).step(1)
+        batch, metrics = take_step(start_run(config, stack))
     plain, rollout, expected = plain_model(config.model.path), config.rollout, []
     recorder = RoutingRecorder(ModelParts(plain))
     for branch in (each for sample in batch.samples for each in sample.sequence.unforked()):
@@ -97,16 +91,18 @@ def test_routes_and_masks_line_up_with_the_tokens_on_every_way_through_a_model(t
 
 def replayed_in_bfloat16(config):
     with ExitStack() as stack:
-        trainer = Trainer(config, Mesh(config.parallel), stack)
-        trainer.refresh_engine()
-        batch, recorder = trainer.sampler.rollout(), RoutingRecorder(trainer.actor.base.parts)
+        run = start_run(config, stack)
+        reshard(run.actor, run.engine)
+        batch, recorder = run.rollout(), RoutingRecorder(run.actor.sharded.base.parts)
         gaps, agreeing = {True: 0.0, False: 0.0}, {True: 0, False: 0}
         for at, sample in enumerate(batch.samples):
             one = batch.select([at])
             engines = torch.from_numpy(np.concatenate(sample.routed_experts))
             for replays in gaps:
                 one.samples = [replace(sample, routed_experts=sample.routed_experts if replays else None)]
-                gaps[replays] += (trainer.actor.forward(one).log_probs - one.sampler_log_probs).abs().sum()
+                gaps[replays] += (
+                    (run.actor.sharded.forward(one).log_probs - one.sampler_log_probs).abs().sum()
+                )
                 agreeing[replays] += by_layer(recorder.last(), recorder) == by_layer(engines, recorder)
     assert agreeing[False] < agreeing[True] == len(batch)
     assert gaps[True] < gaps[False]
@@ -138,7 +134,7 @@ def test_with_carry_over_a_resumed_run_on_pipeline_stages_is_the_same(tiny, tmp_
     train_on(1, one)
     on_ranks(2, stop_after, replace(two, parallel=replace(two.parallel, pipeline=2)), 2)
     train_on(1, two)
-    assert_same_run(one.output.dir, two.output.dir)
+    assert_same_run(one.output.dir, two.output.dir, 1e-4)
     lines = read_metrics(two.output.dir)
     assert abs(lines[0]["actor/ref_kl"]) < 1e-5 and lines[-1]["rollout/stale_tokens"] > 0
     assert max(line["training/rollout_logprob_gap/max"] for line in lines) < 1e-4

@@ -9,12 +9,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from kit.steps import timed_step, unsaved_run
 from kit.synthetic import random_reward
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
-from shardline.parallel.mesh import Mesh
-from shardline.runtime.supervisor import supervised
-from shardline.trainer import Trainer
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2"])
@@ -69,20 +67,5 @@ def _rank(place: dict[str, Any], pipe: Connection, function: Callable[..., Any],
 
 def run_steps(config: Config, steps: int) -> list[dict[str, float]]:
     """The trainer's own steps, without checkpoints. Adds each model's FLOPs to their metrics."""
-    with supervised(config) as supervisor:
-        trainer, records = (
-            Trainer(
-                config,
-                Mesh(config.parallel, supervisor.heartbeat),
-                supervisor.cleanup,
-                UserObjects([random_reward]),
-            ),
-            [],
-        )
-        for step in range(1, steps + 1):
-            with trainer.clock.step(step):
-                batch, metrics = trainer.step(step)
-            metrics |= {f"flops/{model.role}": model.flop_counter.flops for model in trainer.models.values()}
-            metrics |= {"matmul_peak": trainer.clock.peak_flops}
-            records.append(metrics | trainer.clock.metrics(batch, trainer.models.values()))
-    return records
+    with unsaved_run(config, UserObjects([random_reward])) as run:
+        return [timed_step(run)[1] for _ in range(steps)]

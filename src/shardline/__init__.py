@@ -1,20 +1,39 @@
 """Reinforcement learning for language models.
 
-The names in `__all__` are public; everything else may change. Importing this package does not load torch.
+The names in `__all__` and the package `shardline.algorithm` are public. Everything else may change.
+Importing this package does not load torch.
 """
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from shardline.config.checks import check_run
-from shardline.config.load import Source, from_source, load_config, to_dict
+from shardline.config.arguments import resolve_arguments
+from shardline.config.load import Source, load_config
 from shardline.config.schema import Config
-from shardline.config.user_objects import Callback, Result, UserObjects, callables, named_rows
+from shardline.config.user_objects import Callback, Result
 from shardline.errors import UserError
 
-__all__ = ["Config", "Result", "UserError", "__version__", "load_config", "train"]
+if TYPE_CHECKING:
+    from shardline.data.batch import Batch
+    from shardline.lifecycle.reshard import reshard
+    from shardline.run import Run
+
+__all__ = ["Batch", "Config", "Result", "Run", "UserError", "__version__", "load_config", "reshard", "train"]
 __version__ = "0.1.0"
+
+# These names need torch, so they are imported when they are first used.
+_LAZY_NAMES = {
+    "Batch": "shardline.data.batch",
+    "Run": "shardline.run",
+    "reshard": "shardline.lifecycle.reshard",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module 'shardline' has no attribute {name!r}")
+    return getattr(import_module(_LAZY_NAMES[name]), name)
 
 
 def train(
@@ -27,35 +46,17 @@ def train(
     environment: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """Trains, or resumes, on this rank. Call it on every rank.
+    """Trains with the built-in loop, or resumes an earlier run. Call it on every rank.
 
-    `config` is a `Config`, a dict shaped like the YAML, a YAML file or a recipe's name. `reward`, `data`,
-    `validation`, `tools` and `environment` take the place of `reward.function`, `data.train`,
-    `data.validation`, `agent.tools` and `agent.environment`. Each callback gets every step's number and
-    metrics, and ends the run by returning true. Bad input raises `UserError`.
+    `config` is a `Config`, a dict shaped like the YAML, a YAML file or the name of a recipe. `reward`,
+    `data`, `validation`, `tools` and `environment` replace the settings `reward.function`, `data.train`,
+    `data.validation`, `agent.tools` and `agent.environment`. Each callback gets the number and the metrics
+    of every step, and can end the run by returning true. Bad input raises `UserError`.
     """
-    rows = {
-        key: named_rows(name, given)
-        for key, name, given in (("data.train", "data", data), ("data.validation", "validation", validation))
-        if given is not None
-    }
-    if isinstance(config, Config):
-        config = to_dict(config)  # one made by hand has not been checked
-    tables = {name: table for named in rows.values() for name, table in named.items()}
-    given = UserObjects(
-        callables("reward", reward),
-        tables,
-        callables("callbacks", callbacks),
-        callables("tools", tools),
-        environment,
+    resolved = resolve_arguments(
+        config, reward, data, validation, tools, environment, callbacks, needs_reward=True
     )
-    callables("environment", list(environment.values()) if isinstance(environment, Mapping) else environment)
-    stand_ins: dict[str, Any] = {key: list(named) for key, named in rows.items()}
-    stand_ins |= {"agent.tools": ["<tools>"]} if tools else {}
-    stand_ins |= {"agent.environment": "<environment>"} if environment else {}
-    config = from_source(config, stand_ins)
-    check_run(config, int(os.environ.get("WORLD_SIZE", "1")), has_reward=bool(given.rewards))
 
     from shardline import trainer
 
-    return trainer.train(config, given)
+    return trainer.train(*resolved)

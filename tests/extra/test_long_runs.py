@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from shardline import trainer
 from shardline.checkpoint import archive
+from shardline.loops import rl
 from support.jobs import Job, alive, until
 from support.ranks import on_ranks
 from support.runs import train_each, train_on
@@ -54,11 +55,11 @@ def test_twenty_kills_change_nothing(tiny, tmp_path):
 
 
 def watch_growth(config):
-    readings, step = {}, trainer.Trainer.step
+    readings, step = {}, rl.train_step
 
-    def watched(self, number):
+    def watched(run, number):
         if number in (51, 201):
-            self.checkpoints.wait()
+            run._job.checkpoints.wait()
             gc.collect()
             objects, process = gc.get_objects(), psutil.Process()
             readings[number] = {
@@ -68,9 +69,9 @@ def watch_growth(config):
                 "threads": process.num_threads(),
                 "megabytes": process.memory_info().rss >> 20,
             }
-        return step(self, number)
+        return step(run, number)
 
-    trainer.Trainer.step = watched
+    rl.train_step = watched
     trainer.train(config)
     return readings[51], readings[201]
 

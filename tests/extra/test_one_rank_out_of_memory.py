@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from test_layouts import LAYOUTS
 from torch.distributed import distributed_c10d
 
 from shardline import trainer
-from shardline.model import budget
+from shardline.lifecycle.steps import StepLoop
+from shardline.model import retry_vote
 from shardline.model.network import Network
 from support.jobs import Job
+from support.layouts import LAYOUTS
 from support.runs import tiny_config
 
 # Dense and expert models differ only where experts are shared out.
@@ -22,8 +23,8 @@ def refuse(*_, **__):
 
 
 def train_short_of_memory(config, victim, backward):
-    budget.VOTE_SECONDS = 0.2
-    run, forward = trainer.Trainer.run, Network.forward
+    retry_vote.VOTE_SECONDS = 0.2
+    steps, forward = StepLoop.steps, Network.forward
 
     def failing(network, *args):
         if network.mesh.rank != victim or not torch.is_grad_enabled():
@@ -34,9 +35,9 @@ def train_short_of_memory(config, victim, backward):
 
     def with_no_new_groups(*args):
         distributed_c10d._new_process_group_helper = lambda *_, **__: pytest.fail("a group was made late")
-        run(*args)
+        return steps(*args)
 
-    Network.forward, trainer.Trainer.run = failing, with_no_new_groups
+    Network.forward, StepLoop.steps = failing, with_no_new_groups
     trainer.train(config)
 
 

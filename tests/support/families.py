@@ -14,8 +14,8 @@ from shardline.config.schema import ParallelConfig
 from shardline.errors import UserError
 from shardline.model.probe.tiny_model import shrunken_configs
 from shardline.parallel.mesh import Mesh
-from shardline.trainer import Trainer
 from support.runs import tiny_config
+from support.steps import start_run, take_step
 from support.tiny import tiny_tokenizer
 
 WITH_TOWERS = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "mistral3", "idefics3")  # no causal LMs by name
@@ -218,12 +218,12 @@ def try_type(kind, folder, overrides=None):
         config = mesh.is_rank0 and tiny_config(str(folder / "source"), folder, STEP | (overrides or {}))
         config = mesh.all_gather_object(config)[0]
         try:
-            trainer = Trainer(config, Mesh(config.parallel), stack)
+            run = start_run(config, stack)
         except UserError as error:
             return {"refused": str(error).replace(f"model.path={folder / 'source'} ", "")}
-        batch, metrics = trainer.step(1)
-        after = trainer.actor.forward(batch).log_probs
-        export_model(trainer.actor, folder / "export")
+        batch, metrics = take_step(run)
+        after = run.actor.sharded.forward(batch).log_probs
+        export_model(run.actor.sharded, folder / "export")
         if not mesh.is_rank0:
             return None
         plain = load_plain(folder / "source")
@@ -247,9 +247,9 @@ def try_type(kind, folder, overrides=None):
             "gradient": abs(metrics["actor/grad_norm"] / float(norm) - 1),
             "export": float((exported - after).abs().max()),
         }
-        capabilities = trainer.actor.base.capabilities
+        capabilities = run.actor.sharded.base.capabilities
         return {
             "route": str(capabilities),
             "errors": errors,
-            "batching": getattr(trainer.engine, "batching", None),
+            "batching": getattr(run.engine.backend, "batching", None),
         }

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from shardline import trainer
 from shardline.checkpoint import archive
+from shardline.loops import rl
 from support.runs import board, read_metrics, read_samples, tiny_config
 
 STATEFUL = {
@@ -21,7 +23,7 @@ STATEFUL = {
     "actor.schedule": "cosine",
     "output.save_every": 1,
 }
-COMPARED = ("actor/", "critic/", "response_length/", "prompt_length/", "training/epoch")
+SAMPLE_FIELDS = ("row", "sample", "response_ids", "response_mask", "score")
 
 
 def stateful_config(model, folder, overrides=None):
@@ -29,16 +31,16 @@ def stateful_config(model, folder, overrides=None):
 
 
 def train_disturbed(config, step, disturb):
-    """Calls `disturb(trainer)` on each rank as `step` begins."""
-    undisturbed = trainer.Trainer.step
+    """Calls `disturb(run)` on each rank as `step` begins."""
+    undisturbed = rl.train_step
 
-    def disturbed(self, number):
+    def disturbed(run, number):
         if number == step:
-            disturb(self)
-        return undisturbed(self, number)
+            disturb(run)
+        return undisturbed(run, number)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer.Trainer, "step", disturbed)
+        patch.setattr(rl, "train_step", disturbed)
         trainer.train(config)
 
 
@@ -62,18 +64,45 @@ def names(run):
     return sorted(path.name for path in (Path(run) / "checkpoints").iterdir())
 
 
+def final_weights(run):
+    files = sorted(Path(run, "model").glob("*.safetensors"))
+    assert files, f"{run} has no final model"
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def training_metrics(line):
+    """The metrics that must not depend on the layout, the machine or a resume."""
+    return {
+        name: value
+        for name, value in line.items()
+        if not name.startswith(("timing_s/", "perf/", "val-", "rollout/idle")) and "/router/" not in name
+    }
+
+
 def assert_same_run(run, unbroken, tolerance=0.0):
-    """Samples, metrics, weights and optimizer states; each step once."""
-    ids = [
-        [[(sample["row"], sample["response_ids"]) for sample in step] for step in read_samples(folder)]
+    """Compares the samples, every metric of training and the final weights. Each step must appear once."""
+    samples, expected_samples = (
+        [[[sample.get(key) for key in SAMPLE_FIELDS] for sample in step] for step in read_samples(folder)]
         for folder in (run, unbroken)
-    ]
-    assert ids[0] == ids[1] and all(ids[0])
-    ours, theirs = read_metrics(run), read_metrics(unbroken)
-    steps = list(range(1, len(ids[0]) + 1))
-    assert [line["step"] for line in ours] == steps
-    for line, expected in zip(ours, theirs, strict=True):
-        for key in (key for key in expected if key.startswith(COMPARED) and "/router/" not in key):
-            close = pytest.approx(expected[key], rel=tolerance, abs=tolerance)
-            assert line[key] == close, (line["step"], key)
-    assert [step for step, _ in board(run, "critic/score/mean")] == steps
+    )
+    assert samples == expected_samples and samples and all(samples)
+
+    lines, expected_lines = (
+        [line for line in read_metrics(folder) if line["step"]] for folder in (run, unbroken)
+    )
+    steps = list(range(1, len(samples) + 1))
+    assert [line["step"] for line in lines] == steps
+    for line, expected in zip(lines, expected_lines, strict=True):
+        close = pytest.approx(training_metrics(expected), rel=tolerance, abs=tolerance)
+        assert training_metrics(line) == close, line["step"]
+    if Path(run, "tensorboard").exists():
+        assert [step for step, _ in board(run, "critic/score/mean")] == steps
+
+    # Adam turns a rounding error in a gradient near zero into a step as large as any other. So a few weights
+    # may differ, but all of them together must agree.
+    weights, expected_weights = final_weights(run), final_weights(unbroken)
+    assert weights.keys() == expected_weights.keys()
+    flat, expected_flat = (
+        torch.cat([each[name].flatten() for name in weights]) for each in (weights, expected_weights)
+    )
+    assert (flat - expected_flat).norm() <= tolerance * expected_flat.norm()

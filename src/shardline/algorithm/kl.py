@@ -1,10 +1,14 @@
-"""Estimators of the KL divergence from sampled tokens, and the controller of its coefficient."""
+"""Estimators of the KL divergence from sampled tokens, and the adaptive KL coefficient."""
 
 from torch import Tensor
 
 
 def estimate_kl(log_probs: Tensor, other_log_probs: Tensor, estimator: str) -> Tensor:
-    """Per token, for tokens that were sampled from the policy of `log_probs`."""
+    """Estimates KL(p || q) per token, for tokens sampled from p. `log_probs` are those of p.
+
+    With r = q / p, the estimators are: "k1" = -log r, "abs" = |log r|, "k2" = (log r)^2 / 2, and
+    "k3" = r - 1 - log r. "k3+" has the value of k3 and the gradient of k2.
+    """
     difference = log_probs - other_log_probs
     if estimator == "k1":
         return difference
@@ -16,13 +20,15 @@ def estimate_kl(log_probs: Tensor, other_log_probs: Tensor, estimator: str) -> T
     k3 = (log_ratio.expm1() - log_ratio).clamp(-10, 10)
     if estimator == "k3":
         return k3
-    if estimator == "k3+":  # k3's value with k2's gradient
+    if estimator == "k3+":
         k2 = difference.square() / 2
         return k3.detach() + (k2 - k2.detach())
     raise ValueError(f"unknown KL estimator {estimator!r}")
 
 
 def adapt_coefficient(coef: float, kl: float, target: float, samples: int, horizon: int) -> float:
-    error = min(max(kl / target - 1, -0.2), 0.2)
-    # At most by half in a step: a horizon far below the step's samples would turn the coefficient negative.
-    return coef * (1 + error * min(samples / horizon, 2.5))
+    """Returns the coefficient for the next step, given that a step of `samples` responses had this `kl`."""
+    relative_error = min(max(kl / target - 1, -0.2), 0.2)
+    # The cap limits a step's change to a half. A very short horizon would make the coefficient negative.
+    rate = min(samples / horizon, 2.5)
+    return coef * (1 + relative_error * rate)

@@ -1,6 +1,8 @@
-"""Losses: one number per response token, with per-token figures to log.
+"""Loss functions. Each returns one number per token, and a dict of per-token metrics to log.
 
-A function is passed the arguments that it names, and so is a user's: see docs/algorithms.md.
+shardline passes a function the model outputs, columns and settings that its parameters name. It then
+weights the tokens by `algorithm.aggregation`. Only `log_probs` and `values` carry a gradient. A loss is
+called on a few whole responses at a time, so it must not take statistics over the batch.
 """
 
 from collections.abc import Sequence
@@ -8,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardline.algorithm.advantages import raw_gae
 from shardline.algorithm.ragged import per_token, sequence_means, sequence_sums
 
 Losses = tuple[Tensor, dict[str, Tensor]]
@@ -21,13 +24,17 @@ def ppo(
     clip_high: float,
     dual_clip: float | None,
 ) -> Losses:
+    """PPO's clipped loss. `dual_clip` also caps the ratio where the advantage is negative."""
     ratios = (log_probs - old_log_probs).clamp(-20, 20).exp()
-    losses, clipped = clipped_surrogate(ratios, advantages, clip_low, clip_high)
+    losses, is_clipped = clipped_surrogate(ratios, advantages, clip_low, clip_high)
     if dual_clip is None:
-        return losses, {"pg_clipfrac": clipped}
-    capped = (advantages < 0) & (losses > -advantages * dual_clip)
-    losses = torch.where(capped, -advantages * dual_clip, losses)
-    return losses, {"pg_clipfrac": clipped, "pg_clipfrac_lower": capped}
+        return losses, {"pg_clipfrac": is_clipped}
+    max_losses = -advantages * dual_clip
+    is_capped = (advantages < 0) & (losses > max_losses)
+    return torch.where(is_capped, max_losses, losses), {
+        "pg_clipfrac": is_clipped,
+        "pg_clipfrac_lower": is_capped,
+    }
 
 
 def gspo(
@@ -38,38 +45,42 @@ def gspo(
     clip_low: float,
     clip_high: float,
 ) -> Losses:
-    """Each token has its response's ratio, and its own gradient."""
-    shared = per_token(sequence_means(log_probs.detach() - old_log_probs, lengths), lengths)
-    ratios = (shared + (log_probs - log_probs.detach())).clamp(max=10).exp()
-    losses, clipped = clipped_surrogate(ratios, advantages, clip_low, clip_high)
-    return losses, {"pg_clipfrac": clipped}
+    """PPO's loss with one ratio per response: the geometric mean of its tokens' ratios."""
+    mean_log_ratios = per_token(sequence_means(log_probs.detach() - old_log_probs, lengths), lengths)
+    # The second term is 0, and gives each token the gradient of its own log-prob.
+    ratios = (mean_log_ratios + (log_probs - log_probs.detach())).clamp(max=10).exp()
+    losses, is_clipped = clipped_surrogate(ratios, advantages, clip_low, clip_high)
+    return losses, {"pg_clipfrac": is_clipped}
 
 
 def cispo(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
 ) -> Losses:
-    """The ratio is clipped as a weight, so no token loses its gradient."""
+    """The policy gradient, weighted by the clipped ratio. Unlike in PPO, a clipped token keeps a gradient."""
     ratios = (log_probs.detach() - old_log_probs).clamp(-20, 20).exp()
     weights = ratios.clamp(1 - clip_low, 1 + clip_high)
     return -weights * advantages * log_probs, {"pg_clipfrac": weights != ratios}
 
 
 def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, sapo_tau: Sequence[float]) -> Losses:
-    """A smooth gate in place of the clip. Its slope at a ratio of 1 is 1."""
+    """Replaces PPO's clip with a sigmoid gate, whose slope is 1 at a ratio of 1."""
+    positive_tau, negative_tau = sapo_tau
     ratios = (log_probs - old_log_probs).clamp(-20, 20).exp()
-    taus = torch.full_like(advantages, sapo_tau[1]).masked_fill(advantages > 0, sapo_tau[0])
+    taus = torch.full_like(advantages, negative_tau).masked_fill(advantages > 0, positive_tau)
     return -advantages * 4 / taus * (taus * (ratios - 1)).sigmoid(), {}
 
 
 def plain(log_probs: Tensor, advantages: Tensor) -> Losses:
+    """The policy gradient of REINFORCE, without a ratio."""
     return -advantages * log_probs, {}
 
 
 def kl_cov(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, picked: Tensor, kl_cov_coef: float
 ) -> Losses:
-    moved = log_probs - old_log_probs
-    return -advantages * moved.exp() + kl_cov_coef * picked * moved.abs(), {}
+    """The unclipped loss, with a KL penalty on the tokens that `covariance.pick_kl_cov` has picked."""
+    log_ratios = log_probs - old_log_probs
+    return -advantages * log_ratios.exp() + kl_cov_coef * picked * log_ratios.abs(), {}
 
 
 def clip_cov(
@@ -80,53 +91,90 @@ def clip_cov(
     clip_low: float,
     clip_high: float,
 ) -> Losses:
-    losses, _ = clipped_surrogate((log_probs - old_log_probs).exp(), advantages, clip_low, clip_high)
+    """PPO's loss without the tokens that `covariance.pick_clip_cov` has picked."""
+    ratios = (log_probs - old_log_probs).exp()
+    losses, _ = clipped_surrogate(ratios, advantages, clip_low, clip_high)
     return losses.masked_fill(picked, 0), {"pg_clipfrac": picked}
 
 
+# With these losses, a token has no gradient if its advantage is 0 and it is not picked.
+# The trainer skips the backward pass of responses that have only such tokens.
+POLICY_GRADIENT_LOSSES = (ppo, gspo, cispo, sapo, plain, kl_cov, clip_cov)
+
+
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """PPO's pessimistic loss, and where the clip took effect."""
-    plain, clipped = -advantages * ratios, -advantages * ratios.clamp(1 - low, 1 + high)
-    return torch.where(clipped > plain, clipped, plain), clipped > plain
+    """Returns the larger of the unclipped and the clipped loss, and a mask of where the clip took effect."""
+    unclipped = -advantages * ratios
+    clipped = -advantages * ratios.clamp(1 - low, 1 + high)
+    is_clipped = clipped > unclipped
+    return torch.where(is_clipped, clipped, unclipped), is_clipped
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, value_clip: float) -> Losses:
-    plain = (values - returns).square()
+    """The critic's squared error. Moving more than `value_clip` from the old value gains nothing."""
+    unclipped = (values - returns).square()
     clipped = (values.clamp(old_values - value_clip, old_values + value_clip) - returns).square()
-    return 0.5 * torch.where(clipped > plain, clipped, plain), {"vf_clipfrac": clipped > plain}
+    is_clipped = clipped > unclipped
+    return 0.5 * torch.where(is_clipped, clipped, unclipped), {"vf_clipfrac": is_clipped}
+
+
+def gae_value_loss(
+    values: Tensor,
+    old_values: Tensor,
+    rewards: Tensor,
+    lengths: Tensor,
+    gamma: float,
+    lam: float,
+    value_clip: float,
+) -> Losses:
+    """`value_loss` with the returns computed on the spot. A step's only update then needs no earlier pass."""
+    returns = old_values + raw_gae(rewards, old_values, lengths, gamma, lam)
+    return value_loss(values, old_values, returns, value_clip)
 
 
 def aggregation_weights(lengths: Tensor, mode: str, scale: int) -> Tensor:
-    """The weight of each sequence's tokens in the loss of an update, whose sequences have `lengths`.
+    """Returns, for each response of a mini-batch, the weight that each of its tokens has in the loss.
 
-    The loss is a weighted sum, so it does not matter how micro-batches and ranks share it out.
+    The loss is then a weighted sum, so it does not depend on how micro-batches and ranks divide the work.
+    `scale` is the token count by which "seq-mean-token-sum-norm" divides.
     """
-    tokens, sequences = max(int(lengths.sum()), 1), max(int(lengths.count_nonzero()), 1)
-    ones = torch.ones(len(lengths), dtype=torch.float64)
-    return {
-        "token-mean": ones / tokens,
-        "seq-mean-token-sum": ones / sequences,
-        "seq-mean-token-mean": ones / (sequences * lengths.clamp(min=1)),
-        "seq-mean-token-sum-norm": ones / (sequences * scale),
-    }[mode]
+    num_tokens = max(int(lengths.sum()), 1)
+    num_responses = max(int(lengths.count_nonzero()), 1)
+    divisors: dict[str, Tensor | int] = {
+        "token-mean": num_tokens,
+        "seq-mean-token-sum": num_responses,
+        "seq-mean-token-mean": num_responses * lengths.clamp(min=1),
+        "seq-mean-token-sum-norm": num_responses * scale,
+    }
+    return torch.ones(len(lengths), dtype=torch.float64) / divisors[mode]
 
 
 def importance_weights(
     log_ratios: Tensor, lengths: Tensor, level: str, cap: float, floor: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Per-token weights from the trainer's log-probs minus the engine's, and their mean at that level.
+    """Returns per-token weights that correct for the gap between trainer and engine, and their mean.
 
-    A mask gives 0 outside `floor` to `cap`. Inside, the geometric one gives 1 and the others their ratio.
+    `log_ratios` are the trainer's log-probs minus the engine's. `level` is `algorithm.importance`:
+
+        token, sequence             the ratio of a token or of a whole response, capped at `cap`
+        token_mask, sequence_mask   that ratio if it is between `floor` and `cap`, and otherwise 0
+        geometric_mask              1 if the response's geometric mean ratio is between them, and otherwise 0
+
+    The mean is over tokens for the token levels, and over responses for the others.
     """
-    by_token, geometric = level.startswith("token"), level == "geometric_mask"
-    if not by_token:
-        log_ratios = (sequence_means if geometric else sequence_sums)(log_ratios, lengths)
+    is_per_token = level.startswith("token")
+    if level == "geometric_mask":
+        log_ratios = sequence_means(log_ratios, lengths)
+    elif not is_per_token:
+        log_ratios = sequence_sums(log_ratios, lengths)
     ratios = log_ratios.clamp(-20, 20).exp()
-    weights = ratios.clamp(max=cap)
+
     if level.endswith("_mask"):
-        weights = ((ratios >= (floor or 0)) & (ratios <= cap)) * (
-            torch.ones_like(ratios) if geometric else ratios
-        )
-    if by_token:
+        in_range = (ratios >= (floor or 0)) & (ratios <= cap)
+        weights = in_range.to(ratios.dtype) if level == "geometric_mask" else in_range * ratios
+    else:
+        weights = ratios.clamp(max=cap)
+    if is_per_token:
         return weights, weights.mean()
-    return per_token(weights, lengths), (weights * (lengths > 0)).sum() / lengths.count_nonzero()
+    mean = (weights * (lengths > 0)).sum() / lengths.count_nonzero()
+    return per_token(weights, lengths), mean

@@ -1,20 +1,21 @@
-"""Settings that move over a run. Steps count from 1."""
+"""Settings that change over a run. Steps are counted from 1, and `steps` is the length of the run."""
 
 import math
 
 
 def lr_factor(step: int, steps: int, schedule: str, warmup: int, floor: float) -> float:
-    """Rises to 1 over `warmup` steps, then falls to reach `floor` just after the last step."""
+    """Rises to 1 over `warmup` steps. It then decays so that it would reach `floor` after the last step."""
     if step <= warmup:
         return step / warmup
     progress = (step - 1 - warmup) / (steps - warmup)
-    left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
-    return floor + (1 - floor) * left
+    decay = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return floor + (1 - floor) * decay[schedule]
 
 
 def clip_range(step: int, steps: int, low: float, high: float, final: float | None) -> tuple[float, float]:
-    """`low` moves linearly to `final` at the last step, and `high` keeps its proportion to it."""
+    """Returns PPO's clip range. `low` moves linearly to `final`, and `high` stays in proportion to it."""
     if final is None:
         return low, high
-    now = low + (final - low) * (step - 1) / max(steps - 1, 1)
-    return now, high * now / low if low else high
+    current_low = low + (final - low) * (step - 1) / max(steps - 1, 1)
+    current_high = high * current_low / low if low else high
+    return current_low, current_high

@@ -41,6 +41,7 @@ class RunHistory(NamedTuple):
 
     first_format: int  # the checkpoint format in which the run began
     engine: str | None  # None for a new run, and "auto" if the checkpoint does not say
+    data_fingerprint: str | None  # of the training prompts, or None for a new run
 
 
 class DataChange(NamedTuple):
@@ -59,8 +60,8 @@ def newest_state(run: Path) -> dict[str, Any] | None:
 def run_so_far(run: Path) -> RunHistory:
     state = newest_state(run)
     if state is None:
-        return RunHistory(archive.FORMAT, engine=None)
-    return RunHistory(state["first_format"], state["engine"])
+        return RunHistory(archive.FORMAT, engine=None, data_fingerprint=None)
+    return RunHistory(state["first_format"], state["engine"], state["data"])
 
 
 def resumable_steps(

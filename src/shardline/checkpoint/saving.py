@@ -1,4 +1,4 @@
-"""Saving in the background, and resuming on any layout."""
+"""Saves checkpoints in the background, and resumes from them on any layout."""
 
 import json
 import logging
@@ -6,17 +6,18 @@ import shutil
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from shardline import __version__
-from shardline.checkpoint import archive
+from shardline.checkpoint import archive, user_state
 from shardline.checkpoint.description import describe
 from shardline.checkpoint.folder import RunFolder
 from shardline.checkpoint.writer import write_files
+from shardline.compat.checkpoints import tied_tensor_name
 from shardline.config.load import dotted
 from shardline.errors import UserError
 from shardline.model.sharded import ShardedModel
@@ -24,28 +25,48 @@ from shardline.parallel.mesh import Mesh
 from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
 from shardline.runtime.supervisor import COLLECTIVE_TIMEOUT
 
+CLOSE_SECONDS = 10  # A run that ends on an error waits this long for a save that is in progress.
+
 log = logging.getLogger("shardline")
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 class Checkpoints:
-    """Saves the trained models, and each part's `state_dict`, which is JSON and the same on all ranks."""
+    """Saves the trained models and the state of the run's `components`, such as the prompt stream.
+
+    A component's state is JSON, and is the same on all ranks. It is copied by `take_snapshot` when a step
+    finishes, and `save` writes that copy. A later step that fails halfway therefore leaves no trace in it.
+    """
 
     def __init__(
-        self, folder: RunFolder, mesh: Mesh, models: Iterable[ShardedModel], parts: Mapping[str, Any]
+        self,
+        folder: RunFolder,
+        mesh: Mesh,
+        models: Iterable[ShardedModel],
+        components: Mapping[str, Stateful],
     ) -> None:
-        self.folder, self.config, self.mesh, self.parts = folder, folder.config, mesh, parts
+        self.folder = folder
+        self.mesh = mesh
         self.models: dict[str, ShardedModel] = {model.role: model for model in models if model.optimizer}
-        self.latest = 0  # the step last loaded or saved
+        self.components = components
+        self.latest = 0  # The step that was last loaded or saved.
+        self._user_objects: Mapping[str, Stateful] = {}
+        self._snapshot: dict[str, Any] = {}
+        self._user_snapshot: bytes | None = None
         self._thread: threading.Thread | None = None
-        # Config and tokenizer go into each checkpoint, so that it can be exported anywhere.
+        # Each checkpoint holds the models' configs and tokenizers, so that it can be exported anywhere.
         self._descriptions = {role: describe(model) for role, model in self.models.items() if mesh.is_rank0}
-        # The writer's collectives must not mix with the step's.
+        # The writer thread's collectives must not mix with those of the next step.
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
     def resume(self) -> int:
-        """Loads the newest whole checkpoint that the run folder allows. Returns its step, or 0."""
+        """Loads the newest undamaged checkpoint that the run folder allows. Returns its step, or 0."""
         damaged: dict[int, str] = {}
-        done = 0
         for step in self.folder.candidates:
             path = archive.checkpoint_path(self.folder.path, step)
             try:
@@ -54,20 +75,20 @@ class Checkpoints:
                 damaged[step] = str(error)
                 continue
             self._load(path, state)
-            done = self.latest = step
+            self.latest = step
             break
-        if damaged and not done:
+        if damaged and not self.latest:
             raise UserError(
                 "No checkpoint can be resumed.\n"
                 + "".join(f"  {message}\n" for message in damaged.values())
                 + "Restore one from a copy, or move the checkpoints folder away to start from step 1."
             )
         for message in damaged.values():
-            log.warning("%s It is passed over and renamed to end in .damaged.", message)
-        run_on_rank0(lambda: self.folder.set_aside_after(done, damaged))
-        if done:
-            log.info("Resuming after step %d.", done)
-        return done
+            log.warning("%s It is skipped, and renamed to end in .damaged.", message)
+        run_on_rank0(lambda: self.folder.set_aside_after(self.latest, damaged))
+        if self.latest:
+            log.info("Resuming after step %d.", self.latest)
+        return self.latest
 
     def _verify(self, path: Path) -> dict[str, Any]:
         state = run_on_rank0(lambda: archive.read_state(path))
@@ -77,21 +98,38 @@ class Checkpoints:
     def _load(self, path: Path, state: dict[str, Any]) -> None:
         reader = archive.Reader(path)
         for role, model in self.models.items():
-            if role not in state["models"]:
+            if role in state["models"]:
+                _load_model(reader, model)
+            else:
                 log.warning("The checkpoint has no %s, so a new one starts here.", role)
-                continue
-            tensors = model.state()
-            wanted = {f"{role}/{name}": tensor for name, tensor in tensors.items()}
-            reader.load({name: tensor for name, tensor in wanted.items() if name in reader.tensors})
-            parts = model.base.parts
-            for name in wanted.keys() - reader.tensors.keys():  # format 1 tied a head that was stored apart
-                reader.load({name.replace(parts.head_name, parts.embedding_name): wanted[name]})
-            model.restore(tensors)
-        for name, part in self.parts.items():  # what is newer than the checkpoint keeps its default
-            part.load_state_dict(part.state_dict() | state["parts"].get(name, {}))
+        for name, component in self.components.items():
+            # A key that is newer than the checkpoint keeps its initial value.
+            component.load_state_dict(component.state_dict() | state["parts"].get(name, {}))
+        if (path / archive.USER_STATE).exists():
+            self._user_snapshot = (path / archive.USER_STATE).read_bytes()
+
+    def add_user_objects(self, objects: Mapping[str, Stateful]) -> None:
+        """Restores a user's objects from the resumed checkpoint, and includes them in later ones."""
+        user_state.check_objects(objects)
+        if self.latest:
+            user_state.restore(objects, self._user_snapshot)
+        self._user_objects = objects
+        self.take_snapshot()  # A state that cannot be saved is then refused before the first step.
+
+    def take_snapshot(self) -> None:
+        self._user_snapshot = user_state.serialize(self._user_objects) if self._user_objects else None
+        for name in self.components:
+            self.update_snapshot(name)
+
+    def update_snapshot(self, name: str) -> None:
+        self._snapshot[name] = json.loads(json.dumps(self.components[name].state_dict()))
 
     def save(self, step: int, good_until: int | None = None, halt: str | None = None) -> None:
-        """Returns once the state is copied to host memory. Steps after `good_until` were in trouble."""
+        """Copies the models to host memory, and returns while a thread writes the checkpoint. Collective.
+
+        `good_until` is the last step from before the KL or the gradients went wrong. `halt` is the reason
+        for which the run has stopped itself, if it has.
+        """
         self.wait()
         self.latest = step
         tensors = {
@@ -104,70 +142,108 @@ class Checkpoints:
             "step": step,
             "good_until": step if good_until is None else good_until,
             "halt": halt,
-            "parts": json.loads(json.dumps({name: part.state_dict() for name, part in self.parts.items()})),
+            "parts": dict(self._snapshot),
             "first_format": 1 if self.folder.prompts.encoder.format_1 else archive.FORMAT,
-            "engine": self.models["actor"].config.rollout.engine,  # never auto
+            "engine": self.models["actor"].config.rollout.engine,  # Here, `auto` has been resolved.
             "data": self.folder.prompts.fingerprint,
             "code": self.folder.code,
             "models": {role: self.folder.models[role] for role in self.models},
-            "config": dotted(self.config),
+            "config": dotted(self.folder.config),
         }
-        self._thread = threading.Thread(target=self._write, args=(tensors, state), daemon=True)
+        arguments = (tensors, state, self._user_snapshot)
+        self._thread = threading.Thread(target=self._write_or_report, args=arguments, daemon=True)
         self._thread.start()
 
-    def _write(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+    def _write_or_report(
+        self, tensors: dict[str, Tensor], state: dict[str, Any], user_bytes: bytes | None
+    ) -> None:
+        """The writer thread. The main thread raises its error at the start of the next phase."""
         final = archive.checkpoint_path(self.folder.path, state["step"])
         partial = final.with_name(final.name + archive.PARTIAL)
         try:
-            try:
-                dcp.save(tensors, storage_writer=archive.Writer(partial), process_group=self._group)
-            except dcp.CheckpointException as error:
-                cause, _ = next(iter(error.failures.values()))
-                with archive.writing(str(partial)):
-                    raise (cause if isinstance(cause, OSError | UserError) else error) from None
-            tensors.clear()
-            own = list(partial.glob(f"__{self.mesh.rank}_*"))
-            sums = run_on_all_ranks(lambda: {file.name: archive.digest(file) for file in own}, self._group)
-            run_on_rank0(lambda: self._commit(partial, final, state, sums), self._group)
+            checksums = self._write_tensors(tensors, partial)
+            run_on_rank0(lambda: self._commit(partial, final, state, checksums, user_bytes), self._group)
+        except UserError as error:
+            if self.mesh.is_rank0:
+                shutil.rmtree(partial, ignore_errors=True)
+            failure = UserError(
+                f"Step {state['step']} was not saved. {error} Earlier checkpoints are untouched. "
+                "Fix the problem and run the same command again."
+            )
+            self.mesh.heartbeat.failure = (failure, "save_checkpoint")
         except BaseException as error:
-            if isinstance(error, UserError):
-                if self.mesh.is_rank0:
-                    shutil.rmtree(partial, ignore_errors=True)
-                error = UserError(
-                    f"Step {state['step']} was not saved. {error} Earlier checkpoints are untouched: "
-                    "mend that and run the same command again."
-                )
-            self.mesh.heartbeat.failure = error, "save_checkpoint"
+            self.mesh.heartbeat.failure = (error, "save_checkpoint")
 
-    def _commit(self, partial: Path, final: Path, state: dict[str, Any], sums: list[dict[str, str]]) -> None:
+    def _write_tensors(self, tensors: dict[str, Tensor], partial: Path) -> dict[str, str]:
+        """Writes this rank's shards, and returns the checksums of all ranks' files."""
+        try:
+            dcp.save(tensors, storage_writer=archive.Writer(partial), process_group=self._group)
+        except dcp.CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            with archive.writing(str(partial)):  # This turns an OSError into a UserError.
+                raise (cause if isinstance(cause, OSError | UserError) else error) from None
+        tensors.clear()
+        own_files = list(partial.glob(f"__{self.mesh.rank}_*"))
+        by_rank = run_on_all_ranks(
+            lambda: {file.name: archive.digest(file) for file in own_files}, self._group
+        )
+        return {name: checksum for checksums in by_rank for name, checksum in checksums.items()}
+
+    def _commit(
+        self,
+        partial: Path,
+        final: Path,
+        state: dict[str, Any],
+        checksums: dict[str, str],
+        user_bytes: bytes | None,
+    ) -> None:
+        """On rank 0: adds the small files, and renames the folder so that it counts as a checkpoint."""
         with archive.writing(str(partial)):
             for role, files in self._descriptions.items():
                 write_files(files, partial / role)
+            if user_bytes:
+                (partial / archive.USER_STATE).write_bytes(user_bytes)
             self.folder.prompts.checksums.astype("<u4").tofile(partial / archive.ROWS)
-            archive.seal(partial, state, {name: value for part in sums for name, value in part.items()})
+            archive.seal(partial, state, checksums)
             archive.publish(partial, final)
-        # A step's KL shows what the step before it did, so the next step may yet condemn this one.
-        trusted = min(state["good_until"], state["step"] - bool(self.config.kl.halt))
+        self._remove_old_checkpoints(state["step"], state["good_until"])
+
+    def _remove_old_checkpoints(self, newest_step: int, good_until: int) -> None:
+        """Keeps the newest `output.keep`, and also the newest one that a halted run could go back to."""
+        config = self.folder.config
+        if config.kl.halt:  # A step's KL shows what the step before it did, so the newest is not yet proven.
+            good_until = min(good_until, newest_step - 1)
         steps = archive.saved_steps(self.folder.path)
-        sound = next((step for step in steps if step <= trusted), None)
-        for step in steps[self.config.output.keep :]:
-            if step != sound:
+        fallback = next((step for step in steps if step <= good_until), None)
+        for step in steps[config.output.keep :]:
+            if step != fallback:
                 try:
                     archive.remove(archive.checkpoint_path(self.folder.path, step))
                 except OSError as error:
-                    log.warning("An old checkpoint stays: %s", error)
+                    log.warning("An old checkpoint could not be removed: %s", error)
 
     def wait(self) -> None:
-        """Returns when the last save is whole."""
+        """Returns when the last save is complete, and raises if it has failed."""
         if self._thread:
             self._thread.join()
             self._thread = None
-        self.mesh.heartbeat.enter("save_checkpoint")  # raises what the writer met
+        self.mesh.heartbeat.enter("save_checkpoint")
 
     def close(self) -> None:
-        """Gives a save that is under way a little time, since the run may be ending on an error."""
         if self._thread:
-            self._thread.join(10)
-        if self._group and not (self._thread and self._thread.is_alive()):
+            self._thread.join(CLOSE_SECONDS)
+        still_writing = self._thread and self._thread.is_alive()
+        if self._group and not still_writing:
             dist.destroy_process_group(self._group)
             self._group = None
+
+
+def _load_model(reader: archive.Reader, model: ShardedModel) -> None:
+    tensors = model.state()
+    targets = {f"{model.role}/{name}": tensor for name, tensor in tensors.items()}
+    reader.load({name: tensor for name, tensor in targets.items() if name in reader.tensors})
+    # Format 1 tied the output head to the embedding even if the model stored it separately.
+    parts = model.base.parts
+    for name in targets.keys() - reader.tensors.keys():
+        reader.load({tied_tensor_name(name, parts.head_name, parts.embedding_name): targets[name]})
+    model.restore(tensors)

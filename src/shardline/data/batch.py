@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.algorithm.ragged import on_last_token
+from shardline.algorithm.ragged import on_last_token, sequence_sums
 from shardline.data.samples import Episode, FinishReason, Prompt, Sample
 from shardline.data.sequences import NO_TOKENS, RoutedExperts, TokenRows, TokenSequence
 from shardline.errors import UserError
@@ -325,3 +325,11 @@ class Batch:
         for samples in self.chunks():
             column[self.token_slice(samples)] = compute(self.select(samples))
         return column
+
+    def sum_per_sample(self, column: Tensor) -> Tensor:
+        """Sums a per-token tensor over the tokens of each sample."""
+        sums = [
+            sequence_sums(column[self.token_slice(samples)], self.lengths[list(samples)])
+            for samples in self.chunks()
+        ]
+        return torch.cat(sums)

@@ -1,59 +1,66 @@
-"""The token budget of a pass. When memory runs out it halves, and at last every block is recomputed.
+"""The number of tokens in a micro-batch, which shrinks when the device runs out of memory.
 
-Results depend on neither.
+After each failure the budget is halved. Once it holds only the longest sequence, every block's activations
+are recomputed. Neither changes the results. The lowered budget is written to the run folder, so that a
+restarted job does not run out of memory again.
 """
 
 import gc
 import json
 import logging
-import time
+import math
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from shardline.compat import private_api
 from shardline.config.checks import SIZES
 from shardline.config.resources import Resources
-from shardline.config.schema import Config
+from shardline.config.schema import MemoryConfig
 from shardline.errors import UserError
+from shardline.model.retry_vote import all_ranks_can_retry
 from shardline.parallel.mesh import Mesh
 from shardline.runtime.device import capacity, empty_cache
 
 T = TypeVar("T")
 
 RECORD = "token_budget.json"
-VOTE_SECONDS = 5.0  # how long a rank that ran out of memory waits for the others to do so too
 ALLOCATION_FAILURES = ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")
 
 log = logging.getLogger(__name__)
 
 
+class RecordedBudget(NamedTuple):
+    tokens: dict[str, int]  # By the name of the setting in the `train` section.
+    recompute: bool = False
+
+
 class TokenBudget:
-    def __init__(self, config: Config, mesh: Mesh, resources: Resources) -> None:
-        self.mesh, self.resources, self.parallel = mesh, resources, config.parallel
+    def __init__(self, mesh: Mesh, resources: Resources, memory: MemoryConfig, run_folder: str) -> None:
+        self.mesh = mesh
+        self.resources = resources
         self.tokens = {
             "max_tokens_per_rank": resources.max_tokens,
             "max_tokens_no_grad": resources.max_tokens_no_grad,
         }
-        self.path = Path(config.output.dir) / RECORD
-        # A recorded budget says nothing about another layout or device.
+        self.recompute = resources.recompute
+        self.may_recompute = memory.recompute == "auto"
+        self.path = Path(run_folder) / RECORD
+        # A recorded budget applies only to the layout and the device on which it was found.
         self.setup = {
             "ranks": mesh.size,
             "device_gb": round(capacity(mesh.device) / 2**30),
-            "offload_layers": list(config.memory.offload_layers),
-            **{key: getattr(config.parallel, key) for key in SIZES},
+            "offload_layers": list(memory.offload_layers),
+            **{key: getattr(mesh.config, key) for key in SIZES},
             **{key: value for key, value in asdict(resources).items() if key != "fitting_tokens"},
         }
-        self.recompute = resources.recompute
-        self.may_recompute = config.memory.recompute == "auto"
-        self.ballot = ""  # names this budget's keys in the store, which may outlive a restart
+        self.vote_prefix = ""  # It is random, because the job's store can outlive a restart.
 
     def recomputed_share(self, tokens: int) -> float:
+        """Returns the share of the blocks whose activations a pack of this many tokens must recompute."""
         return 1.0 if self.recompute else self.resources.recomputed_share(tokens)
 
     def run(
@@ -61,105 +68,96 @@ class TokenBudget:
     ) -> T:
         """Calls `attempt(tokens per pack)` until it fits, with `reset()` after each failure. Collective.
 
-        Where there is no `reset`, or the ranks cannot agree, this raises and a restart takes the new budget.
+        `longest` is the length of the longest sequence. If there is no `reset`, or not all ranks can retry,
+        this raises, and a restarted job uses the lowered budget.
         """
-        if not self.ballot:
-            self._resume()
+        if not self.vote_prefix:
+            self._load_recorded()
         key = "max_tokens_per_rank" if gradients else "max_tokens_no_grad"
-        least = -(-longest // self.parallel.sequence)
         while True:
             try:
-                return attempt(self.tokens[key] * self.parallel.sequence)
+                return attempt(self.tokens[key] * self.mesh.sequence.size)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if self.tokens[key] > least:
-                    self.tokens[key] = max(self.tokens[key] // 2, least)
-                    remedy = f"train.{key}={self.tokens[key]}"
-                elif gradients and self.may_recompute and not self.recompute:
-                    self.recompute, remedy = True, "memory.recompute=true"
-                else:
-                    raise UserError(self._too_long(longest)) from error
+                new_setting = self._shrink(key, longest, gradients)
+                if new_setting is None:
+                    raise UserError(self._sequence_too_long(longest)) from error
                 self._record()
-                if reset is None or not self._all_can_redo(f"{self.ballot}/{remedy}"):
+                if reset is None or not all_ranks_can_retry(self.mesh, f"{self.vote_prefix}/{new_setting}"):
                     raise torch.OutOfMemoryError(
                         f"Rank {self.mesh.rank} ran out of memory, and not all ranks can redo the pass."
-                        f" Started again, the run resumes with {remedy}."
+                        f" Started again, the run resumes with {new_setting}."
                     ) from error
-            # Only out here has the traceback let go of the failed attempt's activations.
+            # Inside the `except` block, the traceback would still hold the failed attempt's activations.
             reset()
             gc.collect()
             empty_cache(self.mesh.device)
-            log.warning("Out of memory: redoing the pass with %s.", remedy)
+            log.warning("Out of memory: redoing the pass with %s.", new_setting)
 
-    def _resume(self) -> None:
-        """Takes the thriftiest settings that any rank finds on record."""
-        found = self.mesh.all_gather_object((uuid.uuid4().hex, *self._recorded()))
-        self.ballot = f"out-of-memory/{found[0][0]}"
+    def _shrink(self, key: str, longest: int, gradients: bool) -> str | None:
+        """Takes the next step that saves memory. Returns it as a setting, or None if there is none left."""
+        min_tokens = math.ceil(longest / self.mesh.sequence.size)
+        if self.tokens[key] > min_tokens:
+            self.tokens[key] = max(self.tokens[key] // 2, min_tokens)
+            return f"train.{key}={self.tokens[key]}"
+        if gradients and self.may_recompute and not self.recompute:
+            self.recompute = True
+            return "memory.recompute=true"
+        return None
+
+    def _load_recorded(self) -> None:
+        """Takes the smallest budget that any rank finds in the run folder. Collective."""
+        suggestions = self.mesh.all_gather_object((uuid.uuid4().hex, self._read_record()))
+        self.vote_prefix = f"out-of-memory/{suggestions[0][0]}"
+        records = [record for _, record in suggestions]
         for key, planned in self.tokens.items():
-            self.tokens[key] = min(recorded.get(key, planned) for _, recorded, _ in found)
+            self.tokens[key] = min(record.tokens.get(key, planned) for record in records)
             if self.tokens[key] < planned:
                 log.warning("Using train.%s=%d, as recorded in %s.", key, self.tokens[key], self.path)
-        if self.may_recompute and not self.recompute and any(recompute for *_, recompute in found):
+        if self.may_recompute and not self.recompute and any(record.recompute for record in records):
             self.recompute = True
             log.warning("Using memory.recompute=true, as recorded in %s.", self.path)
 
-    def _recorded(self) -> tuple[dict[str, int], bool]:
-        """The budgets, and whether every block must be recomputed."""
+    def _read_record(self) -> RecordedBudget:
         try:
             record = json.loads(self.path.read_text())
             if record["setup"] != self.setup:
-                return {}, False
+                return RecordedBudget({})
             tokens = {key: max(1, int(record["tokens"][key])) for key in self.tokens}
-            return tokens, bool(record.get("recompute"))
+            return RecordedBudget(tokens, bool(record.get("recompute")))
         except FileNotFoundError:
-            return {}, False
+            return RecordedBudget({})
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.path} is damaged ({error!r}). Delete it; nothing is lost.") from error
 
     def _record(self) -> None:
-        recorded, recompute = self._recorded()  # another model may have gone lower
-        tokens = {key: min(value, recorded.get(key, value)) for key, value in self.tokens.items()}
-        record = {"tokens": tokens, "recompute": recompute or self.recompute, "setup": self.setup}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(f".{self.mesh.rank}.tmp")
-        draft.write_text(json.dumps(record, indent=2))
-        draft.replace(self.path)
-
-    def _all_can_redo(self, ballot: str) -> bool:
-        """Whether every rank failed between the same two collectives, so that none is left half joined.
-
-        The vote goes through the store, since the other ranks may be waiting inside any collective.
-        """
-        if self.mesh.size == 1:
-            return True
-        if self.parallel.pipeline > 1:  # sends and receives are not counted, and some are always under way
-            return False
-        store = private_api.default_store()
-        keys = [f"{ballot}/{rank}" for rank in range(self.mesh.size)]
-        store.set(keys[self.mesh.rank], json.dumps(_collectives_started(self.mesh)))
-        verdict, deadline = "restart", time.monotonic() + VOTE_SECONDS
-        while not (complete := store.check(keys)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        if complete:
-            counts = {tuple(count) for key in keys for count in json.loads(store.get(key))}
-            if len(counts) == len({group for group, count in counts if count is not None}):
-                verdict = "redo"
-        # The first verdict binds all: one rank's wait may end just as the last vote arrives.
-        return store.compare_set(ballot, "", verdict) == b"redo"
-
-    def _too_long(self, longest: int) -> str:
-        others = {
-            "memory.recompute=true": not (self.recompute or self.may_recompute),
-            "memory.offload=true": not self.resources.offload,
-            "memory.keep_gathered=false": self.resources.keep_gathered,
-            "a smaller rollout.max_new_tokens": True,
+        earlier = self._read_record()  # Another model may have gone lower.
+        record = {
+            "tokens": {
+                key: min(tokens, earlier.tokens.get(key, tokens)) for key, tokens in self.tokens.items()
+            },
+            "recompute": earlier.recompute or self.recompute,
+            "setup": self.setup,
         }
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = self.path.with_suffix(f".{self.mesh.rank}.tmp")
+        temporary.write_text(json.dumps(record, indent=2))
+        temporary.replace(self.path)
+
+    def _sequence_too_long(self, longest: int) -> str:
+        remedies = []
+        if not self.recompute and not self.may_recompute:
+            remedies.append("memory.recompute=true")
+        if not self.resources.offload:
+            remedies.append("memory.offload=true")
+        if self.resources.keep_gathered:
+            remedies.append("memory.keep_gathered=false")
+        remedies.append("a smaller rollout.max_new_tokens")
         return (
             f"Out of memory on one sequence of {longest} tokens, so a smaller token budget cannot help."
-            f" It needs parallel.sequence={2 * self.parallel.sequence} or more, to spread it over more ranks."
-            f" Or try {' or '.join(remedy for remedy, applies in others.items() if applies)}."
-            " --plan shows what fits."
+            f" It needs parallel.sequence={2 * self.mesh.sequence.size} or more, to spread it over more"
+            f" ranks. Or try {' or '.join(remedies)}. --plan shows what fits."
         )
 
 
@@ -169,16 +167,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     if any(text in str(error) for text in ALLOCATION_FAILURES):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
-
-
-def _collectives_started(mesh: Mesh) -> list[tuple[str, int | None]]:
-    """For each group that a pass may use, a name that its members share and its count of collectives."""
-    layouts = mesh.compute, mesh.weights, mesh.experts
-    groups: list[Any] = [
-        dist.group.WORLD,
-        *(group for layout in layouts for group in layout.get_all_groups()),
-    ]
-    return [
-        (f"{index} {dist.get_process_group_ranks(group)}", private_api.collectives_started(group))
-        for index, group in enumerate(groups)
-    ]

@@ -1,8 +1,9 @@
-"""Keeps idle models in host memory, and brings each to the device for its phase."""
+"""Keeps idle models in host memory, so that one model at a time has the device."""
 
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,96 +16,111 @@ from shardline.runtime.device import empty_cache, synchronize
 
 HOST = torch.device("cpu")
 
+Direction = Literal["offload", "onload"]
+
 
 class Offloader:
-    """An offloaded model is made of ordinary host tensors, so checkpoints and the export work on it.
+    """Moves models between the device and the host. If it is not `enabled`, its methods do nothing.
 
-    Where the device is the CPU, a move is a copy: it saves nothing, but takes the same path.
+    An offloaded model consists of ordinary host tensors, so it can still be saved and exported. If the
+    device is the CPU, a move is a copy. That saves no memory, but it runs the same code as on a GPU.
     """
 
     def __init__(self, models: Iterable[ShardedModel], enabled: bool) -> None:
-        owners = [model for model in models if not model.spec.shares_base_with]
-        self.owners = {model.base: model for model in owners}
-        movable = (
-            each for each in owners if enabled and not stays_on_device(each.spec, each.config, each.mesh.size)
-        )
-        self.models = [model for model in movable if model.role not in model.config.memory.offload_layers]
         self.enabled = enabled
-        self.present = list(self.models)
+        # With LoRA, several roles share one base model. Moving any of them moves the role that owns it.
+        self.owners = {model.base: model for model in models if not model.spec.shares_base_with}
+        self.movable = [model for model in self.owners.values() if enabled and _can_move(model)]
+        self.on_device = list(self.movable)
+        self.optimizers_on_device: list[ShardedModel] = []
         self.seconds = {"offload": 0.0, "onload": 0.0}
         self.bytes = {"offload": 0, "onload": 0}
-        self._vacate()
+        self.offload_all()
 
-    @contextmanager
-    def onloaded(self, model: ShardedModel, optimizer: bool = False, stay: bool = False) -> Iterator[None]:
-        """The model is on the device, alone, within this block.
-
-        With `stay`, its parameters remain until another model comes, which saves a round trip if none does.
-        """
-        model = self.owners.get(model.base, model)
-        self._vacate(keep=model)
-        if model not in self.models:
-            yield
+    def onload(self, model: ShardedModel, optimizer: bool = False) -> None:
+        """Leaves this model alone on the device. Its optimizer state is there only if `optimizer` is set."""
+        owner = self.owners[model.base]
+        for other in [other for other in self.on_device if other is not owner]:
+            self.offload(other)
+        if owner not in self.movable:
             return
-        if model not in self.present:
-            self._move_module(model, "onload")
-            self.present.append(model)
-        if optimizer:
-            self._move_optimizer(model, "onload")
-        yield  # after an error the job ends, and moving anything could only hide the cause
-        if optimizer:
-            self._move_optimizer(model, "offload")
-        if not stay:
-            self._vacate()
+        if owner not in self.on_device:
+            self._move_module(owner, "onload")
+            self.on_device.append(owner)
+        if not optimizer:
+            self.offload_optimizer(owner)
+        elif owner not in self.optimizers_on_device:
+            self._move_optimizer(owner, "onload")
+            self.optimizers_on_device.append(owner)
+
+    def offload(self, model: ShardedModel) -> None:
+        """Moves the model's weights, gradients and optimizer state to the host."""
+        owner = self.owners[model.base]
+        if owner not in self.on_device:
+            return
+        self.offload_optimizer(owner)
+        self._move_module(owner, "offload")
+        self.on_device.remove(owner)
+        if owner.mesh.device != HOST:  # Saving a checkpoint may have created optimizer state on the device.
+            self._move_optimizer(owner, "offload")
+
+    def offload_optimizer(self, model: ShardedModel) -> None:
+        owner = self.owners[model.base]
+        if owner in self.optimizers_on_device:
+            self._move_optimizer(owner, "offload")
+            self.optimizers_on_device.remove(owner)
+
+    def offload_all(self) -> None:
+        for model in list(self.on_device):
+            self.offload(model)
 
     def metrics(self) -> dict[str, float]:
-        """This rank's time and bytes since the last call."""
+        """Returns this rank's time and bytes since the last call."""
         metrics: dict[str, float] = {}
-        for way in self.bytes if self.enabled else ():
-            metrics |= {f"timing_s/{way}": self.seconds[way], f"perf/{way}_bytes": self.bytes[way]}
-            self.seconds[way], self.bytes[way] = 0.0, 0
+        if self.enabled:
+            for direction in self.bytes:
+                metrics[f"timing_s/{direction}"] = self.seconds[direction]
+                metrics[f"perf/{direction}_bytes"] = self.bytes[direction]
+                self.seconds[direction] = 0.0
+                self.bytes[direction] = 0
         return metrics
 
-    def _vacate(self, keep: ShardedModel | None = None) -> None:
-        for model in [model for model in self.present if model is not keep]:
-            self._move_module(model, "offload")
-            if model.mesh.device != HOST:  # a checkpoint may have created the state beside the parameters
-                self._move_optimizer(model, "offload")
-            self.present.remove(model)
+    def _move_module(self, model: ShardedModel, direction: Direction) -> None:
+        device = model.mesh.device
+        with self._timed(device, direction):
+            private_api.replace_tensors(model.module, lambda tensor: self._move(tensor, device, direction))
 
-    def _move_module(self, model: ShardedModel, way: str) -> None:
-        with self._timed(model, way):
-            private_api.replace_tensors(
-                model.module, lambda tensor: self._moved(tensor, model.mesh.device, way)
-            )
-
-    def _move_optimizer(self, model: ShardedModel, way: str) -> None:
-        if model.optimizer is None or model.adapter:  # an adapter is small, and stays
+    def _move_optimizer(self, model: ShardedModel, direction: Direction) -> None:
+        if model.optimizer is None or model.adapter:  # An adapter's state is small, and stays on the device.
             return
-        fused = model.optimizer.defaults.get("fused")  # else the step count belongs on the host
-        with self._timed(model, way):
+        with self._timed(model.mesh.device, direction):
             for state in model.optimizer.state.values():
-                for name, tensor in state.items():
-                    if name != "step" or fused:
-                        state[name] = self._moved(tensor, model.mesh.device, way)
+                for name, tensor in state.items():  # Fused AdamW keeps its step count on the device too.
+                    state[name] = self._move(tensor, model.mesh.device, direction)
 
-    def _moved(self, tensor: Tensor, device: torch.device, way: str) -> Tensor:
-        target = HOST if way == "offload" else device
+    def _move(self, tensor: Tensor, device: torch.device, direction: Direction) -> Tensor:
+        target = HOST if direction == "offload" else device
         if device != HOST and tensor.device == target:
             return tensor
         # A non-blocking copy to the host lands in pinned memory (`pin_out` in torch's `_to_copy`).
         moved = tensor.to(target, non_blocking=True, copy=True)
-        if way == "offload":
-            synchronize(device)  # FSDP2 reads the copy at once, to pad an uneven shard
-        self.bytes[way] += (moved.to_local() if isinstance(moved, DTensor) else moved).nbytes
+        if direction == "offload":
+            synchronize(device)  # FSDP2 reads the copy at once, to pad an uneven shard.
+        self.bytes[direction] += (moved.to_local() if isinstance(moved, DTensor) else moved).nbytes
         return moved
 
     @contextmanager
-    def _timed(self, model: ShardedModel, way: str) -> Iterator[None]:
-        synchronize(model.mesh.device)
+    def _timed(self, device: torch.device, direction: Direction) -> Iterator[None]:
+        synchronize(device)
         start = time.perf_counter()
         yield
-        synchronize(model.mesh.device)
-        if way == "offload":
-            empty_cache(model.mesh.device)  # SGLang's memory saver cannot use what torch has cached
-        self.seconds[way] += time.perf_counter() - start
+        synchronize(device)
+        if direction == "offload":
+            empty_cache(device)  # The engine cannot use memory that torch's allocator has cached.
+        self.seconds[direction] += time.perf_counter() - start
+
+
+def _can_move(model: ShardedModel) -> bool:
+    """A model in `memory.offload_layers` is excluded, because FSDP2 moves it block by block."""
+    moved_by_fsdp = model.role in model.config.memory.offload_layers
+    return not moved_by_fsdp and not stays_on_device(model.spec, model.config, model.mesh.size)

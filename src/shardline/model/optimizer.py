@@ -1,4 +1,4 @@
-"""AdamW and gradient clipping for parameters that lie on different meshes."""
+"""AdamW and gradient clipping for parameters that lie on different device meshes."""
 
 from collections import defaultdict
 from math import prod
@@ -16,16 +16,22 @@ from shardline.runtime.cpu import squared_norms
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
+# Gradients that FSDP2 does not reduce, such as a norm's under tensor parallelism or a LoRA factor's.
+# Each entry is a group of ranks, and the parameters of whose gradient each of those ranks has a part.
+PartialGradients = list[tuple[Group, list[str]]]
+
 
 class ShardedAdamW(torch.optim.AdamW):
+    """`tied_across_stages` names the embedding if the first and the last pipeline stage both hold it."""
+
     def __init__(
         self,
         parameters: dict[str, nn.Parameter],
         config: OptimizerConfig,
         mesh: Mesh,
-        on_two_stages: str | None,
+        tied_across_stages: str | None,
     ) -> None:
-        by_mesh = defaultdict(list)  # one fused call cannot span meshes
+        by_mesh = defaultdict(list)  # One fused optimizer call cannot span several device meshes.
         for parameter in parameters.values():
             by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
         super().__init__(
@@ -35,39 +41,50 @@ class ShardedAdamW(torch.optim.AdamW):
             weight_decay=config.weight_decay,
             fused=True,
         )
-        self.named, self.mesh, self.max_grad_norm = parameters, mesh, config.max_grad_norm
-        stage_ranks = mesh.size // mesh.pipeline.size
-        self.copies = [  # how many ranks hold each parameter's local piece
-            stage_ranks // _pieces(parameter) * (2 if name == on_two_stages else 1)
-            for name, parameter in parameters.items()
-        ]
+        self.named = parameters
+        self.mesh = mesh
+        self.max_grad_norm = config.max_grad_norm
+        # For each parameter, the number of ranks that hold the same slice. The norm counts a slice once.
+        self.replicas = []
+        for name, parameter in parameters.items():
+            stages = 2 if name == tied_across_stages else 1
+            self.replicas.append(stages * (mesh.size // mesh.pipeline.size // _num_slices(parameter)))
 
-    def _gradient(self, parameter: nn.Parameter) -> Tensor:
-        if parameter.grad is None:  # Adam's moments must decay alike whether or not a layout saw this weight
+    def _local_gradient(self, parameter: nn.Parameter) -> Tensor:
+        # An unused weight gets a zero gradient, so that Adam's moments decay alike on every layout.
+        if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         return local(parameter.grad)
 
     @torch.no_grad()
-    def add_up(self, partial_gradients: list[tuple[Group, list[str]]]) -> None:
-        """Sums the gradients that FSDP2 does not: one call per group of ranks."""
+    def sum_partial_gradients(self, partial_gradients: PartialGradients) -> None:
+        """Gives every rank the whole of these gradients, with one all-reduce per group."""
         for group, names in partial_gradients:
             if group.size == 1 or not names:
                 continue
-            gradients = [self._gradient(self.named[name]) for name in names]
-            total = group.reduce(
-                torch.cat([gradient.flatten() for gradient in gradients]).to(self.mesh.device)
-            )
-            for gradient, part in zip(gradients, total.split([g.numel() for g in gradients]), strict=True):
-                gradient.copy_(part.view_as(gradient))
+            gradients = [self._local_gradient(self.named[name]) for name in names]
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            sums = group.reduce(flat.to(self.mesh.device)).split([gradient.numel() for gradient in gradients])
+            for gradient, total in zip(gradients, sums, strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+    @torch.no_grad()
+    def prepare_to_accumulate(self, partial_gradients: PartialGradients) -> None:
+        """Keeps a summed gradient on only one rank of its group, so that the next sum counts it once."""
+        for group, names in partial_gradients:
+            if group.rank > 0:
+                for name in names:
+                    self._local_gradient(self.named[name]).zero_()
 
     @torch.no_grad()
     def grad_norm(self) -> float:
-        squares = squared_norms([self._gradient(weight) for weight in self.named.values()])
-        return self.mesh.all_reduce((squares.cpu().double() / torch.tensor(self.copies)).sum()).sqrt().item()
+        squares = squared_norms([self._local_gradient(parameter) for parameter in self.named.values()])
+        own_share = (squares.cpu().double() / torch.tensor(self.replicas)).sum()
+        return self.mesh.all_reduce(own_share).sqrt().item()
 
     @torch.no_grad()
     def update(self, lr: float, grad_norm: float) -> None:
-        gradients = [self._gradient(parameter) for parameter in self.named.values()]
+        gradients = [self._local_gradient(parameter) for parameter in self.named.values()]
         if self.max_grad_norm is not None and grad_norm > self.max_grad_norm:
             private_api.scale_all(gradients, self.max_grad_norm / (grad_norm + 1e-6))
         for group in self.param_groups:
@@ -76,7 +93,10 @@ class ShardedAdamW(torch.optim.AdamW):
         self.zero_grad()
 
     def moments(self) -> dict[str, Tensor]:
-        """The live state by parameter name, created if no update has yet, and the count of updates."""
+        """Returns Adam's live state by parameter name, and the number of updates.
+
+        Before the first update it creates the state, so that a checkpoint can be loaded into it.
+        """
         tensors = {}
         for name, parameter in self.named.items():
             state = self.state[parameter]
@@ -91,8 +111,9 @@ class ShardedAdamW(torch.optim.AdamW):
             state["step"].copy_(updates)
 
 
-def _pieces(parameter: Tensor) -> int:
+def _num_slices(parameter: Tensor) -> int:
+    """Returns the number of different slices into which a parameter is sharded."""
     if not isinstance(parameter, DTensor):
         return 1
-    sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
-    return prod(size for size, placement in sizes if not placement.is_replicate())
+    axes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return prod(size for size, placement in axes if not placement.is_replicate())

@@ -1,1 +1,6 @@
-"""From scored samples to updates of the actor and the critic."""
+"""The models as a training loop sees them: their passes, their losses and their updates.
+
+Start with actor.py. `Actor.forward_backward` builds a `PolicyObjective` (objective.py) and runs it through
+the sharded model. Every rank holds the same batch and gets the same model outputs, so losses and metrics
+are computed locally and still agree on all ranks.
+"""

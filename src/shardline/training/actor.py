@@ -1,45 +1,208 @@
-"""The actor's updates in one step."""
+"""The policy that is trained."""
 
-from shardline.config.schema import Config
-from shardline.data.batch import Batch
-from shardline.model.sharded import ShardedModel
-from shardline.training.formulas import Formula
-from shardline.training.objective import Objective
-from shardline.training.sparse import backward_where_moving
-from shardline.training.summary import describe_policy
-from shardline.training.updates import Metrics, Stepper, mini_batches
+from collections.abc import Callable
+from typing import Any
 
-EARLY_STOP_MARGIN = 1.5
+import torch
+from torch import Tensor
+
+from shardline.data.batch import Batch, Sample
+from shardline.errors import UserError
+from shardline.model.offload import Offloader
+from shardline.model.sharded import PolicyOutput, ShardedModel
+from shardline.training.functions import AlgorithmFunction
+from shardline.training.gap import GapCheck
+from shardline.training.kl_control import KLController
+from shardline.training.models import TrainedModel, UpdateSettings
+from shardline.training.objective import Outputs
+from shardline.training.policy_objective import LossSettings, PolicyObjective, mean_importance_weight
+from shardline.training.step import Metrics, Phases
+from shardline.training.summary import policy_metrics, token_mean
 
 
-class ActorUpdates:
-    def __init__(self, config: Config, model: ShardedModel, loss: Formula) -> None:
-        self.config, self.model, self.loss = config, model, loss
-        self.stepper = Stepper(model, config.actor, config.train.max_bad_updates)
+class Actor(TrainedModel):
+    """`run.actor`."""
 
-    def run(self, batch: Batch, step: int, kl_coef: float) -> Metrics:
-        """Leaves the log-probs and entropy from before the first update in the batch."""
-        config, model, stepper = self.config, self.model, self.stepper
-        if step <= (warmup := config.algorithm.critic_warmup):
-            if batch.entropy is None:
-                batch.old_log_probs, batch.entropy = model.forward(batch, entropy=True)
-            return {"actor/updates": 0}
-        stepper.begin(step - warmup, config.train.steps - warmup)
-        objective, strayed, seen = Objective(config, self.loss, batch, step, kl_coef), False, Metrics()
+    def __init__(
+        self,
+        sharded: ShardedModel,
+        offloader: Offloader,
+        phases: Phases,
+        update_settings: UpdateSettings,
+        loss_settings: LossSettings,
+        configured_loss: AlgorithmFunction,
+        kl: KLController,
+        gap_check: GapCheck,
+    ) -> None:
+        super().__init__(sharded, offloader, phases, update_settings)
+        self._loss_settings = loss_settings
+        self._configured_loss = configured_loss
+        self._kl = kl
+        self._gap_check = gap_check
+        # The results of `log_probs` since the last update, by sample. They spare later passes.
+        self._current_log_probs: dict[Sample, Tensor] = {}
+        self._policy_described = False  # Whether this step has logged the entropy and the gap to the engine.
+        self._importance_mean: float | None = None  # Computed once a step.
 
-        for number, samples in enumerate(mini_batches(batch, config)):
-            objective.focus(samples, number, model)
-            policy = backward_where_moving(model, objective)
-            if batch.old_log_probs is None:  # the step's only update stands in for the old pass
-                batch.old_log_probs, batch.entropy = policy
-            elif number == 0 and batch.entropy is None:  # the old log-probs are the engine's
-                seen = describe_policy(samples, *policy)
-            stepper.record(metrics := objective.metrics(policy))
-            if strayed := metrics["approx_kl"] > EARLY_STOP_MARGIN * (config.kl.early_stop or float("inf")):
-                model.zero_grad()
-                break
-            if not stepper.apply():
-                break
+    def log_probs(self, batch: Batch) -> Tensor:
+        """Returns the log-prob of each sampled token at the sampling temperature, without gradients."""
+        return self.log_probs_and_entropy(batch)[0]
 
-        stepper.record({"early_stop": float(strayed), **objective.clip})
-        return seen | stepper.metrics("actor")
+    def log_probs_and_entropy(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Like `log_probs`, and also returns the entropy of the distribution at each token."""
+        with self._phases.enter("old_log_prob"):
+            self._offloader.onload(self.sharded)
+            output = self.sharded.forward(batch, entropy=True)
+            if self._gap_check.is_due(batch, self.version):
+                self._gap_check.run(self.sharded, batch, output.log_probs)
+            self._describe_policy(batch, output)
+            by_sample = output.log_probs.split(batch.lengths.tolist())
+            self._current_log_probs.update(zip(batch.samples, by_sample, strict=True))
+        return output.log_probs, output.entropy
+
+    def forward_backward(
+        self, batch: Batch, loss: Callable[..., Any] | None = None, weight: float = 1.0
+    ) -> Metrics:
+        """Computes a loss on the batch and adds `weight` times its gradient to the actor's gradients.
+
+        `loss` defaults to `algorithm.loss`. It gets the batch's columns, the `algorithm` settings and the
+        model outputs `log_probs` and `entropy` by the names of its parameters. It returns one number per
+        token, or one per group. The config's aggregation, importance weights, entropy bonus and KL loss
+        are applied to the result. Returns the metrics, for `run.log`.
+
+        If the batch has no `old_log_probs` and the actor has not been updated since the rollout, this
+        pass supplies that column, so a step with a single update needs no separate pass for it.
+        """
+        function = self._configured_loss if loss is None else AlgorithmFunction(loss)
+        if self._gap_check.is_due(batch, self.version):
+            with self._phases.enter("gen"):
+                self._offloader.onload(self.sharded)
+                self._gap_check.run(self.sharded, batch)
+
+        with self._phases.enter("update_actor"):
+            self._begin_forward_backward(batch)
+            step = self._phases.step
+            on_policy = self._is_on_policy(batch)
+            objective = PolicyObjective(
+                function, batch, self._loss_settings, step.number, self._kl.coef, on_policy
+            )
+            known_log_probs = self._prepare(objective, batch.old_log_probs if on_policy else None)
+
+            has_gradient = objective.samples_with_gradient()
+            output = self._backward(objective, has_gradient, known_log_probs, weight)
+            metrics = objective.metrics(_named(output))
+
+            self._describe_policy(batch, output)
+            if on_policy and batch.old_log_probs is None:
+                batch.old_log_probs = output.log_probs
+            if step.first_actor_batch is None:
+                step.first_actor_batch = batch
+        metrics = {"pg_clipfrac": 0.0, "pg_clipfrac_lower": 0.0} | metrics | objective.clip_range
+        return self._with_prefix(metrics | {"zero_gradient_ratio": token_mean(~has_gradient)})
+
+    def optim_step(self) -> Metrics:
+        self._current_log_probs.clear()
+        return super().optim_step()
+
+    def end_step(self) -> Metrics:
+        self._current_log_probs.clear()
+        self._policy_described = False
+        self._importance_mean = None
+        return super().end_step()
+
+    def _is_on_policy(self, batch: Batch) -> bool:
+        """Returns whether the batch's old log-probs are, or would be, those of the current weights."""
+        if batch.old_log_probs is None:
+            if batch.policy_version is None:
+                return self._counts.applied == 0
+            return batch.policy_version == self.version
+        # The column may hold anything, such as the engine's log-probs, so it is compared with our own.
+        by_sample = zip(batch.samples, batch.old_log_probs.split(batch.lengths.tolist()), strict=True)
+        return all(
+            sample in self._current_log_probs and torch.equal(self._current_log_probs[sample], old_log_probs)
+            for sample, old_log_probs in by_sample
+        )
+
+    def _prepare(self, objective: PolicyObjective, known_log_probs: Tensor | None) -> Tensor | None:
+        """Computes what the loss needs from the whole batch. Returns the current log-probs, if known."""
+        algorithm = self._loss_settings.algorithm
+        if algorithm.importance != "none" and algorithm.importance_normalize:
+            objective.importance_mean = self._mean_importance_weight(objective.batch)
+        if objective.picks_tokens:
+            if known_log_probs is None:
+                known_log_probs = self.sharded.forward(objective.batch).log_probs
+            objective.pick_tokens(known_log_probs, self._counts.applied + self._counts.nonfinite)
+        if objective.loss_is_per_group():
+            output = self.sharded.forward(objective.batch, entropy=objective.needs_entropy)
+            objective.differentiate_group_loss(_named(output))
+        return known_log_probs
+
+    def _mean_importance_weight(self, batch: Batch) -> float:
+        """The mean is taken over the step's rollouts, so that it is the same for every mini-batch."""
+        if self._importance_mean is None:
+            rollouts = self._phases.step.rollouts
+            if rollouts and all("old_log_probs" in rollout for rollout in rollouts):
+                batch = rollouts[0] if len(rollouts) == 1 else Batch.join(rollouts)
+            if "old_log_probs" not in batch:
+                raise UserError(
+                    "algorithm.importance_normalize needs the column 'old_log_probs'. Set it first."
+                )
+            self._importance_mean = mean_importance_weight(batch, self._loss_settings.algorithm)
+        return self._importance_mean
+
+    def _backward(
+        self, objective: PolicyObjective, has_gradient: Tensor, known_log_probs: Tensor | None, weight: float
+    ) -> PolicyOutput:
+        """Runs the backward pass on the samples that can have a gradient. Returns the outputs of all samples.
+
+        With GRPO, many groups have equal scores and therefore no advantage. Their samples need only
+        log-probs for the metrics, which come from `known_log_probs` or from a pass without gradients.
+        """
+        batch = objective.batch
+        entropy = objective.needs_entropy or not self._policy_described
+        # One sample is always trained: AdamW must see a zero gradient, since its momentum and decay go on.
+        trained = has_gradient.nonzero().flatten().tolist() or [int(batch.lengths.argmax())]
+        skipped = sorted(set(batch.lengths.nonzero().flatten().tolist()) - set(trained))
+        if not skipped:
+            trained = list(range(len(batch)))
+
+        def loss(samples: list[int], output: PolicyOutput) -> Tensor:
+            return weight * objective.micro_batch_loss([trained[index] for index in samples], _named(output))
+
+        if not skipped:
+            return self.sharded.backward(batch, loss, entropy, objective.needs_entropy)
+
+        combined = PolicyOutput(torch.zeros(batch.tokens), torch.zeros(batch.tokens) if entropy else None)
+        if known_log_probs is None or entropy:
+            _scatter(self.sharded.forward(_samples_of(batch, skipped), entropy), combined, batch, skipped)
+        else:
+            combined.log_probs.copy_(known_log_probs)
+        output = self.sharded.backward(_samples_of(batch, trained), loss, entropy, objective.needs_entropy)
+        _scatter(output, combined, batch, trained)
+        return combined
+
+    def _describe_policy(self, batch: Batch, output: PolicyOutput) -> None:
+        """Logs the entropy and the gap to the engine, from the step's first pass."""
+        if not self._policy_described and output.entropy is not None:
+            self._policy_described = True
+            self._phases.step.log(policy_metrics(batch, output.log_probs, output.entropy))
+
+
+def _named(output: PolicyOutput) -> Outputs:
+    return {name: tensor for name, tensor in output._asdict().items() if tensor is not None}
+
+
+def _samples_of(batch: Batch, indices: list[int]) -> Batch:
+    """Like `batch.select`, but it copies no columns."""
+    return Batch([batch.samples[index] for index in indices])
+
+
+def _scatter(source: PolicyOutput, target: PolicyOutput, batch: Batch, samples: list[int]) -> None:
+    """Copies the outputs for some of the batch's samples into the outputs for the whole batch."""
+    lengths = batch.lengths.tolist()
+    for source_column, target_column in zip(source, target, strict=True):
+        if source_column is not None and target_column is not None:
+            destinations = target_column.split(lengths)
+            pieces = source_column.split([lengths[sample] for sample in samples])
+            for sample, piece in zip(samples, pieces, strict=True):
+                destinations[sample].copy_(piece)

@@ -1,58 +1,95 @@
-"""The critic's updates in one step."""
+"""The value model of PPO."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
 
 from torch import Tensor
 
-from shardline.algorithm.advantages import raw_gae
-from shardline.algorithm.losses import value_loss
-from shardline.config.schema import Config
+from shardline.algorithm import losses
 from shardline.data.batch import Batch
+from shardline.model.offload import Offloader
 from shardline.model.sharded import ShardedModel
-from shardline.training.updates import Columns, Metrics, Stepper, Update, mini_batches, token_columns
+from shardline.training.functions import AlgorithmFunction
+from shardline.training.models import TrainedModel, UpdateSettings
+from shardline.training.objective import Inputs, Objective, Outputs, Terms
+from shardline.training.policy_objective import LossSettings
+from shardline.training.step import Metrics, Phases
 
 
-class CriticUpdates:
-    def __init__(self, config: Config, model: ShardedModel) -> None:
-        self.config, self.model = config, model
-        self.stepper = Stepper(model, config.critic, config.train.max_bad_updates)
+class ValueObjective(Objective):
+    """The loss reads the new values as `values`, and the batch's column `values` as `old_values`."""
 
-    def run(self, batch: Batch, step: int) -> Metrics:
-        """Leaves in the batch the values from before the first update, their returns, and GAE unwhitened."""
-        self.stepper.begin(step, self.config.train.steps)
-        if batch.values is not None:
-            self._assign_targets(batch)
-        for part in mini_batches(batch, self.config):
-            self.stepper.record(self._backward(part))
-            if not self.stepper.apply():
-                break
-        return self.stepper.metrics("critic")
+    loss_metric = "vf_loss"
+    output_names = ("values",)
 
-    def _assign_targets(self, batch: Batch) -> None:
-        assert batch.values is not None
-        batch.advantages = batch.by_chunks(lambda chunk: self._gae(token_columns(chunk), chunk.lengths))
-        batch.returns = batch.values + batch.advantages
+    def __init__(
+        self,
+        loss: AlgorithmFunction,
+        batch: Batch,
+        settings: LossSettings,
+        step: int,
+        before_first_update: bool,
+    ) -> None:
+        super().__init__(
+            loss, batch, settings.sample_weights(batch), asdict(settings.algorithm) | {"step": step}
+        )
+        if "values" in batch:
+            self.columns.setdefault("old_values", batch.columns["values"])
+        supplied = [*self.constants, *self.columns, "values"]
+        if before_first_update:
+            supplied.append("old_values")
+        loss.require_inputs(batch.keys(), supplied)
 
-    def _backward(self, batch: Batch) -> Metrics:
-        update = Update(batch, self.config)
+    def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+        return {"old_values": outputs["values"].detach(), **super().add_outputs(inputs, outputs)}
 
-        def loss(samples: list[int], values: Tensor) -> Tensor:
-            columns = update.micro_batch(samples, values.device)
-            if batch.values is None:  # the step's only update stands in for the values pass
-                columns["values"] = values.detach()
-                columns["returns"] = columns["values"] + self._gae(columns, columns["lengths"])
-            return self._terms(values, columns)["vf_loss"]
+    def metric_terms(self, inputs: Inputs) -> Terms:
+        return super().metric_terms(inputs) | {"vpred_mean": inputs["values"]}
 
-        values = self.model.backward(batch, loss)
-        if batch.values is None:
-            batch.values = values
-            self._assign_targets(batch)
-            update.columns = token_columns(batch)
-        return update.average(lambda tokens, columns: self._terms(values[tokens], columns))
 
-    def _terms(self, values: Tensor, columns: Columns) -> Columns:
-        clip = self.config.algorithm.value_clip
-        losses, figures = value_loss(values, columns["values"], columns["returns"], clip)
-        return {"vf_loss": (columns["weights"] * losses).sum(), **figures, "vpred_mean": values}
+class Critic(TrainedModel):
+    """`run.critic`."""
 
-    def _gae(self, columns: Columns, lengths: Tensor) -> Tensor:
-        algorithm = self.config.algorithm
-        return raw_gae(columns["rewards"], columns["values"], lengths, algorithm.gamma, algorithm.lam)
+    def __init__(
+        self,
+        sharded: ShardedModel,
+        offloader: Offloader,
+        phases: Phases,
+        update_settings: UpdateSettings,
+        loss_settings: LossSettings,
+    ) -> None:
+        super().__init__(sharded, offloader, phases, update_settings)
+        self._loss_settings = loss_settings
+
+    def values(self, batch: Batch) -> Tensor:
+        """Returns the value of the state before each sampled token, without gradients."""
+        with self._phases.enter("values"):
+            self._offloader.onload(self.sharded)
+            return self.sharded.forward(batch)
+
+    def forward_backward(
+        self, batch: Batch, loss: Callable[..., Any] | None = None, weight: float = 1.0
+    ) -> Metrics:
+        """Computes a loss on the batch and adds `weight` times its gradient to the critic's gradients.
+
+        `loss` defaults to `losses.value_loss`, and is called as the actor's is. The model's output is named
+        `values`, and the batch's column of that name is passed as `old_values`. If the batch has no such
+        column and this is the step's first update, this pass supplies it.
+        """
+        function = AlgorithmFunction(losses.value_loss if loss is None else loss)
+        with self._phases.enter("update_critic"):
+            self._begin_forward_backward(batch)
+            before_first_update = self._counts.applied == 0
+            step = self._phases.step.number
+            objective = ValueObjective(function, batch, self._loss_settings, step, before_first_update)
+            if objective.loss_is_per_group():
+                objective.differentiate_group_loss({"values": self.sharded.forward(batch)})
+
+            def micro_batch_loss(samples: list[int], values: Tensor) -> Tensor:
+                return weight * objective.micro_batch_loss(samples, {"values": values})
+
+            values = self.sharded.backward(batch, micro_batch_loss)
+            if before_first_update and batch.values is None:
+                batch.values = values
+            return self._with_prefix(objective.metrics({"values": values}))

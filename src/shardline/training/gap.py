@@ -1,79 +1,124 @@
-"""Compares the engine's log-probs with the trainer's, before a run's first update."""
+"""Checks, before a run's first update, that the engine and the trainer compute the same log-probs.
+
+An engine that implements a model differently samples from another policy than the one that is trained.
+Some differences, such as a missing sliding window, show only late in a sequence. The tokens are therefore
+sorted by position and cut into bands, and the mean gap of every band must be under the limit.
+"""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.config.schema import Config
+from shardline.config.schema import RolloutConfig
 from shardline.data.batch import Batch, Sample
 from shardline.errors import StepFailed
 from shardline.model.sharded import ShardedModel
 
-LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}  # benchmarks/logprob_gap.py measures both sides of them
-BANDS, SMALLEST_BAND = 8, 32  # tokens: the mean of fewer would be noise
-CHECKED = 32  # samples, where the step has no pass that gives all of them
+# benchmarks/logprob_gap.py measures the gaps of correct and of faulty engines on either side of these.
+LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}
+BANDS = 8
+MIN_BAND_TOKENS = 32  # The mean of fewer tokens would be noise.
+MAX_SAMPLES = 256  # The longest samples are compared.
+MAX_RECOMPUTED_SAMPLES = 32  # Fewer are compared if the check needs a pass of its own.
 
 log = logging.getLogger(__name__)
 
 
+class Band(NamedTuple):
+    mean_gap: float
+    first_position: int
+
+
 def positions_of(sample: Sample) -> Tensor:
-    """Of the trained tokens, counted from the start of the prompt."""
-    after = np.arange(len(sample.ids)) if sample.loss_mask is None else np.flatnonzero(sample.loss_mask)
-    return torch.from_numpy(after + len(sample.prompt.ids))
+    """Returns the positions of the sampled tokens, counted from the start of the prompt."""
+    offsets = np.arange(len(sample.ids)) if sample.loss_mask is None else np.flatnonzero(sample.loss_mask)
+    return torch.from_numpy(offsets + len(sample.prompt.ids))
 
 
-def band_gaps(gaps: Tensor, positions: Tensor) -> list[tuple[float, int]]:
-    """Each band's mean and first position. The last band is halved on and on: a window may end only there."""
+def band_gaps(gaps: Tensor, positions: Tensor) -> list[Band]:
+    """The last band is halved repeatedly, because only the very last tokens may lie beyond a window."""
     positions, order = positions.sort(stable=True)
-    count = max(1, min(BANDS, len(gaps) // SMALLEST_BAND))
+    count = max(1, min(BANDS, len(gaps) // MIN_BAND_TOKENS))
     starts = [len(gaps) * band // count for band in range(count)]
-    while len(gaps) - starts[-1] >= 2 * SMALLEST_BAND:
+    while len(gaps) - starts[-1] >= 2 * MIN_BAND_TOKENS:
         starts.append((starts[-1] + len(gaps)) // 2)
     bands = gaps[order].tensor_split(starts[1:])
-    return [(float(band.mean()), int(positions[start])) for band, start in zip(bands, starts, strict=True)]
+    return [
+        Band(float(band.mean()), int(positions[start])) for band, start in zip(bands, starts, strict=True)
+    ]
 
 
-def check_gap(config: Config, actor: ShardedModel, batch: Batch, resumed: bool) -> None:
-    """Collective."""
-    rollout, setting = config.rollout, config.rollout.max_logprob_gap
-    if setting is None or not batch.tokens:
-        return
-    longest = sorted(
-        range(len(batch)), key=lambda i: -len(batch.samples[i].prompt.ids) - len(batch.samples[i].ids)
-    )
-    if batch.old_log_probs is None:
-        batch = batch.select(longest[:CHECKED])
-        counted, batch.old_log_probs = actor.flop_counter.flops, actor.forward(batch).log_probs
-        actor.flop_counter.flops = counted
-    assert batch.old_log_probs is not None and batch.sampler_log_probs is not None
-    batch = batch.select(longest[: 8 * CHECKED]) if len(batch) > 8 * CHECKED else batch
-    gaps = (batch.old_log_probs - batch.sampler_log_probs).abs()  # type: ignore[operator]
-    positions = torch.cat([positions_of(sample) for sample in batch.samples])
-    fresh = slice(None) if batch.off_policy_mask is None else ~batch.off_policy_mask
-    if not len(gaps[fresh]):
-        return
-    bands = band_gaps(gaps[fresh], positions[fresh])
-    limit = LIMITS[actor.dtype] / min(1.0, rollout.temperature) if setting == "auto" else setting
-    if not (over := [(gap, start) for gap, start in bands if gap > limit]):
-        return
-    engine, late = actor.config.rollout.engine, bands[0][0] <= limit
-    cause = "RoPE, a norm or a scale that the engine reads otherwise than transformers does"
-    cause = "a sliding window or a RoPE scaling that the engine lacks" if late else cause
-    arguments = {"sglang": rollout.sglang, "vllm": rollout.vllm}.get(engine, {})
-    quantized = any(arguments.get(key) for key in ("quantization", "kv_cache_dtype", "torchao_config"))
-    said = (
-        f"The {engine} engine and the trainer disagree on the same tokens: their log-probs differ by up to "
-        f"{max(over)[0]:.3g} on average{f', from position {over[0][1]} on' if late else ''}, and "
-        f"rollout.max_logprob_gap allows {limit:.3g}. The likely cause is "
-        f"{'its quantization' if quantized else cause}."
-    )
-    if setting == "auto" and (resumed or quantized or config.algorithm.importance != "none"):
-        log.warning(said)
-        return
-    way_out = "Set rollout.engine=torch" if engine != "torch" else "Try model.dtype=float32"
-    raise StepFailed(
-        f"{said} Nothing has been updated.\n{way_out}, or accept the gap with algorithm.importance=token "
-        "or a larger rollout.max_logprob_gap."
-    )
+class GapCheck:
+    """Runs once, on the first batch that the actor sees. `rollout.engine` must be resolved, not `auto`."""
+
+    def __init__(self, rollout: RolloutConfig, has_importance_correction: bool, resumed: bool) -> None:
+        self.rollout = rollout
+        self.done = rollout.max_logprob_gap is None
+        engine_arguments = {"sglang": rollout.sglang, "vllm": rollout.vllm}.get(rollout.engine, {})
+        self.quantized = any(
+            engine_arguments.get(key) for key in ("quantization", "kv_cache_dtype", "torchao_config")
+        )
+        # A run that has already trained, or that expects a gap, only gets a warning from the default limit.
+        expects_gap = self.quantized or has_importance_correction
+        self.only_warns = rollout.max_logprob_gap == "auto" and (resumed or expects_gap)
+
+    def is_due(self, batch: Batch, actor_version: int) -> bool:
+        """The comparison is meaningful only if the actor's current weights sampled the batch."""
+        return not self.done and batch.policy_version == actor_version and "sampler_log_probs" in batch
+
+    def run(self, actor: ShardedModel, batch: Batch, log_probs: Tensor | None = None) -> None:
+        """`log_probs` are the actor's for the batch, if they are known. Collective."""
+        self.done = True
+        if not batch.tokens:
+            return
+        total_lengths = [len(sample.prompt.ids) + len(sample.ids) for sample in batch.samples]
+        longest_first = sorted(range(len(batch)), key=lambda index: -total_lengths[index])
+        if log_probs is None:
+            batch = batch.select(longest_first[:MAX_RECOMPUTED_SAMPLES])
+            flops_before = actor.flop_counter.flops
+            log_probs = actor.forward(batch).log_probs
+            actor.flop_counter.flops = flops_before  # This pass does not count toward MFU.
+        elif len(batch) > MAX_SAMPLES:
+            log_probs = log_probs[batch.token_index(longest_first[:MAX_SAMPLES])]
+            batch = batch.select(longest_first[:MAX_SAMPLES])
+
+        gaps = (log_probs - batch["sampler_log_probs"]).abs()
+        positions = torch.cat([positions_of(sample) for sample in batch.samples])
+        if batch.off_policy_mask is not None:
+            gaps = gaps[~batch.off_policy_mask]
+            positions = positions[~batch.off_policy_mask]
+        if len(gaps):
+            self._judge(band_gaps(gaps, positions), actor.dtype)
+
+    def _judge(self, bands: list[Band], dtype: torch.dtype) -> None:
+        setting = self.rollout.max_logprob_gap
+        assert setting is not None
+        limit = LIMITS[dtype] / min(1.0, self.rollout.temperature) if setting == "auto" else setting
+        too_large = [band for band in bands if band.mean_gap > limit]
+        if not too_large:
+            return
+
+        starts_late = bands[0].mean_gap <= limit
+        where = f", from position {too_large[0].first_position} on" if starts_late else ""
+        if self.quantized:
+            cause = "its quantization"
+        elif starts_late:
+            cause = "a sliding window or a RoPE scaling that the engine lacks"
+        else:
+            cause = "RoPE, a norm or a scale that the engine implements differently from transformers"
+        message = (
+            f"The {self.rollout.engine} engine and the trainer disagree on the same tokens: their log-probs "
+            f"differ by up to {max(too_large).mean_gap:.3g} on average{where}, and rollout.max_logprob_gap "
+            f"allows {limit:.3g}. The likely cause is {cause}."
+        )
+        if self.only_warns:
+            log.warning(message)
+            return
+        remedy = "Try model.dtype=float32" if self.rollout.engine == "torch" else "Set rollout.engine=torch"
+        raise StepFailed(
+            f"{message} Nothing has been updated.\n{remedy}, or accept the gap with "
+            "algorithm.importance=token or a larger rollout.max_logprob_gap."
+        )

@@ -1,120 +1,152 @@
-"""What the actor minimises in a step, one update at a time."""
+"""Applies a loss function to one mini-batch, however the model splits it into micro-batches.
 
-import numpy as np
+The loss of a mini-batch is a weighted sum over its tokens. The weights come from `algorithm.aggregation`
+and from counts over the whole mini-batch, for example 1 / tokens for `token-mean`. The micro-batches'
+losses therefore add up to the same number on every layout.
+
+A loss that returns one number per group needs the group's samples together, but they may be computed on
+different ranks. For such a loss, a first pass without gradients computes the model's outputs, and the loss
+is differentiated with respect to them. The second pass then backpropagates those gradients.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from shardline.algorithm.covariance import pick_clip_cov, pick_kl_cov
-from shardline.algorithm.kl import estimate_kl
-from shardline.algorithm.losses import importance_weights
-from shardline.algorithm.schedules import clip_range
-from shardline.config.schema import Config
-from shardline.data.batch import Batch
-from shardline.model.sharded import PolicyOutput, ShardedModel
-from shardline.training.formulas import Formula
-from shardline.training.updates import Columns, Metrics, Update, token_columns, token_mean
+from shardline.algorithm.ragged import per_token
+from shardline.data.batch import Batch, Column
+from shardline.model.budget import is_out_of_memory
+from shardline.training.functions import AlgorithmFunction
+from shardline.training.step import Metrics
+
+Inputs = dict[str, Any]  # Settings, columns and model outputs for some of the samples, by name.
+Outputs = dict[str, Tensor]  # The model's per-token outputs, by name.
+# What is logged. A per-token tensor is averaged over the mini-batch, and a scalar is summed over its parts.
+Terms = dict[str, Tensor]
 
 
 class Objective:
-    def __init__(self, config: Config, formula: Formula, batch: Batch, step: int, kl_coef: float) -> None:
-        self.config, self.formula, self.step, self.kl_coef = config, formula, step, kl_coef
-        algorithm = self.algorithm = config.algorithm
-        low, high = clip_range(
-            step, config.train.steps, algorithm.clip_low, algorithm.clip_high, algorithm.clip_final
-        )
-        self.clip = {"clip_low": low, "clip_high": high}
-        self.has_kl = config.uses_reference and config.kl.placement == "loss"
-        self.has_entropy = algorithm.entropy_bonus != 0 or "entropy" in formula.reads
-        normalizes = algorithm.importance != "none" and algorithm.importance_normalize
-        self.importance_mean = self._mean_importance(batch) if normalizes else 1.0
+    """The part of a loss computation that the actor and the critic share.
 
-    def focus(self, samples: Batch, number: int, model: ShardedModel) -> None:
-        """Turns to the step's update with this number."""
-        self.update = Update(samples, self.config, only_finished=self.algorithm.mask_truncated)
-        columns = self.update.columns
-        # Until the first update, the old policy is the present one. Taking its log-probs from the same pass
-        # makes the ratio exactly 1; KL-Cov's penalty would otherwise follow the sign of a rounding error.
-        unmoved = number == 0 and self.algorithm.old_logprobs == "trainer"
-        self.present = columns.pop("old_log_probs", None) if unmoved else None
-        if "picked" in self.formula.reads and self.formula.built_in:
-            self.present = self.present if unmoved else model.forward(samples).log_probs
-            columns["picked"] = self._pick(self.present, columns, number)
-        self.moving = samples.lengths > 0  # the samples that may have a gradient
-        if self.formula.built_in and not (self.has_kl or self.has_entropy):
-            tokens = (columns["advantages"] != 0) | columns.get("picked", False)
-            self.moving = torch.tensor([bool(each.any()) for each in tokens.split(samples.lengths.tolist())])
-        self.moving &= self.update.weights > 0
+    `sample_weights` has the weight of each token of each sample. `constants` are the inputs that are the
+    same for all samples, such as settings.
+    """
 
-    def loss(self, samples: list[int], policy: PolicyOutput) -> Tensor:
-        """These samples' share of the update's loss."""
-        if not len(policy.log_probs):  # spares a user's loss the empty case
-            return policy.log_probs.sum()
-        return self._terms(policy, self.update.micro_batch(samples, policy.log_probs.device))[0]
+    loss_metric: str  # The name under which the loss is logged.
+    output_names: tuple[str, ...]  # The model outputs that the loss may read. The first is always computed.
 
-    def _terms(self, policy: PolicyOutput, columns: Columns) -> tuple[Tensor, Columns]:
-        """The loss, and what to log: sums, or figures per token."""
-        weights, log_probs = columns["weights"], policy.log_probs
-        columns = {"old_log_probs": log_probs.detach(), **columns, "log_probs": log_probs}
-        inputs = {**columns, **self.clip, "step": self.step, "entropy": policy.entropy}
-        losses, terms = self.formula(inputs, len(log_probs))
-        if self.algorithm.importance != "none":
-            terms["importance_weight"] = self._importance(columns)[0]
-            losses = losses * terms["importance_weight"] / self.importance_mean
-        elif "off_policy_mask" in columns and self.algorithm.old_logprobs == "trainer":
-            ratios = (columns["old_log_probs"] - columns["sampler_log_probs"]).clamp(max=20).exp()
-            losses = losses * torch.where(
-                columns["off_policy_mask"], ratios.clamp(max=self.algorithm.importance_cap), 1
-            )
-        total = terms["pg_loss"] = (weights * losses).sum()
-        if self.algorithm.entropy_bonus and policy.entropy is not None:
-            total = total - self.algorithm.entropy_bonus * (weights * policy.entropy).sum()
-        if self.has_kl:
-            kl = estimate_kl(log_probs, columns["ref_log_probs"], self.config.kl.chosen_estimator)
-            terms["kl_loss"] = (weights * kl).sum()
-            total = total + self.kl_coef * terms["kl_loss"]
-        return total, terms
+    def __init__(
+        self, loss: AlgorithmFunction, batch: Batch, sample_weights: Tensor, constants: Mapping[str, Any]
+    ) -> None:
+        self.loss = loss
+        self.batch = batch
+        self.sample_weights = sample_weights
+        self.constants = constants
+        self.columns: dict[str, Column] = {"lengths": Column(batch.lengths, "sample")}
+        self.output_gradients: list[str] = []  # For a per-group loss: the outputs that it depends on.
+        self.group_metrics: Metrics | None = None  # Set once a per-group loss has been evaluated.
+        self.error: Exception | None = None  # What the loss raised during the pass, if anything.
+        self.use_columns(*loss.inputs)
 
-    def metrics(self, policy: PolicyOutput) -> Metrics:
-        def terms(tokens: slice, columns: Columns) -> Columns:
-            now = PolicyOutput(
-                policy.log_probs[tokens], None if policy.entropy is None else policy.entropy[tokens]
-            )
-            old = columns.get("old_log_probs", now.log_probs)
-            drift = {"ppo_kl": old - now.log_probs, "approx_kl": estimate_kl(old, now.log_probs, "k3")}
-            return self._terms(now, columns)[1] | drift
+    def use_columns(self, *names: str) -> None:
+        """Adds those of the batch's columns that exist. Only these are sliced and sent to the device."""
+        for name in names:
+            if name == "groups":
+                self.columns[name] = Column(self.batch.groups, "sample")
+            elif name in self.batch.columns and name not in self.output_names:
+                self.columns[name] = self.batch.columns[name]
 
-        unclipped = {"pg_clipfrac": 0.0, "pg_clipfrac_lower": 0.0}
-        return unclipped | self.update.average(terms) | {"zero_gradient_ratio": token_mean(~self.moving)}
+    def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+        """Returns the inputs of the loss function, given the model's outputs for the same samples."""
+        return {**self.constants, **inputs, **outputs}
 
-    def _importance(self, columns: Columns) -> tuple[Tensor, Tensor]:
-        log_ratios, level = columns["old_log_probs"] - columns["sampler_log_probs"], self.algorithm.importance
-        return importance_weights(
-            log_ratios,
-            columns["lengths"],
-            level,
-            self.algorithm.importance_cap,
-            self.algorithm.importance_floor,
-        )
+    def token_losses(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+        """Returns the loss function's number for each token, and its metrics."""
+        result = self.loss.checked(self.loss(inputs), len(inputs[self.output_names[0]]))
+        return result.values, dict(result.metrics)
 
-    def _mean_importance(self, batch: Batch) -> float:
-        total, count = 0.0, 0
-        for chunk in map(batch.select, batch.chunks()):
-            size = (
-                chunk.tokens
-                if self.algorithm.importance.startswith("token")
-                else int(chunk.lengths.count_nonzero())
-            )
-            total += size * float(self._importance(token_columns(chunk) | {"lengths": chunk.lengths})[1])
-            count += size
-        return total / max(count, 1) or 1.0  # a mask may leave nothing
+    def total_loss(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+        """Returns these samples' share of the mini-batch's loss, and the terms to log."""
+        if self.group_metrics is not None:
+            products = [inputs[f"gradient of {name}"] * inputs[name] for name in self.output_gradients]
+            return torch.stack(products).sum(), {}
+        losses, terms = self.token_losses(inputs)
+        terms[self.loss_metric] = (inputs["token weights"] * losses).sum()
+        return terms[self.loss_metric], terms
 
-    def _pick(self, log_probs: Tensor | None, columns: Columns, number: int) -> Tensor:
-        algorithm, advantages = self.algorithm, columns["advantages"]
-        if log_probs is None:  # KL-Cov in a step's only update: nothing has moved, so there is no penalty
-            return torch.zeros_like(advantages, dtype=torch.bool)
-        if algorithm.loss == "kl_cov":
-            return pick_kl_cov(log_probs, advantages, algorithm.cov_ratio)
-        draws = np.random.default_rng([self.config.seed, self.step, number]).random(len(log_probs))
-        old, (low, high) = columns.get("old_log_probs", log_probs), self.clip.values()
-        limits = low, high, algorithm.cov_ratio, algorithm.clip_cov_min, algorithm.clip_cov_max
-        return pick_clip_cov(log_probs, old, advantages, torch.from_numpy(draws), *limits)
+    def metric_terms(self, inputs: Inputs) -> Terms:
+        return self.total_loss(inputs)[1]
+
+    def micro_batch_loss(self, samples: Sequence[int], outputs: Outputs) -> Tensor:
+        """The model calls this with the outputs of each micro-batch, and backpropagates the result."""
+        main_output = outputs[self.output_names[0]]
+        if not len(main_output) or self.error:  # A user's loss need not handle empty tensors.
+            return main_output.sum()
+        inputs = self._slice(samples, self.batch.token_index(samples))
+        for name, values in inputs.items():
+            if isinstance(values, Tensor):
+                inputs[name] = values.to(main_output.device, non_blocking=True)
+        try:
+            return self.total_loss(self.add_outputs(inputs, outputs))[0]
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            # The other ranks need this one for the rest of the pass. `metrics` raises the error after it.
+            self.error = error
+            return main_output.sum()
+
+    def metrics(self, outputs: Outputs) -> Metrics:
+        """Computes the logged terms from the whole mini-batch's outputs, which every rank has."""
+        if self.error:
+            raise self.error
+        metrics: Metrics = defaultdict(float)
+        for samples in self.batch.chunks():
+            tokens = self.batch.token_slice(samples)
+            chunk_outputs = {name: output[tokens] for name, output in outputs.items()}
+            with torch.no_grad():
+                terms = self.metric_terms(self.add_outputs(self._slice(samples, tokens), chunk_outputs))
+            for name, term in terms.items():
+                divisor = max(self.batch.tokens, 1) if term.ndim else 1
+                metrics[name] += float(term.sum()) / divisor
+        return {**metrics, **(self.group_metrics or {})}
+
+    def loss_is_per_group(self) -> bool:
+        """Finds out by calling the loss on the largest group, with made-up model outputs."""
+        if self.loss.is_built_in or not self.batch.tokens:
+            return False
+        lengths = self.batch.lengths.tolist()
+        samples = max(self.batch.group_members(), key=lambda group: sum(lengths[index] for index in group))
+        tokens = self.batch.token_index(samples)
+        outputs = {name: torch.zeros(len(tokens)) for name in self.output_names}
+        with torch.no_grad():
+            returned = self.loss(self.add_outputs(self._slice(samples, tokens), outputs))
+        losses = returned[0] if isinstance(returned, tuple) and returned else returned
+        return isinstance(losses, Tensor) and losses.shape == (1,) and len(tokens) > 1
+
+    def differentiate_group_loss(self, outputs: Outputs) -> None:
+        """Evaluates a per-group loss on the whole mini-batch. The loss is the mean over the groups."""
+        leaves = {name: output.clone().requires_grad_() for name, output in outputs.items()}
+        inputs = self.add_outputs(self._slice(range(len(self.batch)), slice(None)), leaves)
+        result = self.loss.checked(self.loss(inputs), len(self.batch.group_members()), per="group")
+        mean_loss = result.values.mean()
+        gradients = torch.autograd.grad(mean_loss, list(leaves.values()), materialize_grads=True)
+        for name, gradient in zip(leaves, gradients, strict=True):
+            self.columns[f"gradient of {name}"] = Column(gradient, "token")
+        self.output_gradients = list(leaves)
+        metrics = result.metrics | {self.loss_metric: mean_loss}
+        self.group_metrics = {name: metric.detach().float().mean().item() for name, metric in metrics.items()}
+
+    def _slice(self, samples: Sequence[int], tokens: Tensor | slice) -> Inputs:
+        """Returns these samples' part of each column. Keys with a space cannot collide with a parameter."""
+        indices = list(samples)
+        inputs: Inputs = {}
+        for name, (values, per) in self.columns.items():
+            if isinstance(values, list):
+                inputs[name] = [values[index] for index in indices]
+            else:
+                inputs[name] = values[tokens if per == "token" else indices]
+        inputs["token weights"] = per_token(self.sample_weights[indices], inputs["lengths"])
+        return inputs

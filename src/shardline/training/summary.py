@@ -1,49 +1,54 @@
 """The metrics that describe a step's batch, under verl's names."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from shardline.data.batch import Batch
-from shardline.training.updates import Metrics, token_columns, token_mean
+from shardline.training.step import Metrics
 
 
-def summarize(batch: Batch, totals: Tensor, max_prompt_tokens: int) -> Metrics:
-    columns = token_columns(batch)
+def token_mean(values: Tensor) -> float:
+    """Returns the mean, or 0 for an empty tensor."""
+    return float(values.sum()) / max(len(values), 1)
+
+
+def batch_metrics(batch: Batch, max_prompt_tokens: int) -> Metrics:
+    """Describes the columns that the batch has. verl logs scores and advantages under `critic/`."""
     prompt_lengths = torch.tensor([len(sample.prompt.ids) for sample in batch.samples])
-    spreads = {
+    truncated = sum(sample.finish_reason != "stop" for sample in batch.samples)
+    metrics = {
+        "response_length/clip_ratio": truncated / len(batch),
+        "prompt_length/clip_ratio": token_mean(prompt_lengths >= max_prompt_tokens),
+    }
+    distributions = {
         "critic/score": batch.scores,
-        "critic/rewards": totals,
-        **{f"critic/{name}": columns.get(name) for name in ("advantages", "returns", "values")},
+        "critic/rewards": batch.get("totals", batch.scores),
+        "critic/advantages": batch.advantages,
+        "critic/returns": batch.get("returns", batch.advantages),
+        "critic/values": batch.values,
         "response_length": batch.lengths,
         "prompt_length": prompt_lengths,
     }
-    metrics = {
-        "response_length/clip_ratio": sum(sample.finish_reason != "stop" for sample in batch.samples)
-        / len(batch),
-        "prompt_length/clip_ratio": token_mean(prompt_lengths >= max_prompt_tokens),
-    }
-    for name, numbers in spreads.items():
-        if numbers is not None and len(numbers):
-            metrics[f"{name}/mean"] = token_mean(numbers)
-            metrics[f"{name}/max"], metrics[f"{name}/min"] = float(numbers.max()), float(numbers.min())
-    if batch.entropy is not None:
-        metrics |= describe_policy(batch, columns["old_log_probs"], batch.entropy)
-    if "ref_log_probs" in columns:
-        metrics["actor/ref_kl"] = token_mean(columns["old_log_probs"] - columns["ref_log_probs"])
-    if "values" in columns and batch.tokens > 1:
-        unexplained = (columns["returns"] - columns["values"]).var() / (columns["returns"].var() + 1e-5)
+    for name, values in distributions.items():
+        if values is not None and len(values):
+            metrics[f"{name}/mean"] = token_mean(values)
+            metrics[f"{name}/max"] = float(values.max())
+            metrics[f"{name}/min"] = float(values.min())
+    if batch.teacher_log_probs is not None and batch.old_log_probs is not None:
+        metrics["teacher/kl"] = token_mean(batch.old_log_probs - batch.teacher_log_probs)
+    if batch.values is not None and batch.returns is not None and batch.tokens > 1:
+        unexplained = (batch.returns - batch.values).var() / (batch.returns.var() + 1e-5)
         metrics["critic/vf_explained_var"] = 1 - float(unexplained)
     return metrics
 
 
-def describe_policy(batch: Batch, log_probs: Tensor, entropy: Any) -> Metrics:
-    """From the trainer's own results for these samples, before any update."""
-    gaps = (log_probs - token_columns(batch)["sampler_log_probs"]).abs_()
-    gaps = gaps if batch.off_policy_mask is None else gaps[~batch.off_policy_mask]
-    return {
-        "actor/entropy": token_mean(entropy),
-        "training/rollout_logprob_gap/mean": token_mean(gaps),
-        "training/rollout_logprob_gap/max": float(gaps.max()) if len(gaps) else 0.0,
-    }
+def policy_metrics(batch: Batch, log_probs: Tensor, entropy: Tensor) -> Metrics:
+    """Describes the actor's outputs for a batch, and how far they are from the engine's."""
+    metrics = {"actor/entropy": token_mean(entropy)}
+    if batch.sampler_log_probs is not None:
+        gaps = (log_probs - batch.sampler_log_probs).abs_()
+        if batch.off_policy_mask is not None:
+            gaps = gaps[~batch.off_policy_mask]
+        metrics["training/rollout_logprob_gap/mean"] = token_mean(gaps)
+        metrics["training/rollout_logprob_gap/max"] = float(gaps.max()) if len(gaps) else 0.0
+    return metrics

@@ -1,7 +1,8 @@
-"""The learner with real models on a fixed batch."""
+"""The built-in loop's updates, with real models on a fixed batch."""
 
 import json
 import math
+from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
 
@@ -9,20 +10,18 @@ import numpy as np
 import pytest
 import torch
 
+from shardline.algorithm import advantages as advantages_module
 from shardline.algorithm.ragged import per_token
-from shardline.config.models import model_specs
-from shardline.config.resources import Resources
-from shardline.config.schema import Config, ModelConfig, ParallelConfig
+from shardline.config.schema import Config, ModelConfig, OutputConfig
+from shardline.config.user_objects import UserObjects
 from shardline.data import batch as batch_module
 from shardline.data.batch import Batch, Prompt, Sample
 from shardline.errors import UserError
-from shardline.model.sharded import ShardedModel
-from shardline.parallel.mesh import Mesh
-from shardline.training import critic as critic_module
-from shardline.training.formulas import load_formulas
-from shardline.training.learner import Learner
+from shardline.training.functions import check_functions_of_built_in_loop, load_advantage
+from shardline.training.kl_control import KLController
 from support.plain_learner import PlainLearner
 from support.ranks import on_ranks
+from support.steps import Watcher, assert_same_gradients, start_run, take_step
 
 # Four uneven groups, interleaved. Group 5 has equal scores, and one response of group 9 is empty.
 GROUPS = [7, 5, 7, 2, 9, 5, 7, 9, 2, 9, 7, 5]
@@ -34,6 +33,10 @@ BASE = {
     "critic.lr": 3e-3,
     "train.prompts_per_step": 4,
     "rollout.max_new_tokens": 20,
+    "rollout.max_logprob_gap": None,  # The engine's log-probs are made up.
+    "data.train": ("<rows>",),
+    "data.max_prompt_tokens": 64,
+    "output.trackers": (),
 }
 SPLIT = {"train.prompts_per_update": 2}
 GRPO = {"algorithm.advantage": "grpo"}
@@ -70,7 +73,7 @@ CASES = {
 
 
 def configured(model, overrides):
-    config = Config(model=ModelConfig(path=model))
+    config = Config(model=ModelConfig(path=model), output=OutputConfig(dir=f"{model}-learner"))
     for key, value in (BASE | overrides).items():
         section, name = key.split(".")
         config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
@@ -95,65 +98,39 @@ def fixed_batch(lengths=LENGTHS, scores=SCORES):
     return Batch(samples, torch.tensor(scores), sampler_log_probs=sampler, ref_log_probs=reference)
 
 
-class Watched(ShardedModel):
-    """Notes its passes, and the whole gradient of each update that is applied."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.passes, self.gradients = [], []
-
-    def forward(self, batch, entropy=False):
-        self.passes.append(("forward", len(batch)))
-        return super().forward(batch, entropy)
-
-    def backward(self, batch, *arguments):
-        self.passes.append(("backward", len(batch)))
-        return super().backward(batch, *arguments)
-
-    def step(self, lr, grad_norm):
-        weights = self.optimizer.named.items()
-        self.gradients.append({name: whole(weight.grad).clone() for name, weight in weights})
-        super().step(lr, grad_norm)
+def fixed_rollout(run, batch):
+    """Makes the run's next rollout return this batch, with its scores and its reference log-probs."""
+    run._job.components.rollouts.rollout = lambda _: batch
+    if run.reference:
+        run.reference.log_probs = lambda _: batch["ref_log_probs"]
 
 
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def learn(config, mesh, batches, budget=4096):
-    resources = Resources(max_tokens=budget, max_tokens_no_grad=budget)
-    roles = ["actor", "critic"][: 1 + config.uses_critic]
-    models = {role: Watched(model_specs(config)[role], config, mesh, resources) for role in roles}
-    actor, critic, history = models["actor"], models.get("critic"), []
-    learner = Learner(config, actor, critic)
-    for step, batch in enumerate(batches, 1):
-        if learner.needs_old_log_probs:
-            batch.old_log_probs, batch.entropy = actor.forward(batch, entropy=True)
-        if critic and learner.needs_values:
-            batch.values = critic.forward(batch)
-        learner.assign_rewards(batch)
-        metrics = learner.critic.run(batch, step) if critic else {}
-        learner.assign_advantages(batch)
-        history.append(metrics | learner.actor.run(batch, step, learner.kl_coef) | learner.finish_step(batch))
-    return {
-        "metrics": history,
-        "gradients": {role: model.gradients for role, model in models.items()},
-        "passes": {role: model.passes for role, model in models.items()},
-        "state": json.loads(json.dumps(learner.state_dict())),
-    }
+def learn(config, batches, budget=4096):
+    config = replace(
+        config, train=replace(config.train, max_tokens_per_rank=budget, max_tokens_no_grad=budget)
+    )
+    history = []
+    with ExitStack() as stack:
+        run = start_run(config, stack, UserObjects([lambda solution_str: 0], {"<rows>": ["a"]}))
+        watchers = {model.sharded.role: Watcher(model.sharded) for model in (run.actor, run.critic) if model}
+        for batch in batches:
+            fixed_rollout(run, batch)
+            history.append(take_step(run)[1])
+        return {
+            "metrics": history,
+            "gradients": {role: watcher.gradients for role, watcher in watchers.items()},
+            "passes": {role: watcher.passes for role, watcher in watchers.items()},
+            "state": json.loads(json.dumps(run._job.roles.state_dict())),
+        }
 
 
 def learn_cases(model, sequence, budget):
     batch_module.CHUNK_TOKENS = budget
-    mesh = Mesh(ParallelConfig(sequence=sequence))
+    layout = {"parallel.sequence": sequence}
     return {
-        name: learn(configured(model, case), mesh, [fixed_batch(), fixed_batch()], budget)
+        name: learn(configured(model, case | layout), [fixed_batch(), fixed_batch()], budget)
         for name, case in CASES.items()
     }
-
-
-def learn_alone(config, batches):
-    return learn(config, Mesh(ParallelConfig()), batches)
 
 
 @pytest.fixture(scope="module")
@@ -169,16 +146,9 @@ def four_ranks(tiny):
 @pytest.fixture
 def run(tiny):
     def steps(overrides, *batches):
-        return on_ranks(1, learn_alone, configured(tiny(), overrides), batches or [fixed_batch()])[0]
+        return on_ranks(1, learn, configured(tiny(), overrides), batches or [fixed_batch()])[0]
 
     return steps
-
-
-def assert_same_gradients(ours, expected):
-    for role, updates in ours.items():
-        for gradients, others in zip(updates, expected[role], strict=True):
-            largest = max(float(other.abs().max()) for other in others.values())
-            torch.testing.assert_close(gradients, others, atol=1e-4 * largest, rtol=0)
 
 
 @pytest.mark.parametrize("case", [name for name in CASES if "drawn" not in name])
@@ -227,12 +197,14 @@ def interleaved_batch():
 
 
 def learn_interleaved(configs):
-    mesh = Mesh(ParallelConfig(sequence=2))
-    return [learn(config, mesh, [interleaved_batch(), interleaved_batch()], 16) for config in configs]
+    return [learn(config, [interleaved_batch(), interleaved_batch()], 16) for config in configs]
 
 
 def test_untrained_tokens_are_read_but_get_no_loss_kl_or_value(tiny):
-    configs = [configured(tiny(), CASES[case]) for case in ("ppo", "grpo, kl in the loss", "gspo")]
+    configs = [
+        configured(tiny(), CASES[case] | {"parallel.sequence": 2})
+        for case in ("ppo", "grpo, kl in the loss", "gspo")
+    ]
     for config, ours in zip(configs, on_ranks(2, learn_interleaved, configs)[0], strict=True):
         plain = PlainLearner(config)
         for _ in range(2):
@@ -242,8 +214,8 @@ def test_untrained_tokens_are_read_but_get_no_loss_kl_or_value(tiny):
 
 
 def tokens_through_gae(config):
-    with mock.patch.object(critic_module, "raw_gae", wraps=critic_module.raw_gae) as gae:
-        learn_alone(config, [fixed_batch()])
+    with mock.patch.object(advantages_module, "raw_gae", wraps=advantages_module.raw_gae) as gae:
+        learn(config, [fixed_batch()])
     return sum(len(call.args[0]) for call in gae.call_args_list)
 
 
@@ -329,9 +301,9 @@ def test_a_resume_keeps_an_adapted_coefficient_unless_the_user_changed_it(tiny, 
     adaptive = {**GRPO, "kl.coef": 0.1, "kl.estimator": "k2", "kl.target": 1e-3, "kl.horizon": 24}
     state = run(adaptive)["state"]
     for change, expected in [({}, 0.11), ({"kl.coef": 0.5}, 0.5), ({"kl.target": None}, 0.1)]:
-        learner = Learner(configured(tiny(), adaptive | change), None, None)
-        learner.load_state_dict(state)
-        assert learner.kl_coef == pytest.approx(expected)
+        controller = KLController(configured(tiny(), adaptive | change).kl)
+        controller.load_state_dict(state)
+        assert controller.coef == pytest.approx(expected)
 
 
 def own_advantage(scores, groups, lengths, old_log_probs):
@@ -360,10 +332,10 @@ def test_own_functions_can_rebuild_a_built_in_algorithm(run):
 
 
 def test_mistakes_in_own_functions_are_named():
-    wants = {"algorithm.advantage": "test_learner:wants_values"}
+    wants = {"algorithm.advantage": "test_updates:wants_values"}
     with pytest.raises(UserError, match=r"asks for 'values'.*algorithm.critic=true"):
-        load_formulas(configured("", wants))
-    load_formulas(configured("", wants | {"algorithm.critic": True}))
-    advantage, _ = load_formulas(configured("", {"algorithm.advantage": "test_learner:per_sample"}))
+        check_functions_of_built_in_loop(configured("", wants))
+    check_functions_of_built_in_loop(configured("", wants | {"algorithm.critic": True}))
+    advantage = load_advantage(configured("", {"algorithm.advantage": "test_updates:per_sample"}))
     with pytest.raises(UserError, match=r"one number per token, here of shape \(55,\).*shape \(12,\)"):
-        advantage({"scores": torch.zeros(12)}, 55)
+        advantage.checked(advantage({"scores": torch.zeros(12)}), 55)

@@ -1,0 +1,49 @@
+"""Turns the arguments of `shardline.train` and `shardline.Run` into a checked config. It imports no torch."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardline.config.checks import check_run
+from shardline.config.load import from_source, to_dict
+from shardline.config.schema import Config
+from shardline.config.user_objects import UserObjects, callables, named_rows
+
+
+def resolve_arguments(
+    config: Any,
+    reward: Any,
+    data: Any,
+    validation: Any,
+    tools: Any,
+    environment: Any,
+    callbacks: Any,
+    needs_reward: bool,
+) -> tuple[Config, UserObjects]:
+    """A config cannot hold Python objects, so each gets a placeholder such as `<data>` in its place."""
+    placeholders: dict[str, Any] = {}
+    tables: dict[str, Any] = {}
+    for key, name, rows in (("data.train", "data", data), ("data.validation", "validation", validation)):
+        if rows is not None:
+            named = named_rows(name, rows)
+            placeholders[key] = list(named)
+            tables |= named
+    user_objects = UserObjects(
+        callables("reward", reward),
+        tables,
+        callables("callbacks", callbacks),
+        callables("tools", tools),
+        environment,
+    )
+    callables("environment", list(environment.values()) if isinstance(environment, Mapping) else environment)
+    if tools:
+        placeholders["agent.tools"] = ["<tools>"]
+    if environment:
+        placeholders["agent.environment"] = "<environment>"
+
+    if isinstance(config, Config):
+        config = to_dict(config)  # A `Config` that was built by hand has not been checked yet.
+    config = from_source(config, placeholders)
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    check_run(config, ranks, has_reward=bool(user_objects.rewards) or not needs_reward)
+    return config, user_objects

@@ -1,0 +1,1 @@
+"""What happens around a training loop: start-up, the end of each step, stopping and failures."""

@@ -1,0 +1,43 @@
+"""The engine as a training loop sees it, and the call that gives it the actor's weights."""
+
+from shardline.engine.interface import Engine
+from shardline.errors import UserError
+from shardline.model.offload import Offloader
+from shardline.training.actor import Actor
+from shardline.training.step import Phases
+
+
+class RolloutEngine:
+    """`run.engine`. It is asleep at the start of every step, and `shardline.reshard` wakes it."""
+
+    def __init__(self, backend: Engine, offloader: Offloader, phases: Phases) -> None:
+        self.backend = backend  # The SGLang, vLLM or torch engine. This attribute is not a public interface.
+        self.policy_version: int | None = None  # The actor's version in the engine, or None while it sleeps.
+        self._offloader = offloader
+        self._phases = phases
+
+    @property
+    def is_awake(self) -> bool:
+        return self.policy_version is not None
+
+    def wake_up(self, actor: Actor) -> None:
+        """This is what `shardline.reshard(actor, engine)` calls."""
+        with self._phases.enter("update_weights"):
+            self._offloader.onload(actor.sharded)
+            received_bytes = self.backend.update_weights(actor.sharded.shards())
+            self._phases.timer.count("perf/reshard_bytes", received_bytes)
+            self.policy_version = actor.version
+
+    def sleep(self) -> None:
+        """Frees the engine's KV cache and weights, so that the models have the device. Collective."""
+        if self.is_awake:
+            with self._phases.enter("gen"):
+                self.backend.sleep()
+                self.policy_version = None
+
+
+def reshard(actor: Actor, engine: RolloutEngine) -> None:
+    """Wakes the engine and gives it the actor's current weights, converted to its layout. Collective."""
+    if not (isinstance(actor, Actor) and isinstance(engine, RolloutEngine)):
+        raise UserError("Call shardline.reshard(run.actor, run.engine), with the arguments in that order.")
+    engine.wake_up(actor)

@@ -1,0 +1,163 @@
+"""Starts the components of a run: first its prompts and rewards, then its models and its engine."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardline.agent.start import Agent
+from shardline.checkpoint.changes import RunHistory
+from shardline.config.models import model_specs
+from shardline.config.resources import Resources
+from shardline.config.schema import Config
+from shardline.config.user_objects import UserObjects
+from shardline.data.prompts import PromptSet, load_prompts
+from shardline.data.sources import ReadOptions
+from shardline.data.stream import PromptStream
+from shardline.engine.interface import Engine
+from shardline.engine.start import start_engine, with_chosen_engine
+from shardline.errors import UserError
+from shardline.model.classifier import Classifier
+from shardline.model.kernel_report import prepare_kernels, with_working_fusion
+from shardline.model.offload import Offloader
+from shardline.model.probe.checks import max_context_length
+from shardline.model.sharded import ShardedModel
+from shardline.monitor.clock import PhaseTimer
+from shardline.parallel.mesh import Mesh
+from shardline.plan.planner import plan_resources
+from shardline.rendering.renderer import Renderer
+from shardline.rendering.tokenizer import load_tokenizer, stop_ids
+from shardline.reward.model import ModelReward
+from shardline.reward.responses import ResponseText
+from shardline.reward.scorer import Scorer, find_functions, row_check
+from shardline.rollout.manager import RolloutManager
+from shardline.runtime.cpu import keep_freed_memory
+from shardline.runtime.device import capacity
+from shardline.text import warn_rank0
+
+
+class Inputs:
+    """The components that need no model. They start first, so that a mistake in them shows at once.
+
+    The worker processes of rewards and agents are forked here, while the rank is still small. `cleanup`
+    closes them. With the `history` of a resumed run, the prompts are read as that run has read them.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        cleanup: ExitStack,
+        user_objects: UserObjects,
+        training: bool,
+        history: RunHistory | None = None,
+    ) -> None:
+        self.config = config
+        self.mesh = mesh
+        self.format_1 = history is not None and history.first_format == 1
+        self.tokenizer = load_tokenizer(config.model.path, config.data.template)
+        self.reward_functions = find_functions(config, user_objects.rewards)
+        fingerprint = history.data_fingerprint if history else None
+        self.train = self.load_prompts(config.data.train if training else (), user_objects.rows, fingerprint)
+        self.validation = self.load_prompts(config.data.validation, user_objects.rows)
+        if training:
+            self.config = config = _with_steps_for_data_passes(config, len(self.train))
+
+        stop_tokens = stop_ids(config.model.path, self.tokenizer)
+        response_text = ResponseText(self.tokenizer, config.reward.special_tokens, stop_tokens)
+        columns = self.train.columns | self.validation.columns
+        self.scorer = cleanup.enter_context(
+            closing(Scorer(config, self.reward_functions, response_text, mesh, columns))
+        )
+        self.agent: Agent | None = None
+        if config.agent.enabled:
+            renderer = Renderer(self.train.encoder, stop_tokens)
+            copy_environments = any(
+                "environments" in reward.function.wanted for reward in self.scorer.functions
+            )
+            agent = Agent(config, user_objects, renderer, max_context_length(config), copy_environments)
+            self.agent = cleanup.enter_context(closing(agent))
+            if agent.scores:
+                self.scorer.rewards.append(agent)
+
+    def load_prompts(
+        self,
+        names: tuple[str, ...],
+        tables: Mapping[str, Iterable[Any]],
+        resumed_fingerprint: str | None = None,
+    ) -> PromptSet:
+        """Each name is a file, or a key of `tables`, which holds rows from the user's script. Collective."""
+        options = ReadOptions(
+            tables, row_check(self.config, self.reward_functions), self.format_1, resumed_fingerprint
+        )
+        return load_prompts(names, self.config.data, self.tokenizer, self.mesh, options)
+
+    def require_reward(self) -> None:
+        """Refuses an environment that gives no score if nothing else does."""
+        if self.agent and not (self.scorer.rewards or self.config.reward.model or self.config.teacher.path):
+            raise UserError(
+                "There is no reward: give the environment step or get_reward, or set reward.function."
+            )
+
+
+def _with_steps_for_data_passes(config: Config, num_prompts: int) -> Config:
+    """Turns `train.data_passes` into `train.steps`."""
+    if not config.train.data_passes:
+        return config
+    per_step = config.train.prompts_per_step
+    steps = config.train.data_passes * max(1, num_prompts // per_step)
+    unused = num_prompts - steps * per_step
+    if unused > 0:
+        warn_rank0(f"{unused} of the {num_prompts} prompts do not fill a step, and are not used.")
+    return replace(config, train=replace(config.train, steps=steps, data_passes=None))
+
+
+@dataclass(frozen=True)
+class Components:
+    """The components that hold or use the models."""
+
+    models: dict[str, ShardedModel]  # By role.
+    offloader: Offloader
+    engine: Engine
+    rollouts: RolloutManager
+    timer: PhaseTimer
+
+
+def start_components(
+    inputs: Inputs, cleanup: ExitStack, stream: PromptStream | None, previous_engine: str | None = None
+) -> Components:
+    """Loads the models and starts the engine. Without a `stream` of prompts, only validation is possible.
+
+    `previous_engine` is the engine that a resumed run has used so far. Collective.
+    """
+    mesh = inputs.mesh
+    training = stream is not None
+    config = with_chosen_engine(with_working_fusion(inputs.config, mesh), mesh, previous_engine)
+    # All ranks plan for the smallest device, because they must cut a batch into the same micro-batches.
+    device_bytes = min(mesh.all_gather_object(capacity(mesh.device)))
+    resources = plan_resources(config, mesh.size, device_bytes, mesh.kind, training)
+    if mesh.size > 1 or config.model.dtype == "bfloat16":  # FSDP2 then allocates weights in every pass.
+        keep_freed_memory(mesh.device)
+
+    models = _load_models(config, mesh, resources, training)
+    reward_model = models.get("reward")
+    if isinstance(reward_model, Classifier):
+        inputs.scorer.rewards.insert(0, ModelReward(reward_model, inputs.tokenizer))
+    offloader = Offloader(models.values(), resources.offload)
+    engine = cleanup.enter_context(closing(start_engine(config, mesh, inputs.tokenizer, resources)))
+    prepare_kernels(mesh, list(models.values()), config.rollout.engine)
+    timer = PhaseTimer(inputs.config, mesh)
+    rollouts = RolloutManager(
+        inputs.config, mesh, inputs.tokenizer, engine, inputs.scorer, timer, inputs.agent, stream
+    )
+    cleanup.callback(rollouts.close)
+    return Components(models, offloader, engine, rollouts, timer)
+
+
+def _load_models(config: Config, mesh: Mesh, resources: Resources, training: bool) -> dict[str, ShardedModel]:
+    models: dict[str, ShardedModel] = {}
+    for role, spec in model_specs(config, training).items():
+        model_class = Classifier if spec.head == "classes" else ShardedModel
+        shared_base = models[spec.shares_base_with].base if spec.shares_base_with else None
+        models[role] = model_class(spec, config, mesh, resources, base=shared_base)
+    return models

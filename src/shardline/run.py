@@ -1,0 +1,213 @@
+"""`Run`: the object from which a training loop gets its models, its engine and its steps."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from types import TracebackType
+from typing import Any
+
+from torch import Tensor
+
+from shardline.config.arguments import resolve_arguments
+from shardline.config.load import Source
+from shardline.config.schema import Config
+from shardline.config.user_objects import Callback, Result, UserObjects, named_rows
+from shardline.data.batch import Batch
+from shardline.engine.start import prepare_environment
+from shardline.errors import StepFailed, UserError
+from shardline.lifecycle.failures import keeping_finished_steps
+from shardline.lifecycle.job import TrainingJob
+from shardline.lifecycle.reshard import RolloutEngine
+from shardline.lifecycle.steps import StepLoop
+from shardline.runtime.supervisor import supervised
+from shardline.training.actor import Actor
+from shardline.training.advantage import AdvantageEstimator
+from shardline.training.critic import Critic
+from shardline.training.models import FrozenModel
+
+
+class Run:
+    """A training run, for a loop of your own. It takes the same arguments as `shardline.train`.
+
+        with shardline.Run("grpo.yaml") as run:
+            for step in run.steps():
+                shardline.reshard(run.actor, run.engine)
+                batch = run.rollout()
+                ...
+
+    Entering the `with` block loads the models, starts the engine, and resumes from the run folder. Every
+    rank runs the same loop and holds the same batches, so every rank must make the same calls in the same
+    order. If an exception leaves the block before the step has updated a model, the previous step is saved.
+    """
+
+    def __init__(
+        self,
+        config: Config | Mapping[str, Any] | Source,
+        reward: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+        *,
+        data: Iterable[Any] | None = None,
+        validation: Iterable[Any] | None = None,
+        tools: Sequence[Callable[..., Any]] = (),
+        environment: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        resolved = resolve_arguments(
+            config, reward, data, validation, tools, environment, callbacks, needs_reward=False
+        )
+        self._prepare(*resolved, built_in_loop=False)
+
+    @classmethod
+    def _for_built_in_loop(cls, config: Config, user_objects: UserObjects) -> "Run":
+        """Takes arguments that have been checked already."""
+        run = cls.__new__(cls)
+        run._prepare(config, user_objects, built_in_loop=True)
+        return run
+
+    def _prepare(self, config: Config, user_objects: UserObjects, built_in_loop: bool) -> None:
+        self._config = config
+        self._user_objects = user_objects
+        self._built_in_loop = built_in_loop
+        self._loop: StepLoop | None = None
+
+    def __enter__(self) -> "Run":
+        prepare_environment(self._config.rollout)
+        with ExitStack() as stack:
+            supervisor = stack.enter_context(supervised(self._config))
+            self._loop = StepLoop(
+                TrainingJob(self._config, self._user_objects, supervisor, self._built_in_loop)
+            )
+            stack.enter_context(keeping_finished_steps(self._loop))
+            self._exit_stack = stack.pop_all()
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._exit_stack.__exit__(error_type, error, traceback)
+
+    @property
+    def _step_loop(self) -> StepLoop:
+        if self._loop is None:
+            raise UserError("The run has not started. Use it as `with shardline.Run(...) as run:`.")
+        return self._loop
+
+    @property
+    def _job(self) -> TrainingJob:
+        return self._step_loop.job
+
+    @property
+    def config(self) -> Config:
+        """The run's settings. Inside the `with` block, `train.data_passes` has become `train.steps`."""
+        return self._job.config if self._loop else self._config
+
+    @property
+    def rank(self) -> int:
+        return self._job.mesh.rank
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._job.inputs.tokenizer
+
+    @property
+    def actor(self) -> Actor:
+        return self._job.roles.actor
+
+    @property
+    def engine(self) -> RolloutEngine:
+        return self._job.roles.engine
+
+    @property
+    def critic(self) -> Critic | None:
+        """None unless `algorithm.advantage` is `gae` or `algorithm.critic` is true."""
+        return self._job.roles.critic
+
+    @property
+    def reference(self) -> FrozenModel | None:
+        """None if `kl.coef` is 0."""
+        return self._job.roles.reference
+
+    @property
+    def teacher(self) -> FrozenModel | None:
+        """None unless `teacher.path` is set."""
+        return self._job.roles.teacher
+
+    @property
+    def kl_coef(self) -> float:
+        """The weight of the KL in this step. It starts at `kl.coef`, and adapts if `kl.target` is set."""
+        return self._job.roles.kl.coef
+
+    @property
+    def advantage(self) -> AdvantageEstimator:
+        """`run.advantage(batch)` applies `algorithm.advantage` to the batch's columns."""
+        return self._job.advantage
+
+    @property
+    def result(self) -> Result:
+        """The final model's folder and the last metrics. It exists once the run has finished."""
+        if self._step_loop.result is None:
+            raise UserError("The run has no result until its loop over run.steps() has finished.")
+        return self._step_loop.result
+
+    def steps(self, state: Mapping[str, Any] | None = None) -> Iterator[int]:
+        """Yields the numbers of the remaining steps, counted from 1.
+
+        After each step it logs, validates, saves and reacts to signals. After the last step, or a `break`,
+        the actor is exported. `state` names objects of your own that have `state_dict` and
+        `load_state_dict`. They are saved with each checkpoint and restored here, and must be the same on
+        all ranks.
+        """
+        return self._step_loop.steps({} if state is None else state)
+
+    def rollout(self, rows: Iterable[Any] | None = None) -> Batch:
+        """Samples `rollout.samples_per_prompt` responses or episodes for each of the step's prompts.
+
+        Without `rows`, it takes the next `train.prompts_per_step` prompts of `data.train`. `rows` are prompts
+        of your own, in any form that the argument `data` takes. They are all sampled to their end, without
+        carry-over or group filtering.
+        """
+        job = self._job
+        if not self.engine.is_awake:
+            raise UserError(
+                "The engine is asleep. Call shardline.reshard(run.actor, run.engine) before run.rollout()."
+            )
+        own_prompts = None
+        with job.phases.enter("gen"):
+            job.components.offloader.offload_all()  # The memory plan gives the device to the engine now.
+            if rows is not None:
+                tables = named_rows("run.rollout", rows)
+                own_prompts = job.inputs.load_prompts(tuple(tables), tables)
+        batch = job.components.rollouts.rollout(own_prompts)
+        batch.policy_version = self.engine.policy_version
+        job.phases.step.rollouts.append(batch)
+        return batch
+
+    def score(self, batch: Batch) -> Tensor:
+        """Returns one score per sample, and stores it in the column `scores`.
+
+        Reward functions start while the engine still samples, and this call waits for them. Call it after
+        the passes that need no scores, so that those overlap with slow rewards.
+        """
+        job = self._job
+        if not job.inputs.scorer.rewards and job.config.algorithm.advantage != "none":
+            raise StepFailed("There is no reward for run.score(): set reward.function or reward.model.")
+        with job.phases.enter("reward"):
+            self.log(job.components.rollouts.score(batch))
+        return batch["scores"]
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Adds metrics to this step's record. A name that is logged several times in a step is averaged."""
+        numbers = {}
+        for name, value in metrics.items():
+            try:
+                numbers[str(name)] = value if type(value) is int else float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise UserError(
+                    f"run.log() takes one number for each name, but {name!r} is {value!r}."
+                ) from None
+        self._job.phases.step.log(numbers)
+
+    def timer(self, name: str) -> AbstractContextManager[None]:
+        """`with run.timer(name):` logs the time of a block of your own as `timing_s/<name>`."""
+        return self._job.components.timer.phase(name)

@@ -1,0 +1,181 @@
+"""The actor's objective: a policy loss with importance weights, an entropy bonus and a KL term."""
+
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.algorithm.covariance import TOKEN_PICKERS
+from shardline.algorithm.kl import estimate_kl
+from shardline.algorithm.losses import POLICY_GRADIENT_LOSSES, aggregation_weights, importance_weights
+from shardline.algorithm.schedules import clip_range
+from shardline.config.schema import AlgorithmConfig
+from shardline.data.batch import Batch, Column
+from shardline.errors import UserError
+from shardline.training.functions import AlgorithmFunction
+from shardline.training.objective import Inputs, Objective, Outputs, Terms
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """The settings that turn a loss function's numbers into the loss of a mini-batch."""
+
+    algorithm: AlgorithmConfig
+    total_steps: int
+    loss_scale: int  # The token count by which `seq-mean-token-sum-norm` divides.
+    kl_loss_estimator: str | None  # None if the KL to the reference is not part of the loss.
+    seed: int
+
+    def sample_weights(self, batch: Batch, skip_truncated: bool = False) -> Tensor:
+        """Returns the weight that each sample's tokens have in the loss."""
+        counts = torch.tensor(
+            [sample.finish_reason == "stop" or not skip_truncated for sample in batch.samples]
+        )
+        weights = aggregation_weights(batch.lengths * counts, self.algorithm.aggregation, self.loss_scale)
+        return weights.float() * counts
+
+
+class PolicyObjective(Objective):
+    """If `on_policy` is set, the actor has not changed since it produced the old log-probs.
+
+    The old log-probs are then taken from the same pass as the new ones. That makes the ratio exactly 1,
+    where a separate pass would leave rounding errors whose sign KL-Cov's penalty would follow.
+    """
+
+    loss_metric = "pg_loss"
+    output_names = ("log_probs", "entropy")
+
+    def __init__(
+        self,
+        loss: AlgorithmFunction,
+        batch: Batch,
+        settings: LossSettings,
+        step: int,
+        kl_coef: float,
+        on_policy: bool,
+    ) -> None:
+        algorithm = settings.algorithm
+        low, high = clip_range(
+            step, settings.total_steps, algorithm.clip_low, algorithm.clip_high, algorithm.clip_final
+        )
+        self.clip_range = {"clip_low": low, "clip_high": high}
+        constants = asdict(algorithm) | self.clip_range | {"step": step}
+        super().__init__(loss, batch, settings.sample_weights(batch, algorithm.mask_truncated), constants)
+        self.settings = settings
+        self.algorithm = algorithm
+        self.kl_coef = kl_coef
+        self.needs_entropy = algorithm.entropy_bonus != 0 or "entropy" in loss.inputs
+        self.importance_mean = 1.0  # With algorithm.importance_normalize, the weights are divided by this.
+        self.picks_tokens = loss.is_built_in and loss.function in TOKEN_PICKERS and "picked" not in batch
+
+        self.use_columns("old_log_probs", "sampler_log_probs", "off_policy_mask", "ref_log_probs")
+        if on_policy:
+            self.columns.pop("old_log_probs", None)
+        self._require_columns(on_policy)
+
+    def _require_columns(self, on_policy: bool) -> None:
+        supplied = [*self.constants, *self.output_names]
+        if on_policy:
+            supplied.append("old_log_probs")
+        if self.picks_tokens:
+            supplied.append("picked")
+        self.loss.require_inputs(self.batch.keys(), supplied)
+
+        needed_by = {}
+        if self.settings.kl_loss_estimator:
+            needed_by["ref_log_probs"] = "kl.placement=loss"
+        if "off_policy_mask" in self.batch:
+            needed_by["old_log_probs"] = "rollout.carry_over"
+        if self.algorithm.importance != "none":
+            needed_by["old_log_probs"] = needed_by["sampler_log_probs"] = "algorithm.importance"
+        for name, setting in needed_by.items():
+            if name not in self.batch and name not in supplied:
+                raise UserError(
+                    f"{setting} needs the column {name!r}. Set batch[{name!r}] before the first update."
+                )
+
+    def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+        return {"old_log_probs": outputs["log_probs"].detach(), **super().add_outputs(inputs, outputs)}
+
+    def token_losses(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+        losses, terms = super().token_losses(inputs)
+        if self.algorithm.importance != "none":
+            terms["importance_weight"], _ = engine_importance_weights(inputs, self.algorithm)
+            losses = losses * terms["importance_weight"] / self.importance_mean
+        elif "off_policy_mask" in inputs and self.algorithm.old_logprobs == "trainer":
+            # Tokens that were carried over came from older weights, so they are always corrected.
+            ratios = (inputs["old_log_probs"] - inputs["sampler_log_probs"]).clamp(max=20).exp()
+            capped_ratios = ratios.clamp(max=self.algorithm.importance_cap)
+            losses = losses * torch.where(inputs["off_policy_mask"], capped_ratios, 1)
+        return losses, terms
+
+    def total_loss(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+        total, terms = super().total_loss(inputs)
+        weights = inputs["token weights"]
+        if self.algorithm.entropy_bonus:
+            total = total - self.algorithm.entropy_bonus * (weights * inputs["entropy"]).sum()
+        if self.settings.kl_loss_estimator:
+            kl = estimate_kl(inputs["log_probs"], inputs["ref_log_probs"], self.settings.kl_loss_estimator)
+            terms["kl_loss"] = (weights * kl).sum()
+            total = total + self.kl_coef * terms["kl_loss"]
+        return total, terms
+
+    def metric_terms(self, inputs: Inputs) -> Terms:
+        return super().metric_terms(inputs) | {
+            "ppo_kl": inputs["old_log_probs"] - inputs["log_probs"],
+            "approx_kl": estimate_kl(inputs["old_log_probs"], inputs["log_probs"], "k3"),
+        }
+
+    def differentiate_group_loss(self, outputs: Outputs) -> None:
+        if self.algorithm.importance != "none" or self.algorithm.mask_truncated:
+            raise UserError(
+                f"{self.loss.title} returns one number per group, but algorithm.importance and "
+                "algorithm.mask_truncated act on the loss of each token. Turn them off."
+            )
+        super().differentiate_group_loss(outputs)
+
+    def pick_tokens(self, log_probs: Tensor, update_number: int) -> None:
+        """Adds the input `picked` of KL-Cov and Clip-Cov, which is chosen over the whole mini-batch."""
+        picker = AlgorithmFunction(TOKEN_PICKERS[self.loss.function])
+        inputs = {name: column.values for name, column in self.columns.items()}
+        if "draws" in picker.inputs:
+            generator = np.random.default_rng([self.settings.seed, self.constants["step"], update_number])
+            inputs["draws"] = torch.from_numpy(generator.random(len(log_probs)))
+        self.columns["picked"] = Column(picker(self.add_outputs(inputs, {"log_probs": log_probs})), "token")
+
+    def samples_with_gradient(self) -> Tensor:
+        """Returns a mask that is False for the samples whose gradient is certain to be zero."""
+        has_gradient = self.batch.lengths > 0
+        has_other_terms = self.settings.kl_loss_estimator or self.needs_entropy
+        if self.loss.is_built_in and self.loss.function in POLICY_GRADIENT_LOSSES and not has_other_terms:
+            active_tokens = self.batch["advantages"] != 0
+            if "picked" in self.columns:
+                active_tokens |= self.columns["picked"].values
+            by_sample = active_tokens.split(self.batch.lengths.tolist())
+            has_gradient = torch.tensor([bool(tokens.any()) for tokens in by_sample])
+        return has_gradient & (self.sample_weights > 0)
+
+
+def engine_importance_weights(columns: Inputs | Batch, algorithm: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Returns the per-token weights that correct for the engine's log-probs, and their mean."""
+    log_ratios = columns["old_log_probs"] - columns["sampler_log_probs"]
+    return importance_weights(
+        log_ratios,
+        columns["lengths"],
+        algorithm.importance,
+        algorithm.importance_cap,
+        algorithm.importance_floor,
+    )
+
+
+def mean_importance_weight(batch: Batch, algorithm: AlgorithmConfig) -> float:
+    """Returns the mean over the batch's tokens, or over its responses for a sequence-level correction."""
+    total = 0.0
+    count = 0
+    for chunk in map(batch.select, batch.chunks()):
+        per_token = algorithm.importance.startswith("token")
+        size = chunk.tokens if per_token else int(chunk.lengths.count_nonzero())
+        total += size * float(engine_importance_weights(chunk, algorithm)[1])
+        count += size
+    return total / max(count, 1) or 1.0  # A mask may have set every weight to zero.
