@@ -101,6 +101,12 @@ def test_a_damaged_call_is_an_error_and_does_not_run_with_defaults(name, text):
     assert call.error
 
 
+def test_an_answer_in_json_is_no_call_of_llama_3():
+    text = '{"name": "Ada", "age": 36}'
+    parsed = parse("llama3", text)
+    assert (parsed.calls, text[parsed.content]) == ([], text)
+
+
 def test_a_call_in_open_thinking_runs_only_if_the_model_ended_the_turn():
     call = FORMATS["qwen3"].call
     for text in (f"<think>so {call}", f"Well <think>so {call}", f"<think>a</think><think>{call}"):

@@ -240,7 +240,9 @@ def parse_bare(text: str) -> list[CallMatch]:
     if not opening:
         return []
     matches = _parse_json_block(text, 0, opening.end(), BARE_END)
-    while matches and not matches[-1].call.error and text[matches[-1].end :].strip():
+    if matches[0].call.error == NEEDS_NAME_AND_ARGUMENTS and not opening[0].strip():
+        return []  # an answer in JSON, such as {"name": "Ada", "age": 36}
+    while not matches[-1].call.error and text[matches[-1].end :].strip():
         start = matches[-1].end
         following = _parse_json_block(text, start, start, BARE_END)
         if not following:
