@@ -1,4 +1,4 @@
-"""SGLang's public Engine in child processes, and both ways of holding SGLang under a real torchrun."""
+"""SGLang's public Engine in child processes, which `rollout.sglang_process=child` selects."""
 
 import os
 import signal

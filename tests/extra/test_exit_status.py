@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,6 +29,13 @@ ENGINE_SETTINGS = {
 KEPT_BY_TORCH = ("torchelastic_", "torchinductor_")
 
 
+def mapped_shared_memory(pid):
+    try:
+        return re.findall(r"/dev/shm/\S+", Path(f"/proc/{pid}/maps").read_text())
+    except OSError:
+        return []
+
+
 def run_job(folder, model, settings):
     """Train on two ranks, check that nothing is left behind, and return the exit status and the output."""
     tiny_config(model, folder, {"algorithm.advantage": "grpo", "train.steps": 2, **settings})
@@ -38,16 +46,20 @@ def run_job(folder, model, settings):
     command += ["--nproc_per_node=2", "-m", "shardline", "--config", folder / "config.yaml"]
 
     descendants = set()
+    shared_memory = set()
     with launched(command, log, TMPDIR=temp_dir, XDG_CACHE_HOME=folder / "cache") as job:
         launcher = psutil.Process(job.pid)
         while job.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                descendants.update(child.pid for child in launcher.children(recursive=True))
+                for child in launcher.children(recursive=True):
+                    descendants.add(child.pid)
+                    shared_memory.update(mapped_shared_memory(child.pid))
             with suppress(subprocess.TimeoutExpired):
-                job.wait(0.3)
+                job.wait(0.5)
         assert len(descendants) >= 2
         until(lambda: not any(map(alive, descendants)), "every process of the job to end", 30)
         assert [path.name for path in temp_dir.iterdir() if not path.name.startswith(KEPT_BY_TORCH)] == []
+        assert [path for path in shared_memory if Path(path).exists()] == []
     return job.returncode, log.read_text()
 
 

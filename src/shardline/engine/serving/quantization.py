@@ -87,5 +87,5 @@ def require_unquantized(engine_name: str, model: nn.Module, method: str | None =
         raise UserError(f"{engine_name} has quantized its weights with {method}. {WHY_REFUSED} {remedy}")
     for name, parameter in model.named_parameters():
         # FP8, INT8 and the packed 4-bit types all take one byte. Wider integers may be index tables.
-        if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool:
+        if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool and parameter.numel():
             raise UserError(f"{engine_name} stores {name} as {parameter.dtype}. {WHY_REFUSED} {remedy}")

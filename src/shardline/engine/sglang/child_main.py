@@ -23,8 +23,8 @@ import numpy as np
 import torch
 
 from shardline.engine.serving.dispatch import Job, JobOutput
-from shardline.engine.serving.quantization import require_unquantized
 from shardline.engine.sglang.convert import parse_finish_reason, to_sampling_params
+from shardline.engine.sglang.shared_memory import unlink_shared_memory
 from shardline.errors import UserError
 from shardline.weights.tracing import mark_unwritten, require_written
 
@@ -50,7 +50,6 @@ def verify_weights(model: torch.nn.Module, named_tensors: list[tuple[str, object
     """
     error_path, _ = named_tensors[0]
     try:
-        require_unquantized("SGLang", model)
         require_written("SGLang", model)
     except UserError as error:
         Path(error_path).write_text(str(error))
@@ -171,6 +170,7 @@ def main(descriptor: int, rank_pid: int, temp_dir: str) -> None:
 
     def kill_process_group(*_: object) -> None:
         shutil.rmtree(temp_dir, ignore_errors=True)
+        unlink_shared_memory(os.getpid())
         os.killpg(0, signal.SIGKILL)
 
     # A scheduler such as Slurm warns all processes of a job. The ranks still need us to finish their step.

@@ -28,6 +28,7 @@ from torch import Tensor
 from shardline.engine.serving.dispatch import Dispatcher
 from shardline.engine.serving.engine import MemoryTag
 from shardline.engine.sglang.convert import SGLANG_MEMORY_TAGS, all_memory_tags
+from shardline.engine.sglang.shared_memory import unlink_shared_memory
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
@@ -166,6 +167,7 @@ class ChildProcess:
         """Kill the child and the schedulers that it has started. A second call does nothing."""
         if self._connection.closed:
             return
+        unlink_shared_memory(self._process.pid)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

@@ -10,6 +10,7 @@ import logging
 import os
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class VllmBackend:
         from vllm.distributed import get_tp_group
 
         self.config = self.core.vllm_config
-        self._group = get_tp_group().cpu_group
+        self._tp_group = get_tp_group()
         model_runner = self.core.model_executor.driver_worker.worker.model_runner
         patch_sampler(model_runner.sampler)
         self.model = model_runner.get_model()
@@ -62,7 +63,9 @@ class VllmBackend:
                     outputs = [_merge_outputs(job_id, parts) for job_id, parts in undispatched.items()]
                     undispatched.clear()
                     shutdown_requested = self._heartbeat.shutdown_requested
-                    commands = dispatcher.step_on_all_ranks(outputs, self._group, shutdown_requested)
+                    commands = dispatcher.step_on_all_ranks(
+                        outputs, self._tp_group.cpu_group, shutdown_requested
+                    )
                     if idle and not commands.new_jobs:
                         return
                     self._apply(commands)
@@ -120,6 +123,20 @@ class VllmBackend:
         # As it starts, vLLM hides all objects from the garbage collector, including the trainer's models.
         # Their memory would otherwise never return to a script that goes on after the run.
         gc.unfreeze()
+        _close_message_queue(self._tp_group)
+
+
+def _close_message_queue(tp_group: Any) -> None:
+    """Remove the files of the message queue that vLLM creates between the ranks of an engine."""
+    queue = tp_group.mq_broadcaster
+    if queue is None:
+        return
+    tp_group.mq_broadcaster = None  # the queue's destructor removes its file from /dev/shm
+    if tp_group.is_first_rank:  # this rank has bound two sockets in the temporary folder
+        handle = queue.export_handle()
+        for address in (handle.local_subscribe_addr, handle.local_notify_addr):
+            if address is not None:
+                Path(address.removeprefix("ipc://")).unlink(missing_ok=True)
 
 
 def _start_engine_core(arguments: dict[str, Any]) -> Any:
