@@ -5,8 +5,8 @@ import math
 from shardline.config.schema import AgentConfig
 
 # For a light environment, as benchmarks/live_episodes.py measures it.
-PROCESS_BYTES = 6 * 2**20  # The pages that a forked worker no longer shares with its rank.
-EPISODE_BYTES = 100 * 2**10  # An episode's thread, and its bookkeeping in the rank.
+PROCESS_BYTES = 5 * 2**20  # The pages that a forked worker no longer shares with its rank.
+EPISODE_BYTES = 150 * 2**10  # An episode's thread, and its bookkeeping in the rank.
 CLIENT_BYTES = 300 * 2**10  # An allowance for an agent function's event loop and HTTP client.
 TOKEN_BYTES = 100  # An allowance for a token in the lists of Python ints that a conversation keeps.
 
