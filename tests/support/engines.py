@@ -39,7 +39,7 @@ def on_engine_ranks(engine, size, function, *args):
     if not (server := _SERVERS.get(engine)):
         return on_ranks(size, function, *args)
     server.set_forkserver_preload(
-        ["pytest", "shardline.assembly", f"support.{engine}_preload", "support.warm"]
+        ["pytest", "shardline.trainer", f"support.{engine}_preload", "support.warm"]
     )
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         server.ensure_running()

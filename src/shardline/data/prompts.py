@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -18,7 +18,7 @@ from shardline.config.schema import DataConfig
 from shardline.data.batch import Prompt
 from shardline.data.nulls import NullRule, message_without_padding
 from shardline.data.record_file import RecordFile, RecordIndex, RecordWriter
-from shardline.data.records import LocatedRecord, read_records, tool_schemas
+from shardline.data.records import LocatedRecord, Record, read_records, tool_schemas
 from shardline.data.sources import ReadOptions, open_tables
 from shardline.errors import UserError
 from shardline.rendering.encoder import PromptEncoder
@@ -85,6 +85,11 @@ class PromptSet:
         end_rows = [entry.end for entry in self._records.index.entries] if self._records else []
         end_indices = np.searchsorted(self._rows, end_rows).tolist()
         return [range(start, end) for start, end in pairwise([0, *end_indices])]
+
+    def records(self) -> Iterator[Record]:
+        """Yields the rows in use, without rendering or tokenizing them."""
+        for row in self._rows:
+            yield self._read(row).record
 
     def place(self, index: int) -> str:
         """Returns the file and the line of a prompt, for messages."""

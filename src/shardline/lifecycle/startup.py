@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from shardline.agent.start import Agent
@@ -77,6 +78,8 @@ class Inputs:
             )
             agent = Agent(config, user_objects, renderer, max_context_length(config), copy_environments)
             self.agent = cleanup.enter_context(closing(agent))
+            records = chain(self.train.records(), self.validation.records())
+            agent.check_rows(((record.source, record.extra) for record in records), has_all_rows=training)
             if agent.scores:
                 self.scorer.rewards.append(agent)
 
