@@ -1,7 +1,7 @@
-"""How the ranks are arranged, and the few collectives that the loop needs."""
+"""How the ranks are arranged, and the collectives that involve all of them."""
 
 import os
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,45 +18,55 @@ T = TypeVar("T")
 
 
 class Mesh:
-    """The same ranks seen three ways, each with pipeline stages outermost and tensor ranks innermost.
+    """The ranks of the job, arranged as three device meshes.
 
-    `compute` says who computes which tokens, `weights` who stores which slice of a parameter, and
-    `experts` does the same for expert parameters. Making a group takes all ranks, so all are made here:
-    one made on first use would hang a rank that gets there alone.
+    Creating a process group takes all ranks, so every group is created here. A group that was created on
+    first use would hang a rank that got there alone.
+
+    Attributes:
+        compute: [pipeline, data, sequence, tensor]. It says which rank computes which tokens.
+        weights: [pipeline, replicate, shard, tensor]. It says which rank stores which slice of a parameter.
+        experts: [pipeline, replicate, shard, expert, tensor]. It says the same for the experts' parameters.
+        data, sequence, tensor, pipeline: This rank's groups along the axes of `compute`.
+        pipeline_ends: The first and the last pipeline stage, which both hold a tied embedding.
     """
 
     def __init__(self, config: ParallelConfig, heartbeat: Heartbeat | None = None) -> None:
-        self.config, self.heartbeat = config, heartbeat or Heartbeat()
+        self.config = config
+        self.heartbeat = heartbeat or Heartbeat()
         self.device = claim_device()
         self.kind = kind_of(self.device)
         if not dist.is_initialized():  # outside a supervised run
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-            dist.init_process_group(backend(self.device), **({} if "RANK" in os.environ else alone))
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            _init_default_group(self.device)
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.traffic = Traffic(self.device)
 
-        stage = self.size // (config.pipeline * config.tensor)
-        shard = stage if config.shard == "auto" else config.shard
-        self.compute = self._arrange(data=stage // config.sequence, sequence=config.sequence)
-        self.weights = self._arrange(replicate=stage // shard, shard=shard)
-        self.experts = self._arrange(
-            replicate=stage // shard, shard=shard // config.expert, expert=config.expert
+        middle_size = self.size // (config.pipeline * config.tensor)  # of the axes between those two
+        num_shards = middle_size if config.shard == "auto" else config.shard
+        num_replicas = middle_size // num_shards
+        self.compute = self._device_mesh(data=middle_size // config.sequence, sequence=config.sequence)
+        self.weights = self._device_mesh(replicate=num_replicas, shard=num_shards)
+        self.experts = self._device_mesh(
+            replicate=num_replicas, shard=num_shards // config.expert, expert=config.expert
         )
-        self.data, self.sequence, self.tensor, self.pipeline = (
-            Group.along(self.compute, axis, self.traffic)
-            for axis in ("data", "sequence", "tensor", "pipeline")
-        )
-        self.pipeline_ends = self._ends() if config.pipeline > 1 else self.pipeline
-        # NCCL needs all of a group in its first call, and a pipeline's sends involve only neighbours.
+
+        self.data = Group.along(self.compute, "data", self.traffic)
+        self.sequence = Group.along(self.compute, "sequence", self.traffic)
+        self.tensor = Group.along(self.compute, "tensor", self.traffic)
+        self.pipeline = Group.along(self.compute, "pipeline", self.traffic)
+        self.pipeline_ends = self._group_pipeline_ends() if config.pipeline > 1 else self.pipeline
+        # NCCL needs all ranks of a group in its first call, but a pipeline's sends involve only neighbours.
         self.pipeline.reduce(torch.zeros(1, device=self.device))
 
-    def _ends(self) -> Group:
-        """The first and the last stage, which both hold a tied embedding."""
-        ends, _ = dist.new_subgroups_by_enumeration(self.compute.mesh[[0, -1]].flatten(1).T.tolist())
-        return Group(ends, int(self.pipeline.rank > 0), 2, self.traffic)
+    def _group_pipeline_ends(self) -> Group:
+        end_ranks = self.compute.mesh[[0, -1]].flatten(1)  # [2, ranks per stage]
+        process_group, _ = dist.new_subgroups_by_enumeration(end_ranks.T.tolist())
+        return Group(process_group, rank=int(self.pipeline.rank > 0), size=2, traffic=self.traffic)
 
-    def _arrange(self, **middle: int) -> DeviceMesh:
-        sizes = {"pipeline": self.config.pipeline, **middle, "tensor": self.config.tensor}
+    def _device_mesh(self, **middle_axes: int) -> DeviceMesh:
+        """Creates a mesh with the pipeline axis outermost, then these axes, and the tensor axis innermost."""
+        sizes = {"pipeline": self.config.pipeline, **middle_axes, "tensor": self.config.tensor}
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
     @property
@@ -64,27 +74,40 @@ class Mesh:
         return self.rank == 0
 
     def all_reduce(self, tensor: Tensor, kind: str = "all_reduce") -> Tensor:
-        """The sum over all ranks, in place."""
+        """Sums `tensor` over all ranks in place, and returns it. The traffic is counted under `kind`."""
         if self.size > 1:
             self.traffic.all_reduce(tensor, dist.ReduceOp.SUM, None, kind)
         return tensor
 
     def broadcast_from(self, tensors: dict[int, Tensor]) -> None:
-        """Overwrites each host tensor with that of the rank under which it stands."""
-        if self.size > 1:
-            foreign = sum(tensor.nbytes for rank, tensor in tensors.items() if rank != self.rank)
-            with self.traffic.timed("objects", foreign):
-                filled = [(tensor, rank) for rank, tensor in tensors.items() if tensor.numel()]
-                for work in [dist.broadcast(*pair, async_op=True) for pair in filled]:
-                    work.wait()
+        """Broadcasts the host tensor `tensors[r]` from rank r, in place, for every r."""
+        if self.size == 1:
+            return
+        received_bytes = sum(tensor.nbytes for sender, tensor in tensors.items() if sender != self.rank)
+        with self.traffic.timed("objects", received_bytes):
+            broadcasts = []
+            for sender, tensor in tensors.items():
+                if tensor.numel():
+                    broadcasts.append(dist.broadcast(tensor, sender, async_op=True))
+            for broadcast in broadcasts:
+                broadcast.wait()
 
     def any(self, flag: bool) -> bool:
+        """Returns whether `flag` is true on any rank. All ranks must call it."""
         return bool(self.all_reduce(torch.tensor(int(flag))))
 
     def all_gather_object(self, item: T) -> list[T]:
-        """Every rank's item, on every rank."""
+        """Returns the items of all ranks, in rank order."""
         items = [item] * self.size
         if self.size > 1:
             with self.traffic.timed("objects"):
                 dist.all_gather_object(items, item)
         return items
+
+
+def _init_default_group(device: torch.device) -> None:
+    """Joins the ranks that a launcher has started. Without a launcher, this process is the only rank."""
+    if "RANK" in os.environ:
+        dist.init_process_group(backend(device))
+    else:
+        dist.init_process_group(backend(device), store=dist.HashStore(), rank=0, world_size=1)

@@ -1,7 +1,19 @@
 """Pipeline parallelism: which blocks a rank keeps, and the 1F1B schedule that runs them.
 
-torch.distributed.pipelining fixes the micro-batches' count and shapes when a schedule is built, and packs
-change both all the time. Every stage knows every pack's length, so plain sends and receives are enough.
+Every stage holds a run of consecutive blocks. Hidden states go to the next stage, and their gradients come
+back. Under 1F1B, a stage first runs one warm-up forward pass for each stage after it. It then alternates one
+forward and one backward pass, and ends with the backward passes that remain. With three stages and four
+micro-batches, the stages work in this order:
+
+    stage 0:  F0  F1  F2 B0  F3 B1  B2  B3
+    stage 1:  F0  F1 B0  F2 B1  F3 B2  B3
+    stage 2:  F0 B0  F1 B1  F2 B2  F3 B3
+
+A stage therefore never holds the activations of more micro-batches than there are stages.
+
+torch.distributed.pipelining is not used, because it fixes the number and shapes of the micro-batches when a
+schedule is built, and packing changes both all the time. Every stage knows the length of every pack, so plain
+sends and receives are enough.
 """
 
 from bisect import bisect_left
@@ -16,96 +28,182 @@ from torch import Tensor, nn
 
 from shardline.parallel.collectives import Group
 
+# The offsets from a stage's rank to its neighbours.
+_PREVIOUS = -1
+_NEXT = 1
+
 
 def stage_blocks(blocks: list[int], embedding: int, head: int, stages: int) -> list[range]:
-    """Each stage's blocks, so that the heaviest stage is as light as can be. Arguments are weights."""
-    loads = [blocks[0] + embedding, *blocks[1:]]
-    loads[-1] += head
+    """Returns the block indices of each stage, chosen so that the largest stage is as small as possible.
 
-    def cuts(limit: int) -> list[int]:
-        starts, load = [0], 0
-        for index, weight in enumerate(loads):
-            if index and (load + weight > limit or len(loads) - index <= stages - len(starts)):
-                starts, load = [*starts, index], 0
-            load += weight
-        return starts
+    Args:
+        blocks: The size of each block, such as its number of parameters.
+        embedding: The size of the embedding, which goes with the first block.
+        head: The size of the head, which goes with the last block.
+        stages: The number of stages.
+    """
+    sizes = list(blocks)
+    sizes[0] += embedding
+    sizes[-1] += head
 
-    low = bisect_left(range(sum(loads)), True, max(loads), key=lambda limit: len(cuts(limit)) <= stages)
-    return [range(start, stop) for start, stop in pairwise([*cuts(low), len(loads)])]
+    def fits(max_size: int) -> bool:
+        return len(_stage_starts(sizes, max_size, stages)) <= stages
+
+    smallest_max_size = bisect_left(range(sum(sizes)), True, lo=max(sizes), key=fits)
+    bounds = [*_stage_starts(sizes, smallest_max_size, stages), len(sizes)]
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
-class _Elsewhere(nn.Module):
-    """Stands in for a module of another stage, so that the model's own forward pass and names stay."""
+def _stage_starts(sizes: list[int], max_size: int, num_stages: int) -> list[int]:
+    """Fills one stage after another up to `max_size`, and returns the index of each stage's first block."""
+    starts = [0]
+    stage_size = 0
+    for index, size in enumerate(sizes):
+        is_full = stage_size + size > max_size
+        later_stages_need_block = len(sizes) - index <= num_stages - len(starts)  # No stage may stay empty.
+        if index > 0 and (is_full or later_stages_need_block):
+            starts.append(index)
+            stage_size = 0
+        stage_size += size
+    return starts
 
-    def __init__(self, result: Callable[[Tensor], Any]) -> None:
+
+class _Placeholder(nn.Module):
+    """Replaces a module of another stage, so that the model keeps its own forward pass and module names."""
+
+    def __init__(self, make_output: Callable[[Tensor], Any]) -> None:
         super().__init__()
-        self.result = result
+        self.make_output = make_output
 
     def forward(self, first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self.result(first)
+        return self.make_output(first)
 
 
 class Stage:
+    """This rank's stage of the pipeline. Without pipeline parallelism, it is both the first and the last."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.first, self.last = group.rank == 0, group.rank == group.size - 1
+        self.first = group.rank == 0
+        self.last = group.rank == group.size - 1
         self.received: Tensor | None = None  # the previous stage's hidden states, during a forward pass
 
-    def keep(self, backbone: Any, blocks: nn.ModuleList, kept: range, dtype: torch.dtype) -> None:
-        """Drops the other stages' blocks, the embeddings before them and the norm after them."""
+    def keep(self, backbone: Any, blocks: nn.ModuleList, own_blocks: range, dtype: torch.dtype) -> None:
+        """Removes the modules that belong to other stages from the backbone.
+
+        The blocks before `own_blocks` return the received hidden states, and the blocks after them return
+        their input. Only the first stage keeps the embeddings, and only the last keeps the final norm.
+        """
         for index in range(len(blocks)):
-            if index not in kept:
-                blocks[index] = _Elsewhere((lambda _: self.received) if index < kept.start else lambda x: x)
-        width = backbone.config.hidden_size
+            if index < own_blocks.start:
+                blocks[index] = _Placeholder(lambda _: self.received)
+            elif index not in own_blocks:
+                blocks[index] = _Placeholder(lambda hidden: hidden)
+
+        hidden_size = backbone.config.hidden_size
+
+        def zero_embeddings(ids: Tensor) -> Tensor:
+            return ids.new_zeros(*ids.shape, hidden_size, dtype=dtype)
+
         for name, child in list(backbone.named_children()):
             if child is blocks or not list(child.parameters()):
                 continue
-            if isinstance(child, nn.Embedding) and not self.first:
-                setattr(backbone, name, _Elsewhere(lambda ids: ids.new_zeros(*ids.shape, width, dtype=dtype)))
-            elif not isinstance(child, nn.Embedding) and not self.last:
+            if isinstance(child, nn.Embedding):
+                if not self.first:
+                    setattr(backbone, name, _Placeholder(zero_embeddings))
+            elif not self.last:
                 setattr(backbone, name, nn.Identity())
 
     def run(
         self,
-        count: int,
+        num_micro_batches: int,
         forward: Callable[[int, Tensor | None], Tensor],
         backward: Callable[[int, Tensor, Tensor | None], None] | None,
-        empty: Callable[[int], Tensor],
+        new_buffer: Callable[[int], Tensor],
     ) -> None:
-        """Runs `count` micro-batches, one forward and one backward in turn. One stage makes it a plain loop.
+        """Runs the micro-batches through this stage. With a single stage, this is a plain loop.
 
-        `forward(i, received)` gives hidden states, or the loss on the last stage. `backward(i, that, its
-        gradient)` is None in a pass without gradients. `empty(i)` makes room for hidden states.
+        Args:
+            num_micro_batches: The number of micro-batches, which must be the same on all stages.
+            forward: `forward(index, received)` returns the hidden states, or the loss on the last stage.
+                `received` is None on the first stage.
+            backward: `backward(index, output, output_grad)` backpropagates from what `forward` returned.
+                `output_grad` is None on the last stage. Pass None to run only forward passes.
+            new_buffer: `new_buffer(index)` allocates a tensor shaped like a micro-batch's hidden states.
         """
-        ahead = min(self.group.size - 1 - self.group.rank, count) if backward else count
-        waiting: deque[tuple[Tensor | None, Tensor]] = deque()
-        unsent = None  # the gradient for the previous stage
-        for turn in range(count + ahead if backward else count):
-            received = None if self.first or turn >= count else empty(turn)
-            self._swap(-1, unsent, received)
-            output = None
-            if turn < count:
-                if backward and received is not None:
-                    received.requires_grad_()
-                output = forward(turn, received)
-                if backward:
-                    waiting.append((received, output))
-            due = turn - ahead
-            grad = None if self.last or due < 0 else empty(due)
-            self._swap(+1, None if self.last else output, grad)
-            if backward and due >= 0:
-                received, output = waiting.popleft()
-                backward(due, output, grad)
-                unsent = None if received is None else received.grad
-        self._swap(-1, unsent, None)
+        if backward is None:
+            self._run_forward_only(num_micro_batches, forward, new_buffer)
+        else:
+            self._run_1f1b(num_micro_batches, forward, backward, new_buffer)
 
-    def _swap(self, direction: int, outgoing: Tensor | None, incoming: Tensor | None) -> None:
-        """Both ways in one call: NCCL would deadlock on two neighbours that each send first."""
-        pairs = [] if outgoing is None else [(dist.isend, outgoing.detach().contiguous())]
-        pairs += [] if incoming is None else [(dist.irecv, incoming)]  # type: ignore[list-item]
-        if pairs:
-            peer = dist.get_global_rank(self.group.ranks, self.group.rank + direction)
-            with self.group.traffic.timed("pipeline", 0 if incoming is None else incoming.nbytes):
-                transfers = [dist.P2POp(*pair, peer, self.group.ranks) for pair in pairs]
-                for work in dist.batch_isend_irecv(transfers):
-                    work.wait()
+    def _run_forward_only(
+        self,
+        num_micro_batches: int,
+        forward: Callable[[int, Tensor | None], Tensor],
+        new_buffer: Callable[[int], Tensor],
+    ) -> None:
+        for index in range(num_micro_batches):
+            received = None if self.first else new_buffer(index)
+            self._communicate(_PREVIOUS, receive=received)
+            output = forward(index, received)
+            if not self.last:
+                self._communicate(_NEXT, send=output)
+            del output  # Frees it before the next forward pass.
+
+    def _run_1f1b(
+        self,
+        num_micro_batches: int,
+        forward: Callable[[int, Tensor | None], Tensor],
+        backward: Callable[[int, Tensor, Tensor | None], None],
+        new_buffer: Callable[[int], Tensor],
+    ) -> None:
+        """Step i runs the forward pass of micro-batch i and the backward pass of `i - num_warmup`."""
+        num_later_stages = self.group.size - 1 - self.group.rank
+        num_warmup = min(num_later_stages, num_micro_batches)
+        # The input and output of each micro-batch that waits for its backward pass, oldest first.
+        in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
+        input_grad = None  # of the latest backward pass, for the previous stage
+
+        for step in range(num_micro_batches + num_warmup):
+            backward_index = step - num_warmup
+            has_forward = step < num_micro_batches
+            has_backward = backward_index >= 0
+
+            received = new_buffer(step) if has_forward and not self.first else None
+            self._communicate(_PREVIOUS, send=input_grad, receive=received)
+            output = None
+            if has_forward:
+                if received is not None:
+                    received.requires_grad_()
+                output = forward(step, received)
+                in_flight.append((received, output))
+
+            output_grad = None
+            if not self.last:
+                output_grad = new_buffer(backward_index) if has_backward else None
+                self._communicate(_NEXT, send=output, receive=output_grad)
+            if has_backward:
+                received, output = in_flight.popleft()
+                backward(backward_index, output, output_grad)
+                input_grad = None if received is None else received.grad
+        self._communicate(_PREVIOUS, send=input_grad)
+
+    def _communicate(self, neighbour: int, send: Tensor | None = None, receive: Tensor | None = None) -> None:
+        """Sends to and receives from a neighbouring stage, and waits for both.
+
+        The two go into one batch, because NCCL would deadlock on two neighbours that each send first.
+        """
+        if send is None and receive is None:
+            return
+        process_group = self.group.ranks
+        peer = dist.get_global_rank(process_group, self.group.rank + neighbour)
+        operations = []
+        received_bytes = 0
+        if send is not None:
+            operations.append(dist.P2POp(dist.isend, send.detach().contiguous(), peer, process_group))
+        if receive is not None:
+            operations.append(dist.P2POp(dist.irecv, receive, peer, process_group))
+            received_bytes = receive.nbytes
+        with self.group.traffic.timed("pipeline", received_bytes):
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()

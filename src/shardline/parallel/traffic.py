@@ -1,9 +1,10 @@
-"""Counts the time and bytes of collectives."""
+"""Measures the time and bytes of collectives."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,11 +14,21 @@ from shardline.parallel import flat
 from shardline.runtime.device import moment, seconds_between
 
 
+class _Span(NamedTuple):
+    """The time during which one collective ran."""
+
+    kind: str
+    start: Any  # a `moment`, or seconds once `Traffic.drain` has read it
+    end: Any
+
+
 class Traffic:
+    """Records this rank's collectives by kind, such as "all_gather" or "pipeline"."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.bytes: dict[str, int] = {}  # received since the start, by kind
-        self._spans: list[tuple[str, Any, Any]] = []
+        self.bytes: dict[str, int] = {}  # received since the start of the run, by kind
+        self._spans: list[_Span] = []  # since the last `drain`
 
     @contextmanager
     def timed(self, kind: str, size: int = 0) -> Iterator[None]:
@@ -27,53 +38,69 @@ class Traffic:
         self.record(kind, size, start)
 
     def watch(self, module: Any, replicas: int) -> None:
-        """Counts this FSDP2 unit's collectives too."""
-        scatter = _ReduceScatter(self)
+        """Records the collectives of an FSDP2 unit from now on, and runs them through `flat`."""
+        reduce_scatter = _ReduceScatter(self)
         module.set_custom_all_gather(_AllGather(self))
-        module.set_custom_reduce_scatter(scatter)
-        if replicas > 1:  # their all-reduce follows the reduce-scatter, and the hook follows that
-            module.set_all_reduce_hook(
-                lambda summed: self.record("all_reduce", _ring_bytes(summed, replicas), scatter.latest)
-            )
+        module.set_custom_reduce_scatter(reduce_scatter)
+
+        def record_all_reduce(summed: Tensor) -> None:
+            # FSDP2 all-reduces over the replicas right after the reduce-scatter, and then calls this hook.
+            self.record("all_reduce", _ring_all_reduce_bytes(summed, replicas), reduce_scatter.last_active)
+
+        if replicas > 1:
+            module.set_all_reduce_hook(record_all_reduce)
 
     def all_reduce(self, tensor: Tensor, op: Any, group: Any, kind: str = "all_reduce") -> None:
-        with self.timed(kind, _ring_bytes(tensor, dist.get_world_size(group))):
+        """Runs an all-reduce in place, and records it."""
+        with self.timed(kind, _ring_all_reduce_bytes(tensor, dist.get_world_size(group))):
             dist.all_reduce(tensor, op, group)
 
     def record(self, kind: str, size: int, start: Any) -> None:
+        """Records a collective that began at the moment `start`, ends now, and received `size` bytes."""
         self.bytes[kind] = self.bytes.get(kind, 0) + size
-        self._spans.append((kind, start, moment(self.device)))
+        self._spans.append(_Span(kind, start, moment(self.device)))
 
     def drain(self) -> tuple[dict[str, float], float]:
-        """Since the last call: the seconds with a collective under way, by kind, and the slowest all-gather.
+        """Summarizes the collectives since the last call. The device must have finished its work.
 
-        The device must have finished its work.
+        Returns:
+            The seconds spent in each kind of collective, and the seconds of the slowest all-gather. Streams
+            overlap and spans may nest, so shared time counts only for the collective that started first.
         """
-        origin = self._spans[0][1] if self._spans else None
-        spans = [(kind, seconds_between(origin, a), seconds_between(origin, b)) for kind, a, b in self._spans]
+        origin = self._spans[0].start if self._spans else None
+        spans = [
+            _Span(span.kind, seconds_between(origin, span.start), seconds_between(origin, span.end))
+            for span in self._spans
+        ]
         self._spans = []
-        seconds: dict[str, float] = defaultdict(float)
-        reached = -float("inf")
-        for kind, start, end in sorted(spans, key=lambda span: span[1]):
-            seconds[kind] += max(0.0, end - max(start, reached))  # streams overlap, and spans may nest
-            reached = max(reached, end)
-        return seconds, max((end - start for kind, start, end in spans if kind == "all_gather"), default=0.0)
+
+        seconds_by_kind: dict[str, float] = defaultdict(float)
+        counted_until = -math.inf
+        for span in sorted(spans, key=lambda span: span.start):
+            seconds_by_kind[span.kind] += max(0.0, span.end - max(span.start, counted_until))
+            counted_until = max(counted_until, span.end)
+        all_gather_seconds = [span.end - span.start for span in spans if span.kind == "all_gather"]
+        return seconds_by_kind, max(all_gather_seconds, default=0.0)
 
 
-def _ring_bytes(tensor: Tensor, ranks: int) -> int:
-    return 2 * tensor.nbytes * (ranks - 1) // ranks
+def _ring_all_reduce_bytes(tensor: Tensor, num_ranks: int) -> int:
+    """Returns the bytes that each rank receives in a ring all-reduce of this tensor."""
+    return 2 * tensor.nbytes * (num_ranks - 1) // num_ranks
 
 
-class _Collective:
+class _FSDPCollective:
+    """The base of the objects that FSDP2 calls to allocate a buffer and then to run a collective on it."""
+
     def __init__(self, traffic: Traffic) -> None:
         self.traffic = traffic
+        self.last_active: Any = None  # the moment of the latest allocation or reduce-scatter
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        self.latest = moment(device)  # with a single shard, nothing is scattered
+        self.last_active = moment(device)  # With a single shard, FSDP2 allocates but skips the collective.
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-class _AllGather(_Collective):
+class _AllGather(_FSDPCollective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
     ) -> Any:
@@ -81,11 +108,11 @@ class _AllGather(_Collective):
             return flat.all_gather(output_tensor, input_tensor, group, async_op)
 
 
-class _ReduceScatter(_Collective):
+class _ReduceScatter(_FSDPCollective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> Any:
         with self.traffic.timed("reduce_scatter", input_tensor.nbytes - output_tensor.nbytes):
             work = flat.reduce_scatter(output_tensor, input_tensor, op, group, async_op)
-        self.latest = moment(output_tensor.device)
+        self.last_active = moment(output_tensor.device)
         return work
