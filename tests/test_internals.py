@@ -22,7 +22,7 @@ def private(name):
 
 
 def foreign_private_names(tree):
-    """Those that the file uses and does not define."""
+    """Returns the private names that a file uses but does not define."""
     used, defined = set(), set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
@@ -49,7 +49,9 @@ def test_a_name_that_has_gone_is_named_with_the_versions_that_have_it(monkeypatc
 
 def test_the_message_names_the_versions_that_the_package_allows():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = {each.name: each for each in map(Requirement, project["dependencies"])}
+    requirements = {
+        requirement.name: requirement for requirement in map(Requirement, project["dependencies"])
+    }
     for name in ("torch", "transformers"):
         low, high = sorted(Version(bound.version) for bound in requirements[name].specifier)
         assert f"{name} {low} to {high.major}.{high.minor - 1}" in private_api.TESTED

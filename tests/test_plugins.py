@@ -1,3 +1,5 @@
+"""Users' functions load from files and modules, and mistakes in naming them are explained."""
+
 import json
 import sys
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from shardline.config.schema import Config, ParallelConfig
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
-from shardline.runtime import supervisor as module
+from shardline.runtime import supervisor as supervisor_module
 from shardline.runtime import watchdog
 from shardline.runtime.agreement import run_on_all_ranks
 from shardline.runtime.supervisor import supervised
@@ -29,8 +29,9 @@ KILLED = -signal.SIGKILL
 
 
 def loop(folder, culprit=None, trouble=None, timeout=600.0, can_save=True):
-    """Steps until it is stopped. The culprit runs into its trouble in the third."""
-    watchdog.GRACE, watchdog.PATIENCE = 3.0, 8.0
+    """Runs steps until it is stopped. In the third step, the rank `culprit` calls `trouble`."""
+    watchdog.GRACE = 3.0
+    watchdog.PATIENCE = 8.0
     with supervised(Config(parallel=ParallelConfig(timeout=timeout))) as supervisor:
         mesh = Mesh(ParallelConfig(), supervisor.heartbeat)
         child = subprocess.Popen(["sleep", "300"]) if trouble else None
@@ -123,7 +124,8 @@ def test_a_stall_is_reported_with_each_rank_s_phase_and_stack(tmp_path):
 
 
 def orphaned_and_stuck(folder):
-    os.environ["TORCHELASTIC_RUN_ID"], module.ORPHAN_SECONDS = "a run", 0.5
+    os.environ["TORCHELASTIC_RUN_ID"] = "a run"
+    supervisor_module.ORPHAN_SECONDS = 0.5
     parent = os.getppid()
     os.getppid = lambda: 1 if (folder / "running").exists() else parent
     loop(folder, 0, doze)
@@ -136,8 +138,8 @@ def test_ranks_that_cannot_save_after_torchruns_death_end_anyway(tmp_path):
 
 
 def wait_for_a_busy_rank():
-    join = module._join_ranks
-    module._join_ranks = lambda limit: join(timedelta(seconds=10))
+    join_ranks = supervisor_module.join_ranks
+    supervisor_module.join_ranks = lambda timeout: join_ranks(timedelta(seconds=10))
     with supervised(Config(parallel=ParallelConfig(timeout=5.0))) as supervisor:
         for _ in range(120 * dist.get_rank()):
             time.sleep(0.1)
@@ -146,8 +148,14 @@ def wait_for_a_busy_rank():
 
 
 def threads_left_after_a_stop():
-    before, listen = set(threading.enumerate()), module.Supervisor._listen
-    module.Supervisor._listen = lambda *args: listen(*args) or time.sleep(0.5)  # as on a busy core
+    before = set(threading.enumerate())
+    monitor = supervisor_module.Supervisor._monitor
+
+    def slow_monitor(*args):
+        monitor(*args)
+        time.sleep(0.5)  # as on a busy core
+
+    supervisor_module.Supervisor._monitor = slow_monitor
     with pytest.raises(SystemExit), supervised(Config()) as supervisor:
         os.kill(os.getpid(), signal.SIGUSR1)
         until(supervisor.should_stop, "the signal")
@@ -219,9 +227,10 @@ def raising(config, action=lambda supervisor: None):
 def several_runs():
     rank, handler = int(os.environ["RANK"]), signal.getsignal(signal.SIGTERM)
     outcomes = [raising(Config(seed=rank)), raising(Config(), lambda s: s.leave(7, "The KL is 9."))]
-    version, module.__version__ = module.__version__, f"9.{rank}"
+    version = supervisor_module.__version__
+    supervisor_module.__version__ = f"9.{rank}"
     outcomes.append(raising(Config()))
-    module.__version__ = version
+    supervisor_module.__version__ = version
     with supervised(replace(Config(), seed=3)):
         logging.getLogger("shardline.part").warning("said once")
     assert signal.getsignal(signal.SIGTERM) == handler

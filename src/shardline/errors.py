@@ -1,9 +1,13 @@
-"""The errors that users can mend themselves."""
+"""The errors that users can fix themselves."""
 
 
 class UserError(Exception):
-    """Shown once for the whole job, without a traceback. The message names the cause and the remedy."""
+    """A problem with the user's config, data or code.
+
+    It is printed once for the whole job, without a traceback, so its message must name the cause and
+    the remedy.
+    """
 
 
 class StepFailed(UserError):
-    """Raised on all ranks while the models are as the last step left them, so that step can be saved."""
+    """A step failed before it changed any model. All ranks raise it, so the previous step can be saved."""

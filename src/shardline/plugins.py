@@ -1,4 +1,4 @@
-"""Loads a user's function from `file.py:name` or `module:name`."""
+"""Loads a user's function, which a setting names as `file.py:name` or `module:name`."""
 
 import hashlib
 import importlib
@@ -14,80 +14,101 @@ from typing import Any
 
 from shardline.errors import UserError
 
-NO_VERL = (
-    "\nOnly verl's scorers for maths and questions, and its tool classes, work without verl. Install it, or "
+_PACKAGE_DIR = Path(__file__).parent
+_MISSING_VERL_HINT = (
+    "Only verl's scorers for maths and questions, and its tool classes, work without verl. Install it, or "
     "use a built-in reward: gsm8k, math, dapo, numina, qa or auto."
 )
 
 
 def load_function(spec: str) -> Callable[..., Any]:
+    """Returns the function, or other callable, that `spec` names."""
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UserError(f"{spec!r} does not name a function: write file.py:name or module:name.")
     module = load_module(source, spec)
     function = getattr(module, name, None)
     if not callable(function):
-        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise UserError(f"{source} has no function {name!r}. It has: {', '.join(defined) or 'none'}.")
+        function_names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise UserError(f"{source} has no function {name!r}. It has: {', '.join(function_names) or 'none'}.")
     return function
 
 
 def load_module(source: str, spec: str) -> ModuleType:
-    if source.endswith(".py") and not Path(source).expanduser().is_file():
-        raise UserError(f"Cannot load {spec}: there is no file {Path(source).expanduser().absolute()}.")
+    """Imports `source`, which is the path of a .py file or the name of a module. Errors quote `spec`."""
+    is_file = source.endswith(".py")
+    if is_file:
+        path = Path(source).expanduser()
+        if not path.is_file():
+            raise UserError(f"Cannot load {spec}: there is no file {path.absolute()}.")
     try:
-        return _run_file(source) if source.endswith(".py") else importlib.import_module(source)
+        return _import_file(source) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        hint = NO_VERL * (isinstance(error, ImportError) and str(error.name).partition(".")[0] == "verl")
-        raise UserError(
-            f"Cannot load {spec}: importing {source} failed.\n{user_traceback(error)}{hint}"
-        ) from error
+        message = f"Cannot load {spec}: importing {source} failed.\n{user_traceback(error)}"
+        if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "verl":
+            message += f"\n{_MISSING_VERL_HINT}"
+        raise UserError(message) from error
 
 
-def _run_file(source: str) -> ModuleType:
-    """Once per process, and under its own name if that is free, so that a spawned process can import it."""
+def _import_file(source: str) -> ModuleType:
+    """Imports a file. It runs only once in a process, however its path is spelled."""
     path = Path(source).expanduser().resolve()
+    # The file may import its neighbours. Its folder goes last, so that it hides no installed package.
     if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # it may import its neighbours; last, so that it hides nothing
+        sys.path.append(str(path.parent))
     importlib.invalidate_caches()
-    name = f"shardline_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    with suppress(ImportError, ValueError):
-        if path.stem.isidentifier() and getattr(importlib.util.find_spec(path.stem), "origin", "") == str(
-            path
-        ):
-            name = path.stem
+
+    name = _module_name(path)
     if name not in sys.modules:
-        found = importlib.util.spec_from_file_location(name, path)
-        assert found and found.loader
-        sys.modules[name] = importlib.util.module_from_spec(found)  # dataclasses and pickle look here
+        module_spec = importlib.util.spec_from_file_location(name, path)
+        assert module_spec and module_spec.loader
+        module = importlib.util.module_from_spec(module_spec)
+        sys.modules[name] = module  # dataclasses and pickle look the module up here.
         try:
-            found.loader.exec_module(sys.modules[name])
+            module_spec.loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
 
 
+def _module_name(path: Path) -> str:
+    """Returns the file's own name if importing that finds this file, so that a spawned process can import it.
+
+    Otherwise, returns a unique name that is made from the path.
+    """
+    if path.stem.isidentifier():
+        with suppress(ImportError, ValueError):
+            module_spec = importlib.util.find_spec(path.stem)
+            if module_spec is not None and module_spec.origin == str(path):
+                return path.stem
+    path_digest = hashlib.sha256(bytes(path)).hexdigest()
+    return f"shardline_plugin_{path_digest[:12]}"
+
+
 def user_traceback(error: BaseException) -> str:
-    """Without our frames and importlib's."""
-    report, ours = traceback.TracebackException.from_exception(error), str(Path(__file__).parent)
-    report.stack[:] = [
-        f for f in report.stack if not (f.filename.startswith(ours) or "importlib" in f.filename)
-    ]
+    """Formats the error's traceback without the frames of shardline and importlib."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if _is_user_frame(frame)]
     return "".join(report.format()).rstrip()
 
 
+def _is_user_frame(frame: traceback.FrameSummary) -> bool:
+    return not frame.filename.startswith(str(_PACKAGE_DIR)) and "importlib" not in frame.filename
+
+
 def source_digests(functions: Iterable[Any]) -> dict[str, str]:
-    """Of the users' files that define these functions, by the files' names."""
+    """Returns the SHA-256 of each file that defines one of the functions, by file name.
+
+    Functions of shardline itself, and functions without a readable file, are left out.
+    """
     digests = {}
     for function in functions:
-        function = getattr(function, "func", function)
+        definition = getattr(function, "func", function)  # unwraps a partial
+        if not inspect.isroutine(definition) and not inspect.isclass(definition):
+            definition = type(definition)  # a callable object
         with suppress(TypeError, OSError):
-            file = Path(
-                inspect.getfile(
-                    function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
-                )
-            )
-            if not file.is_relative_to(Path(__file__).parent):
+            file = Path(inspect.getfile(definition))
+            if not file.is_relative_to(_PACKAGE_DIR):
                 digests[file.name] = hashlib.sha256(file.read_bytes()).hexdigest()
     return digests

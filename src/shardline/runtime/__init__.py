@@ -1,1 +1,1 @@
-"""The ranks as one job: its start, signals, failures and health."""
+"""Runs the ranks as one job: start-up, signals, failures, worker processes, and the device of each rank."""

@@ -1,8 +1,14 @@
-"""All tuning for CPUs: threads, memory, and matrix products. On a GPU, each function takes the plain way.
+"""All tuning for CPUs: threads, memory and matrix products. On a GPU, the functions use plain torch.
 
-torch gives float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN ships in the same
-wheel and uses it. On Intel's, MKL is the faster, except in decoding. Where oneDNN has no bfloat16, torch
-falls back on loops that are up to a hundred times slower than widening the operands to float32.
+Which library multiplies fastest depends on the processor:
+
+- torch gives float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN ships in the same
+  wheel and does use it.
+- On Intel processors, MKL is faster, except in decoding.
+- Where oneDNN has no bfloat16, torch falls back on loops that are up to a hundred times slower than
+  converting the operands to float32.
+
+Set SHARDLINE_ONEDNN=0 to leave float32 products to torch.
 """
 
 import ctypes
@@ -22,129 +28,181 @@ from transformers.pytorch_utils import Conv1D
 from shardline.compat.private_api import has_onednn, norms, onednn_has_bfloat16, onednn_layout, onednn_linear
 from shardline.runtime.device import is_gpu, local_ranks
 
-_ALLOWED = has_onednn() and os.environ.get("SHARDLINE_ONEDNN") != "0"
-REPACK_WEIGHTS = _ALLOWED and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ONEDNN_ALLOWED = has_onednn() and os.environ.get("SHARDLINE_ONEDNN") != "0"
+# Decoding copies each weight into oneDNN's own layout.
+REPACK_WEIGHTS = _ONEDNN_ALLOWED and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# `linear` gives large float32 products to oneDNN.
 USE_ONEDNN = REPACK_WEIGHTS and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
-SWAP_OPERANDS = _ALLOWED and torch.backends.cpu.get_cpu_capability() == "AVX2"
+# Decoding computes `(weight @ x.T).T` in place of `x @ weight.T`.
+SWAP_OPERANDS = _ONEDNN_ALLOWED and torch.backends.cpu.get_cpu_capability() == "AVX2"
+# bfloat16 products are computed in float32.
 WIDEN_BFLOAT16 = not onednn_has_bfloat16()
-FEW_ROWS, FEWEST_ROWS = range(2, 33), range(2, 5)  # for the fewest, MKL is faster than oneDNN
-SMALLEST_WEIGHT = 1 << 16  # below it, oneDNN's set-up costs more than it saves
+
+SWAPPED_ROWS = range(2, 33)  # the numbers of input rows for which the operands are swapped
+SWAPPED_ROWS_ON_MKL = range(2, 5)  # among those, the numbers for which MKL is faster than oneDNN
+SMALLEST_WEIGHT = 1 << 16  # With fewer elements than this, oneDNN's set-up costs more than it saves.
+NORM_CHUNK_ELEMENTS = 1 << 18
+
+# The parameters of glibc's `mallopt`, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 Kernel = Callable[[Tensor], Tensor]
 
 
 def share_cores(device: torch.device) -> None:
+    """Divides the node's cores among its CPU ranks."""
     if device.type != "cpu" or local_ranks() == 1:
         return
     # torchrun sets OMP_NUM_THREADS=1 for several ranks, which leaves the other cores idle.
     if os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(1, cores // local_ranks()))
-    # gloo's threads spin on a lock while its holder is preempted. Under this policy waking threads wait
-    # their turn instead, which makes small collectives several times faster on busy cores.
+        torch.set_num_threads(max(1, _usable_cores() // local_ranks()))
+    # gloo's threads spin on a lock while its holder is preempted. Under this policy, a thread that wakes up
+    # waits for its turn instead, which makes small collectives several times faster on busy cores.
     with suppress(OSError, AttributeError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def keep_freed_memory(device: torch.device) -> None:
-    """On CPU ranks, has glibc reuse large blocks, as CUDA's allocator does.
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
-    It would give each of FSDP2's buffers back to the kernel, and fault the pages in again for the next.
+
+def keep_freed_memory(device: torch.device) -> None:
+    """Makes glibc reuse large freed blocks on a CPU rank, as CUDA's allocator does.
+
+    By default, glibc gives each of FSDP2's buffers back to the kernel, and the next buffer faults the pages
+    in again.
     """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    if device.type == "cpu" and _has_glibc():
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def return_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
+    """Gives the memory that glibc holds for reuse back to the kernel."""
+    if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def squared_norms(tensors: list[Tensor]) -> Tensor:
+    """Returns the squared L2 norm of each tensor, as [len(tensors)]."""
     if is_gpu(tensors[0].device):
         return torch.stack(list(norms(tensors))).square()
+    return torch.stack([_squared_norm_in_chunks(tensor) for tensor in tensors])
+
+
+def _squared_norm_in_chunks(tensor: Tensor) -> Tensor:
     # A CPU's float32 norm loses digits over millions of elements, by an amount that depends on the layout.
-    parts = (tensor.flatten().split(1 << 18) for tensor in tensors)
-    return torch.stack([torch.stack([part.square().sum() for part in each]).sum() for each in parts])
+    chunks = tensor.flatten().split(NORM_CHUNK_ELEMENTS)
+    return torch.stack([chunk.square().sum() for chunk in chunks]).sum()
 
 
-def _by_onednn(weight: Tensor) -> bool:
-    return USE_ONEDNN and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT
+def _is_large_float32(weight: Tensor) -> bool:
+    return weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT
 
 
-def _widened(weight: Tensor) -> bool:
+def _needs_widening(weight: Tensor) -> bool:
     return WIDEN_BFLOAT16 and weight.dtype == torch.bfloat16
 
 
-def _float(tensor: Tensor | None) -> Tensor | None:
+def _to_float32(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _widened(weight):
-        return _product(x.float(), weight.float(), _float(bias)).to(x.dtype)
-    return (onednn_linear if USE_ONEDNN else F.linear)(x, weight, bias)
+def _linear_no_grad(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Computes `x @ weight.T + bias`. It may use oneDNN's operator, which has no gradient."""
+    if _needs_widening(weight):
+        return _linear_no_grad(x.float(), weight.float(), _to_float32(bias)).to(x.dtype)
+    if USE_ONEDNN:
+        return onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 class _CpuLinear(torch.autograd.Function):
+    """Makes `_linear_no_grad` differentiable, and uses it for the backward products too."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight)
-        return _product(x, weight, bias).detach()  # a view could not be changed in place
+        is_trainable = any(ctx.needs_input_grad[1:])  # A frozen layer need not keep its input.
+        ctx.save_for_backward(x if is_trainable else None, weight)
+        # The result may be a view, which autograd would not allow the caller to change in place.
+        return _linear_no_grad(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         if x is None:
-            return _product(grad, weight.T), None, None
-        rows, x = grad.flatten(0, -2).contiguous(), x.flatten(0, -2).contiguous()
-        # GPT-2 stores its weights transposed, and a gradient should lie as its weight does.
-        weight_grad = _product(rows.T, x.T) if weight.is_contiguous() else _product(x.T, rows.T).T
-        return _product(grad, weight.T), weight_grad, rows.sum(0) if ctx.needs_input_grad[2] else None
+            return _linear_no_grad(grad, weight.T), None, None
+        grad_rows = grad.flatten(0, -2).contiguous()  # [rows, out_features]
+        x = x.flatten(0, -2).contiguous()  # [rows, in_features]
+        # A gradient should have the memory layout of its weight, and GPT-2 stores its weights transposed.
+        if weight.is_contiguous():
+            weight_grad = _linear_no_grad(grad_rows.T, x.T)
+        else:
+            weight_grad = _linear_no_grad(x.T, grad_rows.T).T
+        input_grad = _linear_no_grad(grad, weight.T)
+        bias_grad = grad_rows.sum(0) if ctx.needs_input_grad[2] else None
+        return input_grad, weight_grad, bias_grad
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by the faster route."""
+    """Computes `F.linear` with the library that is fastest on this processor."""
     if torch.compiler.is_compiling() or is_gpu(x.device) or x.numel() == 0:
         return F.linear(x, weight, bias)
-    if not (_by_onednn(weight) or _widened(weight)):
+    prefers_onednn = USE_ONEDNN and _is_large_float32(weight)
+    if not (prefers_onednn or _needs_widening(weight)):
         return F.linear(x, weight, bias)
-    return _CpuLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
+    if torch.is_grad_enabled():
+        return _CpuLinear.apply(x, weight, bias)
+    return _linear_no_grad(x, weight, bias)
 
 
 def float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For logits, without gradients. In bfloat16 a logit of 40 would be off by up to 0.125."""
+    """Computes `F.linear` with a float32 result. Use it only where no gradient is needed.
+
+    It is meant for logits: in bfloat16, a logit of 40 would be off by up to 0.125.
+    """
     if x.dtype == torch.float32 or not is_gpu(x.device):
-        return linear(x.float(), weight.float(), _float(bias))
+        return linear(x.float(), weight.float(), _to_float32(bias))
     output = torch.mm(x.flatten(0, -2), weight.T, out_dtype=torch.float32).unflatten(0, x.shape[:-1])
     return output if bias is None else output.add_(bias)
 
 
 def repacks(weight: Tensor) -> bool:
-    """Whether decoding makes a copy of this weight."""
-    return REPACK_WEIGHTS and not is_gpu(weight.device) and not _widened(weight)
+    """Returns whether decoding works on a copy of this weight, in oneDNN's layout."""
+    return REPACK_WEIGHTS and not is_gpu(weight.device) and not _needs_widening(weight)
 
 
-def _decode_kernel(weight: Tensor, bias: Tensor | None, float32: bool = False) -> Kernel:
-    """A CPU's product for a few rows at a time, with a weight that stays as it is."""
-    if float32 and weight.dtype != torch.float32:
-        kernel = _decode_kernel(weight.float(), _float(bias))
+def _make_decode_kernel(weight: Tensor, bias: Tensor | None, in_float32: bool = False) -> Kernel:
+    """Returns a CPU linear function for a few rows at a time. The weight must not change while it is used."""
+    if in_float32 and weight.dtype != torch.float32:
+        kernel = _make_decode_kernel(weight.float(), _to_float32(bias))
         return lambda x: kernel(x.float())
-    if repacks(weight):  # into oneDNN's own layout, to which it would convert it at every token
+    if repacks(weight):  # Otherwise oneDNN would convert the weight at every token.
         return partial(onednn_linear, weight=onednn_layout(weight, rows=16), bias=bias)
-    swaps = SWAP_OPERANDS and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT
-    return partial(_swapped if swaps and weight.is_contiguous() else linear, weight=weight, bias=bias)
+    if SWAP_OPERANDS and _is_large_float32(weight) and weight.is_contiguous():
+        return partial(_swapped_linear, weight=weight, bias=bias)
+    return partial(linear, weight=weight, bias=bias)
 
 
-def _swapped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For AVX2. Both libraries rearrange their second operand, so that should be the small one."""
-    rows = x.reshape(-1, x.shape[-1])
-    if (count := rows.shape[0]) not in FEW_ROWS:
+def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear function for AVX2. MKL and oneDNN rearrange their second operand, so it gets the small one."""
+    rows = x.reshape(-1, x.shape[-1])  # [rows, in_features]
+    num_rows = rows.shape[0]
+    if num_rows not in SWAPPED_ROWS:
         return F.linear(x, weight, bias)
-    product = torch.mm(weight, rows.t()) if count in FEWEST_ROWS else onednn_linear(weight, rows)
-    output = product.t().contiguous().view(*x.shape[:-1], -1)
+    if num_rows in SWAPPED_ROWS_ON_MKL:
+        transposed = torch.mm(weight, rows.t())  # [out_features, rows]
+    else:
+        transposed = onednn_linear(weight, rows)
+    output = transposed.t().contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output.add_(bias)
 
 
@@ -152,41 +210,54 @@ def _linear_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
 
 
-def _matrix_of(module: Any) -> Tensor:
+def _linear_weight(module: Any) -> Tensor:
+    """Returns the weight as [out_features, in_features]. GPT-2's Conv1D stores it transposed."""
     return module.weight.T if type(module) is Conv1D else module.weight
 
 
 def use_training_kernels(model: nn.Module, device: torch.device) -> None:
-    for module in () if is_gpu(device) else _linear_modules(model):
-        module.forward = MethodType(_training_forward, module)  # a partial would be compiled for each layer
+    """On a CPU, makes the model's linear layers call `linear`."""
+    if is_gpu(device):
+        return
+    for module in _linear_modules(model):
+        # With a partial in place of a method, torch.compile would compile every layer anew.
+        module.forward = MethodType(_training_forward, module)
 
 
 def _training_forward(layer: Any, x: Tensor) -> Tensor:
-    return linear(x, _matrix_of(layer), layer.bias)
+    return linear(x, _linear_weight(layer), layer.bias)
 
 
 def use_decoding_kernels(model: Any, head: Any, embedding: Tensor, exclusive: bool) -> None:
-    """The logits come out in float32, as the trainer's do.
+    """Prepares the model's linear layers for decoding, until `drop_kernels` is called.
 
-    `exclusive`: only their layers read the weights, so one that a kernel has copied can be freed.
+    Args:
+        model: The model that samples.
+        head: Its output layer. The logits come out in float32 on any device, as the trainer's do.
+        embedding: The weight of its input embedding, which the head may share.
+        exclusive: Whether each weight is read only by its own layer. If so, a weight is freed once its
+            kernel has made a copy.
     """
     if head in _linear_modules(model):
         head.forward = partial(float32_linear, weight=head.weight, bias=head.bias)
-    for module in () if is_gpu(embedding.device) else _linear_modules(model):
-        module.forward = partial(
-            _first_call, module, module is head, exclusive and module.weight is not embedding
-        )
+    if is_gpu(embedding.device):
+        return
+    for module in _linear_modules(model):
+        in_float32 = module is head
+        may_free_weight = exclusive and module.weight is not embedding
+        module.forward = partial(_install_kernel_and_run, module, in_float32, may_free_weight)
 
 
-def _first_call(module: Any, float32: bool, frees: bool, x: Tensor) -> Tensor:
-    """Only now is it known that the layer is called, and its weight not read by another."""
+def _install_kernel_and_run(module: Any, in_float32: bool, may_free_weight: bool, x: Tensor) -> Tensor:
+    """Runs on a layer's first call. Some layers are never called, and another module reads their weight."""
     with torch.inference_mode(False), torch.no_grad():
-        module.forward = _decode_kernel(_matrix_of(module), module.bias, float32)
-        if frees and repacks(module.weight):
+        module.forward = _make_decode_kernel(_linear_weight(module), module.bias, in_float32)
+        if may_free_weight and repacks(module.weight):
             module.weight.data = module.weight.new_empty(0)
     return module.forward(x)
 
 
 def drop_kernels(model: nn.Module) -> None:
+    """Restores the linear layers' own forward methods, and frees the kernels' copies of the weights."""
     for module in _linear_modules(model):
         vars(module).pop("forward", None)

@@ -1,26 +1,31 @@
-"""What a rank's long loops and its supervisor tell each other."""
+"""The state that a rank's long loops share with its supervisor and watchdog."""
 
 import time
 
 
 class Interrupted(Exception):
-    """Work that changes no weights was dropped, to save while there is time."""
+    """Raised to drop work that changes no weights, so that the run can save before it is killed."""
 
 
 class Heartbeat:
+    """Tells the watchdog that the rank is making progress, and tells the rank's loops when to stop."""
+
     def __init__(self) -> None:
-        self.last, self.phase = time.monotonic(), "start-up"
-        self.shutdown_requested = (
-            False  # this rank will soon be killed: it got a signal, or its torchrun has died
-        )
-        self.failure: tuple[BaseException, str] | None = None  # of a background thread, and its phase
+        self.last_beat = time.monotonic()
+        self.phase = "start-up"  # named in reports of failures and stalls
+        # True if this rank will soon be killed, because it got a signal or its torchrun has died.
+        self.shutdown_requested = False
+        # The error of a background thread, and the phase to report it under.
+        self.failure: tuple[BaseException, str] | None = None
 
     def beat(self) -> None:
-        """Tells a long phase from a stalled one."""
-        self.last = time.monotonic()
+        """Records progress, so that the watchdog does not take a long phase for a stall."""
+        self.last_beat = time.monotonic()
 
     def enter(self, phase: str) -> None:
-        self.last = time.monotonic()
-        error, self.phase = self.failure or (None, phase)
-        if error:
+        """Records the start of a phase. If a background thread has failed, raises its error instead."""
+        self.last_beat = time.monotonic()
+        if self.failure:
+            error, self.phase = self.failure
             raise error
+        self.phase = phase
