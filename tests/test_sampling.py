@@ -1,3 +1,5 @@
+"""Plain responses: how they are shared out and exchanged, validation, and dynamic sampling."""
+
 import json
 from collections import Counter
 from itertools import combinations
@@ -10,14 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline.config.schema import ParallelConfig
-from shardline.data.batch import Prompt
 from shardline.engine.interface import Response
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
-from shardline.rollout.exchange import share_responses
-from shardline.rollout.rounds import sample_seed, spread
+from shardline.rollout.exchange import all_gather_responses
+from shardline.rollout.queues import assign_to_engines
+from shardline.rollout.rounds import sample_seed
 from shardline.rollout.validation import pass_at
-from shardline.runtime.heartbeat import Interrupted
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train_each, train_on
 
@@ -32,14 +33,13 @@ def write_rows(path, rows):
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=12), st.integers(1, 5), st.integers(1, 9))
 def test_every_sample_goes_to_one_engine_and_the_shares_are_even(lengths, count, engines):
-    prompts = [Prompt(i, i, np.zeros(length, np.int32)) for i, length in enumerate(lengths)]
-    shares = spread(prompts, count, engines)
-    assert sorted((p.position, i) for share in shares for p, i in share) == [
-        (position, i) for position in range(len(prompts)) for i in range(count)
+    shares = assign_to_engines(dict(enumerate(lengths)), count, engines)
+    assert sorted(episode for share in shares for episode in share) == [
+        (group, sample) for group in range(len(lengths)) for sample in range(count)
     ]
     assert len(shares) == engines and max(map(len, shares)) - min(map(len, shares)) <= 1
-    prefills = sum(len({prompt for prompt, _ in share}) for share in shares)
-    assert prefills <= len(prompts) + (engines - 1 if len(prompts) % engines else 0)
+    prefills = sum(len({episode.group for episode in share}) for share in shares)
+    assert prefills <= len(lengths) + (engines - 1 if len(lengths) % engines else 0)
 
 
 def test_seeds_differ_in_every_part_of_their_key():
@@ -76,13 +76,9 @@ def exchange_at_every_engine_size():
         engine, follows = divmod(mesh.rank, 4 // len(counts))
         mine = [] if follows else responses[sum(counts[:engine]) :][: counts[engine]]
         before = mesh.traffic.bytes.get("objects", 0)
-        for got, sent in zip(
-            share_responses({r.key: r for r in mine}, 7, 1, mesh)[0], responses, strict=True
-        ):
+        for got, sent in zip(all_gather_responses({r.key: r for r in mine}, 7, mesh), responses, strict=True):
             np.testing.assert_equal(vars(got), vars(sent))
         received.append((mesh.traffic.bytes["objects"] - before) / 1600)
-    with pytest.raises(Interrupted):
-        share_responses(None if mesh.rank >= 2 else {}, 0, 1, mesh)
     return received
 
 
@@ -222,15 +218,15 @@ def refusal(config):
 
 
 @pytest.mark.parametrize(
-    ("key", "said"),
+    ("key", "phrases"),
     [
         ("score", ["dropped 12 of 12 groups in 3 rounds", "algorithm.filter_rounds"]),
         ("acc", ["'acc' was the same"]),  # a plain number is its own accuracy
         ("style", ["gives only: score"]),
     ],
 )
-def test_dynamic_sampling_that_cannot_succeed_stops_all_ranks_and_says_why(tiny, tmp_path, key, said):
+def test_dynamic_sampling_that_cannot_succeed_stops_all_ranks_and_says_why(tiny, tmp_path, key, phrases):
     overrides = {"reward.function": "test_sampling:constant", "algorithm.filter_groups": key}
     config = tiny_config(tiny(), tmp_path, GRPO | overrides | {"algorithm.filter_rounds": 3})
     for message in on_ranks(2, refusal, config):
-        assert all(words in message for words in said)
+        assert all(words in message for words in phrases)

@@ -1,1 +1,6 @@
-"""From prompts to scored samples: feeds, dynamic sampling and validation."""
+"""Turns prompts into scored samples.
+
+Start with `manager.py`, which the training loop calls. It asks `rounds.py` for one round of generation, in
+which every engine runs its share of the episodes through `scheduler.py`. A plain response is an episode
+with one turn. A group is the set of all samples of one prompt.
+"""

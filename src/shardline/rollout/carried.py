@@ -1,73 +1,138 @@
-"""The groups that a step leaves unfinished, as every rank and a checkpoint hold them."""
+"""The groups that a partial rollout carries over to the next round, and their form in a checkpoint.
+
+Every rank holds the same records, and nothing changes a record once it is made. In a checkpoint, an episode
+is a JSON list of its history followed by its unfinished turn. A list within it holds call results, and an
+object holds a turn, with its arrays in base64:
+
+    [[[{"value": "a reset's text"}, "", false]], {"finished": true, "ids": "...", "log_probs": "..."}, ...]
+"""
 
 import base64
+import copy
 import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardline.data.batch import Prompt
+from shardline.data.batch import Prompt, TokenIds
 from shardline.engine.interface import Response
 from shardline.runtime.worker_pool import CallResult
 
-MOST_WAITS = 2  # steps
-ARRAYS = {"ids": "<i4", "log_probs": "<f4", "kept": "<i4"}
+
+class RecordedTurn(NamedTuple):
+    """The tokens that the policy generated in one turn."""
+
+    response: Response
+    # The checksum of the tokens that the model had read. Checkpoints of earlier releases do not have it.
+    context_checksum: int | None = None
 
 
-class Record(NamedTuple):
-    """Of a flight."""
+class RecordedCalls(NamedTuple):
+    """The results of tool or environment calls that an episode waited for together."""
 
-    log: list[Any]
-    pending: Response
+    results: list[CallResult]
 
 
-class OpenGroup(NamedTuple):
+HistoryEntry = RecordedTurn | RecordedCalls
+
+
+class EpisodeRecord(NamedTuple):
+    """Everything that is needed to replay an episode, on any rank."""
+
+    history: tuple[HistoryEntry, ...]  # What the episode has received so far, in order.
+    partial_turn: RecordedTurn  # The start of its next turn, which may have no tokens.
+
+
+@dataclass(frozen=True)
+class OpenGroup:
+    """A group that has not been trained on yet."""
+
     prompt: Prompt
-    records: list[Record]  # one per sample, or none if it is new
-    waits: int = 0
+    records: Sequence[EpisodeRecord] = ()  # One for each sample, or none if the group starts from its prompt.
+    times_carried: int = 0  # The number of rounds that have ended without selecting it.
+
+    def sampling_mask_widths(self) -> set[int]:
+        """Returns the widths of the sampling masks of all recorded tokens. Tokens without a mask give 0."""
+        widths = set()
+        for record in self.records:
+            for response in responses_in([*record.history, record.partial_turn]):
+                if len(response.ids):
+                    widths.add(0 if response.sampling_mask is None else response.sampling_mask.shape[1])
+        return widths
 
     def to_json(self) -> dict[str, Any]:
-        records = [[_dump(entry) for entry in (*record.log, record.pending)] for record in self.records]
-        prompt = self.prompt
+        """Returns JSON that shares nothing with the group. The prompt is saved as its stream position."""
         return {
-            "position": prompt.position,
-            "crc": zlib.crc32(prompt.ids.data),
-            "waits": self.waits,
-            "records": records,
+            "position": self.prompt.position,
+            "crc": checksum(self.prompt.ids),
+            "waits": self.times_carried,
+            "records": [_record_to_json(record) for record in self.records],
         }
 
     @staticmethod
-    def from_json(saved: dict[str, Any], prompt: Prompt, mask_width: int) -> "OpenGroup":
-        """One whose row has been mended starts anew, and so does one whose sampling masks no longer fit."""
-        entries = [list(map(_load, record)) for record in saved["records"]]
-        turns = [
-            each for record in entries for each in record if isinstance(each, Response) and len(each.ids)
-        ]
-        widths = {0 if each.sampling_mask is None else each.sampling_mask.shape[1] for each in turns}
-        same = saved["crc"] == zlib.crc32(prompt.ids.data) and widths <= {mask_width}
-        return OpenGroup(prompt, [Record(each[:-1], each[-1]) for each in entries if same], saved["waits"])
+    def from_json(saved: dict[str, Any], prompt: Prompt) -> "OpenGroup":
+        return OpenGroup(prompt, [_record_from_json(entries) for entries in saved["records"]], saved["waits"])
 
 
-def _dump(entry: Any) -> Any:
-    if not isinstance(entry, Response):
-        return [list(outcome) for outcome in entry]
-    saved: dict[str, Any] = {"finished": (entry.finish_reason == "stop")}
-    for name, kind in ARRAYS.items():
-        if (array := getattr(entry, "sampling_mask" if name == "kept" else name)) is not None:
-            saved[name] = base64.b64encode(array.astype(kind).tobytes()).decode()
+def responses_in(history: Iterable[HistoryEntry]) -> list[Response]:
+    return [entry.response for entry in history if isinstance(entry, RecordedTurn)]
+
+
+def checksum(ids: TokenIds) -> int:
+    return zlib.crc32(ids.data)
+
+
+def _record_to_json(record: EpisodeRecord) -> list[Any]:
+    entries: list[Any] = []
+    for entry in (*record.history, record.partial_turn):
+        if isinstance(entry, RecordedTurn):
+            entries.append(_turn_to_json(entry))
+        else:
+            entries.append([copy.deepcopy(list(result)) for result in entry.results])
+    return entries
+
+
+def _record_from_json(entries: list[Any]) -> EpisodeRecord:
+    history: list[HistoryEntry] = []
+    for entry in entries[:-1]:
+        if isinstance(entry, list):
+            history.append(RecordedCalls([CallResult(*copy.deepcopy(fields)) for fields in entry]))
+        else:
+            history.append(_turn_from_json(entry, is_partial=False))
+    return EpisodeRecord(tuple(history), _turn_from_json(entries[-1], is_partial=True))
+
+
+def _turn_to_json(turn: RecordedTurn) -> dict[str, Any]:
+    response = turn.response
+    saved: dict[str, Any] = {
+        "finished": response.finish_reason == "stop",
+        "ids": _encode(response.ids, "<i4"),
+        "log_probs": _encode(response.log_probs, "<f4"),
+    }
+    if response.sampling_mask is not None:
+        saved["kept"] = _encode(response.sampling_mask, "<i4")
+    if turn.context_checksum is not None:
+        saved["context_crc"] = turn.context_checksum
     return saved
 
 
-def _load(entry: Any) -> Any:
-    if isinstance(entry, list):
-        return [CallResult(*outcome) for outcome in entry]
-    ids, log_probs, kept = (
-        np.frombuffer(base64.b64decode(entry.get(name, "")), kind).copy() for name, kind in ARRAYS.items()
-    )
-    return Response(
-        0,
-        ids,
-        log_probs,
-        "stop" if entry["finished"] else "abort",
-        kept.reshape(len(ids), -1) if len(kept) else None,
-    )
+def _turn_from_json(saved: dict[str, Any], is_partial: bool) -> RecordedTurn:
+    ids = _decode(saved["ids"], "<i4")
+    log_probs = _decode(saved["log_probs"], "<f4")
+    sampling_mask = _decode(saved["kept"], "<i4").reshape(len(ids), -1) if saved.get("kept") else None
+    if saved["finished"]:
+        response = Response(0, ids, log_probs, "stop", sampling_mask)
+    else:
+        response = Response(0, ids, log_probs, "abort" if is_partial else "length", sampling_mask)
+    return RecordedTurn(response, saved.get("context_crc"))
+
+
+def _encode(array: NDArray[Any], dtype: str) -> str:
+    return base64.b64encode(array.astype(dtype, copy=False).tobytes()).decode()
+
+
+def _decode(text: str, dtype: str) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(text), dtype).copy()

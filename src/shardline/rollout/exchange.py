@@ -1,54 +1,61 @@
-"""Gives every rank the responses of all engines, at 8 bytes a token however many ranks an engine has."""
+"""Gives every rank the responses of all engines, at 8 bytes a token and without pickling them.
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+The ranks first sum up a small table that says how long each response is and which rank has it. Every rank
+then allocates one array for all ids and one for all log-probs, in which each rank's responses are adjacent,
+and each rank broadcasts its part. Unlike an all-gather, this needs no padding, so the ranks of an engine
+that hold no responses cost nothing.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardline.engine.interface import Response
 from shardline.parallel.mesh import Mesh
-from shardline.runtime.heartbeat import Interrupted
 
 
-def share_responses(
-    mine: Mapping[int, Response] | None, count: int, seconds: float, mesh: Mesh
-) -> tuple[list[Response], float]:
-    """The responses with the keys from 0 to `count`, and the share of the time in which engines were idle.
+def all_gather_responses(local: Mapping[int, Response], num_keys: int, mesh: Mesh) -> list[Response]:
+    """Returns the responses with the keys from 0 to `num_keys` - 1, in that order. Collective.
 
-    Collective. An engine's first rank passes its own, and the seconds that they took. An engine that was
-    interrupted passes None, and all ranks raise.
+    Each key belongs to one rank at most, and a key that no rank has gives an empty response. Only the ids,
+    the log-probs and whether a response stopped are exchanged.
     """
-    # Per response, twice its length plus whether it is finished, and the rank that has it.
-    header = torch.zeros(2 * count + mesh.size + 1, dtype=torch.int32)
-    keys = sorted(mine or ())
-    if mine:
-        header[keys] = torch.tensor(
-            [2 * len(mine[key].ids) + (mine[key].finish_reason == "stop") for key in keys]
-        ).int()
-        header[count:][keys] = mesh.rank
-    header[2 * count + mesh.rank], header[-1] = int(1e3 * seconds), mine is None
-    codes, owners, times, interrupted = np.split(
-        mesh.all_reduce(header, kind="objects").numpy(), [count, 2 * count, -1]
+    local_keys = sorted(local)
+    local_responses = [local[key] for key in local_keys]
+    table = np.zeros((3, num_keys), np.int32)
+    lengths, stopped, owners = table  # These are views, which the all-reduce fills in.
+    lengths[local_keys] = [len(response.ids) for response in local_responses]
+    stopped[local_keys] = [response.finish_reason == "stop" for response in local_responses]
+    owners[local_keys] = mesh.rank
+    mesh.all_reduce(torch.from_numpy(table), kind="objects")
+
+    keys_by_owner = owners.argsort(kind="stable")
+    offsets = np.concatenate([[0], lengths[keys_by_owner].cumsum(dtype=np.int64)])  # [num_keys + 1]
+    rank_offsets = offsets[np.searchsorted(owners[keys_by_owner], np.arange(mesh.size + 1))]  # [ranks + 1]
+    ids = _all_gather_flat([response.ids for response in local_responses], rank_offsets, np.int32, mesh)
+    log_probs = _all_gather_flat(
+        [response.log_probs for response in local_responses], rank_offsets, np.float32, mesh
     )
-    if interrupted[0]:
-        raise Interrupted
 
-    order = owners.argsort(kind="stable")
-    starts = np.cumsum([0, *codes[order] // 2], dtype=np.int64)
-    bounds = starts[np.searchsorted(owners[order], np.arange(mesh.size + 1))]
-    ids, log_probs = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
-    for name, column in (("ids", ids), ("log_probs", log_probs)):
-        parts = np.split(column, bounds[1:-1])
-        if mine:
-            np.concatenate([getattr(mine[key], name) for key in keys], out=parts[mesh.rank])
-        mesh.broadcast_from({sender: torch.from_numpy(part) for sender, part in enumerate(parts)})
-    responses = [
-        Response(key, ids[start:stop], log_probs[start:stop], "stop" if codes[key] % 2 else "length")
-        for key, (start, stop) in zip(order.tolist(), pairwise(starts.tolist()), strict=True)
-    ]
-    return sorted(responses, key=lambda response: response.key), idle_share(times.tolist())
+    starts = np.empty(num_keys, np.int64)
+    starts[keys_by_owner] = offsets[:-1]
+    responses = []
+    for key, (start, end) in enumerate(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)):
+        responses.append(
+            Response(key, ids[start:end], log_probs[start:end], "stop" if stopped[key] else "length")
+        )
+    return responses
 
 
-def idle_share(times: Sequence[float]) -> float:
-    return 1 - sum(times) / len(times) / max(times) if max(times) else 0.0
+def _all_gather_flat(
+    local_arrays: list[NDArray], rank_offsets: NDArray[np.int64], dtype: type[np.generic], mesh: Mesh
+) -> NDArray:
+    """Returns the arrays of all ranks end to end. Rank r fills the part from `rank_offsets[r]` on."""
+    result = np.empty(rank_offsets[-1], dtype)
+    parts = np.split(result, rank_offsets[1:-1])
+    if local_arrays:
+        np.concatenate(local_arrays, out=parts[mesh.rank])
+    mesh.broadcast_from({rank: torch.from_numpy(part) for rank, part in enumerate(parts)})
+    return result

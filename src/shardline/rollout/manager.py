@@ -1,13 +1,14 @@
-"""From prompts to a scored batch."""
+"""The entry point of the package: takes prompts, and returns batches of samples and their scores."""
 
 import logging
-import math
-import sys
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from shardline.agent.start import Agent, episode_metrics
+from shardline.config.inflight import num_extra_groups
 from shardline.config.schema import Config
 from shardline.data.batch import Batch, Prompt
 from shardline.data.prompts import PromptSet
@@ -16,22 +17,33 @@ from shardline.engine.interface import Engine, SamplingParams
 from shardline.errors import StepFailed, UserError
 from shardline.monitor.clock import PhaseTimer
 from shardline.parallel.mesh import Mesh
+from shardline.plugins import source_digests
 from shardline.rendering.tokenizer import stop_ids
 from shardline.reward.scorer import Scorer, reward_metrics
-from shardline.rollout.carried import OpenGroup
-from shardline.rollout.dynamic import sample_varied_groups
-from shardline.rollout.rounds import Rounds
+from shardline.rollout.carried import OpenGroup, checksum
+from shardline.rollout.filtering import sample_varied_groups
+from shardline.rollout.overlong import overlong_penalties
+from shardline.rollout.partial_rollout import MAX_CARRIES
+from shardline.rollout.rounds import Rounds, warn_about_restarts
 from shardline.rollout.validation import validation_metrics
 from shardline.runtime.cpu import return_freed_memory
 
 Metrics = dict[str, float]
 # Prompts that a user's loop passes in are numbered from here, far from those of the prompt stream.
 FIRST_OWN_POSITION = 1 << 40
+# After a batch with more tokens than this, the freed responses leave holes in the heap that are worth
+# returning to the operating system, because no large tensor fits into them.
+MIN_TOKENS_TO_TRIM_HEAP = 1 << 20
 
 log = logging.getLogger(__name__)
 
 
 class RolloutManager:
+    """Generates and scores the batches of a run, and holds the groups that are carried between its steps.
+
+    All ranks create it and call its methods together, and all get the same results.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -39,189 +51,271 @@ class RolloutManager:
         tokenizer: Any,
         engine: Engine,
         scorer: Scorer,
-        clock: PhaseTimer,
+        timer: PhaseTimer,
         agent: Agent | None,
         stream: PromptStream | None,
     ) -> None:
+        self.config = config
+        self.engine = engine
+        self.scorer = scorer
+        self.clock = timer
+        self.agent = agent
         self.stream = stream  # None in a run that only validates.
-        self.own_prompts_taken = 0
+        self.carried: list[OpenGroup] = []  # The groups that the last round left for the next.
+
+        self._own_prompts_taken = 0
+        self._idle_share = 0.0  # Of the latest training round.
+        self._agent_identity = _identify_agent(agent)
         # For each batch that has not been scored yet, a collective that waits for its scores.
-        self.pending_scores: dict[Batch, Callable[[], Metrics]] = {}
-        self.config, self.mesh, self.engine, self.scorer, self.clock = config, mesh, engine, scorer, clock
+        self._pending_scores: dict[Batch, Callable[[], Metrics]] = {}
+
+        training, validation = _sampling_params(config, tokenizer)
         rollout = config.rollout
-        stops = () if rollout.ignore_eos else tuple(stop_ids(config.model.path, tokenizer))
-        self.settings = {
-            purpose: SamplingParams(
-                section.max_new_tokens or rollout.max_new_tokens,
-                section.temperature,
-                section.top_p,
-                section.top_k,
-                stops,
-                rollout.stop,
-                return_sampling_mask=config.algorithm.sampling_mask and purpose == "training",
-                return_routed_experts=config.algorithm.routing_replay and purpose == "training",
-            )
-            for purpose, section in (("training", rollout), ("validation", rollout.validation))
-        }
-        self.agent, self.carried = agent, list[OpenGroup]()
-        self.rounds = {
-            purpose: Rounds(
-                purpose,
-                config.seed,
-                section.samples_per_prompt,
-                self.settings[purpose],
-                engine,
-                mesh,
-                scorer.offer,
-            )
-            for purpose, section in (("training", rollout), ("validation", rollout.validation))
-        }
-        self.rounds["own"] = Rounds(
-            "training",
+        self._training_rounds = Rounds(
+            "training", config.seed, rollout.samples_per_prompt, training, engine, mesh, scorer.offer
+        )
+        self._validation_rounds = Rounds(
+            "validation",
             config.seed,
-            rollout.samples_per_prompt,
-            self.settings["training"],
+            rollout.validation.samples_per_prompt,
+            validation,
             engine,
             mesh,
             scorer.offer,
         )
-        for purpose in ("training", "validation") if config.data.validation else ("training",):
-            settings = (
-                f"{key}={value}" for key, value in vars(self.settings[purpose]).items() if value is not False
-            )
-            log.info(f"Sampling for {purpose}: {', '.join(settings)}")
+        _log_sampling_params("training", training)
+        if config.data.validation:
+            _log_sampling_params("validation", validation)
 
     def rollout(self, own_prompts: PromptSet | None = None) -> Batch:
-        """Samples the next prompts of the stream, or all of `own_prompts`. Collective.
+        """Samples the next prompts of the stream, or all of `own_prompts`.
 
         Reward functions start in the background, and `score` waits for them.
         """
         if own_prompts is not None:
-            batch, wait = self._start(partial(self._generate_own, own_prompts))
+            generate = partial(self._generate_for_own_prompts, own_prompts)
         elif self.config.algorithm.filter_groups:
-            batch, metrics = sample_varied_groups(
-                self.config, lambda count: self._scored(partial(self._next, count))
-            )
-            metrics |= self._finish(batch)
-            self.pending_scores[batch] = lambda: metrics
-            return batch
+            return self._rollout_with_filter()
         else:
-            batch, wait = self._start(partial(self._next, self.config.train.prompts_per_step))
-        self.pending_scores[batch] = partial(self._wait_for_scores, batch, wait)
+            generate = partial(self._generate_from_stream, self.config.train.prompts_per_step)
+        batch, wait_for_scores = self._generate_and_start_scoring(generate)
+        self._pending_scores[batch] = partial(self._finish_scoring, batch, wait_for_scores)
         return batch
 
     def score(self, batch: Batch) -> Metrics:
-        """Fills the batch's scores unless it has them, and returns the rollout's metrics. Collective."""
-        if batch in self.pending_scores:
-            return self.pending_scores.pop(batch)()
+        """Fills the batch's scores unless it has them, and returns the rollout's metrics."""
+        if batch in self._pending_scores:
+            return self._pending_scores.pop(batch)()
         if batch.scores is not None:
             return {}
-        return self._wait_for_scores(batch, self.scorer.start(batch))
+        return self._finish_scoring(batch, self.scorer.start(batch))
 
     def end_step(self) -> None:
         """Forgets the batches whose scores nobody has asked for."""
-        self.pending_scores.clear()
-
-    def _wait_for_scores(self, batch: Batch, wait: Callable[[], None]) -> Metrics:
-        wait()
-        return reward_metrics(batch) | self._finish(batch)
-
-    def _generate_own(self, prompts: PromptSet) -> Batch:
-        first = FIRST_OWN_POSITION + self.own_prompts_taken
-        self.own_prompts_taken += len(prompts)
-        groups = _taken(lambda: [prompts.prompt(i, first + i) for i in range(len(prompts))])
-        return self._generate(groups, len(groups), "own")[0]
+        self._pending_scores.clear()
 
     def validate(self, prompts: PromptSet) -> tuple[Batch, Metrics]:
-        def generate() -> Batch:
-            groups = _taken(lambda: [prompts.prompt(i, i) for i in range(len(prompts))])
-            return self._generate(groups, len(groups), "validation")[0]
-
-        batch = self._scored(generate)
-        return batch, validation_metrics(batch) | {
-            f"val-aux/{key}": x for key, x in episode_metrics(batch).items()
-        }
-
-    def _next(self, count: int) -> Batch:
-        """So many groups, from those that were carried over and new ones."""
-        assert self.stream is not None
-        extra = math.ceil(count * self.config.rollout.carry_over - 1e-9)
-        groups = self.carried + _taken(partial(self.stream.take, max(0, count + extra - len(self.carried))))
-        groups = [
-            group._replace(waits=min(group.waits, 1)) if at >= count else group
-            for at, group in enumerate(groups)
-        ]
-        batch, self.carried = self._generate(groups, count, "training")
-        if self.config.rollout.carry_over or any(group.records for group in groups):
-            batch.mark_off_policy_tokens()
-        return batch
-
-    def _generate(self, groups: list[OpenGroup], wanted: int, purpose: str) -> tuple[Batch, list[OpenGroup]]:
-        rounds = self.rounds[purpose]
-        if self.agent or len(groups) > wanted or any(group.records for group in groups):
-            return rounds.fly(
-                groups, wanted, self.agent, self.config.agent.concurrency if self.agent else sys.maxsize
-            )
-        return rounds.respond([group.prompt for group in groups]), []
-
-    def _start(self, generate: Callable[[], Batch]) -> tuple[Batch, Callable[[], None]]:
-        with self.clock.phase("gen"):
-            batch = generate()
-            if batch.tokens > 1 << 20:  # the engine's responses leave holes that no large tensor fits
-                return_freed_memory()
-        with self.clock.phase("reward"):
-            return batch, self.scorer.start(batch)
-
-    def _scored(self, generate: Callable[[], Batch]) -> Batch:
-        batch, wait = self._start(generate)
-        with self.clock.phase("reward"):
-            wait()
-        return batch
-
-    def _finish(self, batch: Batch) -> Metrics:
-        metrics = self._penalise_overlong(batch) | episode_metrics(batch)
-        if batch.off_policy_mask is not None:
-            metrics |= {
-                "rollout/carried_groups": len(self.carried),
-                "rollout/stale_tokens": int(batch.off_policy_mask.sum()),
-            }
-        return metrics | {"rollout/idle_share": self.rounds["training"].idle}
+        """Samples and scores all the prompts with the validation settings. Carried groups stay paused."""
+        batch = self._generate_and_score(partial(self._generate_for_validation, prompts))
+        metrics = validation_metrics(batch)
+        for name, value in episode_metrics(batch).items():
+            metrics[f"val-aux/{name}"] = value
+        return batch, metrics
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the work in flight as JSON that shares nothing with it. It is called after every step."""
         return {
             "groups": [group.to_json() for group in self.carried],
-            "own_prompts_taken": self.own_prompts_taken,
+            "own_prompts_taken": self._own_prompts_taken,
+            "agent": list(self._agent_identity),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores the carried groups. The next round replays their episodes.
+
+        A group that does not fit the run any more keeps its place, but starts again from its prompt.
+        """
         assert self.stream is not None
-        sampling = self.settings["training"]
-        mask_width = sampling.top_k if sampling.return_sampling_mask else 0
-        self.carried = [
-            OpenGroup.from_json(group, self.stream.at(group["position"]), mask_width)
-            for group in state["groups"]
-        ]
-        self.own_prompts_taken = state["own_prompts_taken"]
+        self._training_rounds.close()
+        self._own_prompts_taken = state.get("own_prompts_taken", 0)
+        self.carried = []
+        restart_reasons: Counter[str] = Counter()
+        for saved in state["groups"]:
+            group = OpenGroup.from_json(saved, self.stream.at(saved["position"]))
+            reason = self._reason_to_restart(group, saved["crc"], state.get("agent", self._agent_identity))
+            if reason is not None:
+                restart_reasons[reason] += len(group.records)
+                group = replace(group, records=())
+            self.carried.append(group)
+        warn_about_restarts(restart_reasons)
 
     def close(self) -> None:
-        self.rounds["training"].close()
+        self._training_rounds.close()
 
-    def _penalise_overlong(self, batch: Batch) -> Metrics:
-        """DAPO's length penalty. Neither the filter nor validation sees it."""
+    def _reason_to_restart(
+        self, group: OpenGroup, prompt_checksum: int, saved_agent: list[str]
+    ) -> str | None:
+        """Finds the changes that are visible without a replay. The replay itself detects the others."""
+        if not group.records:
+            return None
+        if prompt_checksum != checksum(group.prompt.ids):
+            return "their prompts have changed"
+        if saved_agent != self._agent_identity:
+            return "the tools, the environment or the agent function have changed"
+        sampling = self._training_rounds.sampling
+        mask_width = sampling.top_k if sampling.return_sampling_mask else 0
+        if not group.sampling_mask_widths() <= {mask_width}:
+            return "algorithm.sampling_mask or rollout.top_k has changed"
+        return None
+
+    # Generating
+
+    def _generate_from_stream(self, num_groups: int) -> Batch:
+        """Returns `num_groups` finished groups, out of those that were carried over and new ones."""
+        assert self.stream is not None
+        carry_over = self.config.rollout.carry_over
+        num_in_flight = num_groups + num_extra_groups(num_groups, carry_over)
+        num_new = max(0, num_in_flight - len(self.carried))
+        groups = self.carried + _new_groups(partial(self.stream.take, num_new))
+        # Every overdue group must be selected. After a resume with a smaller step, there may be too many.
+        for index in range(num_groups, len(groups)):
+            if groups[index].times_carried >= MAX_CARRIES:
+                groups[index] = replace(groups[index], times_carried=MAX_CARRIES - 1)
+
+        result = self._training_rounds.fly(groups, num_groups, self.agent, self.config.agent.concurrency)
+        self.carried = result.carried
+        self._idle_share = result.idle_share
+        if carry_over or any(group.records for group in groups):
+            result.batch.mark_off_policy_tokens()
+        return result.batch
+
+    def _generate_for_own_prompts(self, prompts: PromptSet) -> Batch:
+        first_position = FIRST_OWN_POSITION + self._own_prompts_taken
+        self._own_prompts_taken += len(prompts)
+        groups = _new_groups(partial(_all_prompts, prompts, first_position))
+        result = self._training_rounds.fly(groups, len(groups), self.agent, self.config.agent.concurrency)
+        self._idle_share = result.idle_share
+        return result.batch
+
+    def _generate_for_validation(self, prompts: PromptSet) -> Batch:
+        groups = _new_groups(partial(_all_prompts, prompts, first_position=0))
+        return self._validation_rounds.fly(
+            groups, len(groups), self.agent, self.config.agent.concurrency
+        ).batch
+
+    # Scoring
+
+    def _generate_and_start_scoring(self, generate: Callable[[], Batch]) -> tuple[Batch, Callable[[], None]]:
+        """Returns the batch, and a collective that waits for its scores."""
+        with self.clock.phase("gen"):
+            batch = generate()
+            if batch.tokens > MIN_TOKENS_TO_TRIM_HEAP:
+                return_freed_memory()
+        with self.clock.phase("reward"):
+            return batch, self.scorer.start(batch)
+
+    def _generate_and_score(self, generate: Callable[[], Batch]) -> Batch:
+        batch, wait_for_scores = self._generate_and_start_scoring(generate)
+        with self.clock.phase("reward"):
+            wait_for_scores()
+        return batch
+
+    def _rollout_with_filter(self) -> Batch:
+        """Dynamic sampling needs the scores to choose the groups, so this batch is scored already."""
+        algorithm = self.config.algorithm
+        num_groups = self.config.train.prompts_per_step
+        generate = partial(self._generate_from_stream, algorithm.filter_prompts or num_groups)
+        batch, metrics = sample_varied_groups(
+            partial(self._generate_and_score, generate),
+            key=str(algorithm.filter_groups),
+            num_groups=num_groups,
+            max_rounds=algorithm.filter_rounds,
+        )
+        metrics |= self._apply_overlong_penalty(batch) | self._rollout_metrics(batch)
+        self._pending_scores[batch] = lambda: metrics
+        return batch
+
+    def _finish_scoring(self, batch: Batch, wait_for_scores: Callable[[], None]) -> Metrics:
+        wait_for_scores()
+        metrics = reward_metrics(batch)  # These report the scores before the penalty.
+        return metrics | self._apply_overlong_penalty(batch) | self._rollout_metrics(batch)
+
+    def _apply_overlong_penalty(self, batch: Batch) -> Metrics:
+        """Lowers the scores of samples near a length limit. Neither the filter nor validation sees this."""
         reward = self.config.reward
         if not reward.overlong_tokens:
             return {}
+        penalties = overlong_penalties(
+            batch.samples,
+            full_penalty=reward.overlong_penalty,
+            buffer_tokens=reward.overlong_tokens,
+            max_turn_tokens=self.config.rollout.max_new_tokens,
+            max_episode_tokens=self.config.agent.max_tokens if self.agent else None,
+        )
         assert batch.scores is not None
-        excess = batch.lengths - (self.config.rollout.max_new_tokens - reward.overlong_tokens)
-        penalty = reward.overlong_penalty * excess.clamp(min=0) / reward.overlong_tokens
-        batch.scores = batch.scores - penalty
-        return {"reward/overlong_penalty": penalty.mean().item()}
+        batch.scores = batch.scores - penalties
+        return {"reward/overlong_penalty": penalties.mean().item()}
+
+    def _rollout_metrics(self, batch: Batch) -> Metrics:
+        metrics = episode_metrics(batch)
+        if batch.off_policy_mask is not None:
+            metrics["rollout/carried_groups"] = len(self.carried)
+            metrics["rollout/stale_tokens"] = int(batch.off_policy_mask.sum())
+        metrics["rollout/idle_share"] = self._idle_share
+        return metrics
 
 
-def _taken(take: Callable[[], list[Prompt]]) -> list[OpenGroup]:
-    """Taking prompts tokenises them, alike on all ranks."""
+def _sampling_params(config: Config, tokenizer: Any) -> tuple[SamplingParams, SamplingParams]:
+    """Returns the sampling parameters for training and for validation."""
+    rollout = config.rollout
+    training = SamplingParams(
+        max_new_tokens=rollout.max_new_tokens,
+        temperature=rollout.temperature,
+        top_p=rollout.top_p,
+        top_k=rollout.top_k,
+        stop_ids=() if rollout.ignore_eos else tuple(stop_ids(config.model.path, tokenizer)),
+        stop=rollout.stop,
+        return_sampling_mask=config.algorithm.sampling_mask,
+        return_routed_experts=config.algorithm.routing_replay,
+    )
+    validation = SamplingParams(
+        max_new_tokens=rollout.validation.max_new_tokens or rollout.max_new_tokens,
+        temperature=rollout.validation.temperature,
+        top_p=rollout.validation.top_p,
+        top_k=rollout.validation.top_k,
+        stop_ids=training.stop_ids,
+        stop=training.stop,
+    )
+    return training, validation
+
+
+def _log_sampling_params(purpose: str, sampling: SamplingParams) -> None:
+    settings = [f"{name}={value}" for name, value in vars(sampling).items() if value is not False]
+    log.info(f"Sampling for {purpose}: {', '.join(settings)}")
+
+
+def _identify_agent(agent: Agent | None) -> list[str]:
+    """Returns the names and file names of the user's tools, environments or agent function.
+
+    A replay hands an episode its recorded results, so it cannot notice that another environment has taken
+    the place of the old one. The code itself is left out, so that fixing a bug does not discard episodes.
+    """
+    if agent is None:
+        return []
+    names = ["agent"]
+    for function in agent.code:
+        unwrapped = getattr(function, "func", function)  # This looks inside a functools.partial.
+        names.append(getattr(unwrapped, "__name__", type(unwrapped).__name__))
+    return sorted([*names, *source_digests(agent.code)])
+
+
+def _all_prompts(prompts: PromptSet, first_position: int) -> list[Prompt]:
+    return [prompts.prompt(index, first_position + index) for index in range(len(prompts))]
+
+
+def _new_groups(take_prompts: Callable[[], list[Prompt]]) -> list[OpenGroup]:
+    """Taking prompts tokenizes them. If that fails, it fails on all ranks, so the run can still be saved."""
     try:
-        return [OpenGroup(prompt, []) for prompt in take()]
+        return [OpenGroup(prompt) for prompt in take_prompts()]
     except UserError as error:
         raise StepFailed(error) from None

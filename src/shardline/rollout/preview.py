@@ -12,20 +12,22 @@ from shardline.rollout.carried import OpenGroup
 from shardline.rollout.rounds import Rounds
 
 
-class _StandIn:
-    """In place of an engine: it answers every turn with the same ids."""
+class _ConstantEngine:
+    """Takes the place of an engine, and answers every request with the same ids."""
 
     ranks = 1
 
     def __init__(self, ids: TokenIds) -> None:
         self.ids = ids
 
-    def run(self, feed: RequestSource) -> None:
-        answers: list[Response] = []
-        while requests := feed.poll(answers, {}, 1)[0]:
-            answers = [
-                Response(each.key, self.ids, np.zeros(len(self.ids), np.float32), "stop") for each in requests
-            ]
+    def run(self, source: RequestSource) -> None:
+        log_probs = np.zeros(len(self.ids), np.float32)
+        responses: list[Response] = []
+        while True:
+            requests, _ = source.poll(responses, {}, 1)
+            if not requests:
+                return
+            responses = [Response(request.key, self.ids, log_probs, "stop") for request in requests]
 
 
 def stand_in_batch(
@@ -36,10 +38,8 @@ def stand_in_batch(
         return Batch(
             [Sample(prompt, index, ids) for prompt in prompts for index in range(samples_per_prompt)]
         )
-    engine = cast(Engine, _StandIn(ids))
-    rounds = Rounds(
-        "training", seed, samples_per_prompt, SamplingParams(len(ids)), engine, mesh, lambda _: None
-    )
-    return rounds.fly([OpenGroup(prompt, []) for prompt in prompts], len(prompts), agent, samples_per_prompt)[
-        0
-    ]
+    engine = cast(Engine, _ConstantEngine(ids))
+    sampling = SamplingParams(max_new_tokens=len(ids))
+    rounds = Rounds("training", seed, samples_per_prompt, sampling, engine, mesh, lambda group: None)
+    groups = [OpenGroup(prompt) for prompt in prompts]
+    return rounds.fly(groups, len(groups), agent, concurrency=samples_per_prompt).batch

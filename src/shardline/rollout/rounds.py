@@ -1,16 +1,23 @@
-"""One round of sampling: the engines share out some groups, and every rank gets the batch."""
+"""One round of generation: the engines share out some groups, and every rank ends up with the same batch.
+
+A step has one round, or several with dynamic sampling. A round has four parts:
+
+1. Each engine runs its episodes (`scheduler.py`). There are no collectives here, so no engine waits.
+2. The ranks tell each other how that went. If any failed or was interrupted, all of them raise.
+3. They select the groups to train on, which is all groups unless the rollout is partial.
+4. They exchange the samples of those groups, and the records of the groups that are carried over.
+"""
 
 import hashlib
-import math
+import itertools
+import logging
 import time
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import replace
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
-from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,219 +25,327 @@ import torch
 from shardline.agent.start import Agent
 from shardline.agent.trajectory import single_turn_episode
 from shardline.data.batch import Batch, Prompt, Sample, TokenRows
-from shardline.engine.interface import Engine, Request, RequestSource, Response, SamplingParams
+from shardline.engine.interface import Engine, Response, SamplingParams
 from shardline.errors import StepFailed
 from shardline.parallel.mesh import Mesh
-from shardline.rollout.board import Board
-from shardline.rollout.carried import MOST_WAITS, OpenGroup, Record
-from shardline.rollout.cutoff import Cutoff
-from shardline.rollout.exchange import idle_share, share_responses
-from shardline.rollout.feeds import SharedQueues
-from shardline.rollout.flights import NOTHING_YET, Flight, Flights, abandon
-from shardline.rollout.trails import with_routes
+from shardline.rollout.carried import EpisodeRecord, OpenGroup
+from shardline.rollout.episode import InflightEpisode, close_episodes
+from shardline.rollout.exchange import all_gather_responses
+from shardline.rollout.partial_rollout import MAX_CARRIES, Progress, Selection, TokenBudget
+from shardline.rollout.queues import (
+    EpisodeId,
+    EpisodeQueue,
+    LocalQueue,
+    WorkStealingQueue,
+    assign_to_engines,
+    should_split_groups,
+)
+from shardline.rollout.routed_experts import attach_routed_experts
+from shardline.rollout.scheduler import EpisodeScheduler
+from shardline.rollout.store import RoundStore
 from shardline.runtime.heartbeat import Interrupted
 
-LONG_RESPONSE = 4  # times its prompt: from there, evening out the engines is worth computing a prompt twice
+log = logging.getLogger(__name__)
+
+
+class RoundResult(NamedTuple):
+    batch: Batch  # The samples of the selected groups, ordered by prompt and by index.
+    carried: list[OpenGroup]  # The other groups.
+    idle_share: float  # The share of the round's time that engines spent waiting for the slowest one.
+
+
+class _RankStatus(NamedTuple):
+    """How the round went on one rank."""
+
+    seconds: float
+    interrupted: bool
+    failure: str | None
+    progress: Progress | None  # Only in a partial rollout.
+
+
+@dataclass
+class _Extras:
+    """What the ranks exchange by pickling, by episode key. All of it is empty for plain responses."""
+
+    multi_turn_samples: dict[int, Sample] = field(default_factory=dict)
+    sampling_masks: dict[int, TokenRows] = field(default_factory=dict)
+    off_policy_tokens: dict[int, int] = field(default_factory=dict)
+    records: dict[int, EpisodeRecord] = field(default_factory=dict)  # Of the episodes that are carried over.
+    restart_reasons: dict[int, str] = field(default_factory=dict)
+
+    def update(self, other: "_Extras") -> None:
+        for name, entries in vars(other).items():
+            getattr(self, name).update(entries)
 
 
 def sample_seed(seed: int, purpose: str, position: int, index: int, turn: int = 0) -> int:
-    key = f"{seed} {purpose} {position} {index}" + f" {turn}" * bool(turn)
+    """Returns the 63-bit seed of one turn. It does not depend on which engine generates the turn, or when."""
+    key = f"{seed} {purpose} {position} {index}"
+    if turn:
+        key += f" {turn}"
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "big") >> 1
 
 
-def spread(
-    prompts: list[Prompt], count: int, engines: int, split: bool = False
-) -> list[list[tuple[Prompt, int]]]:
-    """Gives each engine as many (prompt, sample index) pairs, and as many long prompts, as the others.
-
-    Without `split`, a group is split only where the prompts do not divide evenly among the engines.
-    """
-    by_length = sorted(prompts, key=lambda prompt: len(prompt.ids))
-    pairs = [
-        (prompt, i)
-        for engine in range(engines)
-        for prompt in by_length[engine::engines]
-        for i in range(count)
-    ]
-    if split:
-        return [pairs[engine::engines] for engine in range(engines)]
-    return [pairs[len(pairs) * e // engines : len(pairs) * (e + 1) // engines] for e in range(engines)]
+def warn_about_restarts(reasons: Counter[str]) -> None:
+    """Logs how many carried episodes lose their progress, and why."""
+    for reason, count in reasons.items():
+        log.warning(
+            f"{count} of the episodes that were carried over cannot be continued, because {reason}. "
+            "They start again from their prompts."
+        )
 
 
 class Rounds:
-    """For one purpose, training or validation. `offer` gets each group that ends on this rank."""
+    """Runs rounds of generation, and keeps the episodes alive that are carried from one to the next.
+
+    Creating it is a collective.
+
+    Args:
+        purpose: "training" or "validation". It is part of every sample's seed.
+        group_size: The number of samples per prompt.
+        on_group_finished: Receives each group that finishes entirely on this rank, so that its rewards can
+            start while the engine is still busy. A partial rollout does not call it.
+    """
 
     def __init__(
         self,
         purpose: str,
         seed: int,
-        count: int,
+        group_size: int,
         sampling: SamplingParams,
         engine: Engine,
         mesh: Mesh,
-        offer: Callable[[list[Sample]], None],
+        on_group_finished: Callable[[list[Sample]], None],
     ) -> None:
-        self.purpose, self.count, self.sampling = purpose, count, sampling
-        self.engine, self.mesh = engine, mesh
-        self.seed, self.offer, self.idle = partial(sample_seed, seed, purpose), offer, 0.0
-        self.live: dict[tuple[int, int], Flight] = {}  # carried ones of this engine, by position and index
-
-    def _shares(self, prompts: list[Prompt]) -> list[list[tuple[Prompt, int]]]:
-        """A group's responses are alike in length, so engines end together if each has some of all."""
-        long = self.sampling.max_new_tokens >= LONG_RESPONSE * fmean(len(prompt.ids) for prompt in prompts)
-        varied = bool(self.sampling.stop_ids or self.sampling.stop) and self.sampling.max_new_tokens >= 128
-        return spread(prompts, self.count, self.mesh.size // self.engine.ranks, long and varied)
-
-    def _offering(self) -> Callable[[Sample], None]:
-        groups = defaultdict(list)
-
-        def add(sample: Sample) -> None:
-            groups[sample.prompt.position].append(sample)
-            if len(groups[sample.prompt.position]) == self.count:
-                self.offer(sorted(groups.pop(sample.prompt.position), key=lambda each: each.index))
-
-        return add
-
-    def _run(self, feed: RequestSource) -> float | None:
-        """The seconds that it took, or None if it was interrupted, which the others do not know yet."""
-        start = time.perf_counter()
-        with suppress(Interrupted):
-            self.engine.run(feed)
-            return None if self.mesh.heartbeat.shutdown_requested else time.perf_counter() - start
-        return None
-
-    def respond(self, prompts: list[Prompt]) -> Batch:
-        """One turn each, and all to their end."""
-        shares, board, add = self._shares(prompts), Board(self.mesh, self.engine.ranks), self._offering()
-        pairs, keys = list(chain(*shares)), iter(range(len(prompts) * self.count))
-        queues = [
-            [Request(next(keys), p.ids, self.seed(p.position, i), self.sampling) for p, i in share]
-            for share in shares
-        ]
-
-        def sample_of(response: Response) -> Sample:
-            return Sample(
-                *pairs[response.key],
-                response.ids,
-                "stop" if response.finish_reason == "stop" else "length",
-                sampling_mask=response.sampling_mask,
-            )
-
-        feed = SharedQueues(queues, board, lambda response: add(sample_of(response)))
-        seconds = self._run(feed)
-        responses, self.idle = share_responses(
-            None if seconds is None else feed.responses, len(pairs), seconds or 0, self.mesh
-        )
-        board.close()
-        if self.sampling.return_sampling_mask:
-            masks = ChainMap(
-                *self.mesh.all_gather_object(
-                    {key: each.sampling_mask for key, each in feed.responses.items()}
-                )
-            )
-            responses = [replace(each, sampling_mask=masks[each.key]) for each in responses]
-        routed_experts = ((sample_of(each), each.routed_experts) for each in feed.responses.values())
-        return self._batch(
-            [(sample_of(response), response.log_probs) for response in responses], routed_experts
-        )
+        self.purpose = purpose
+        self.seed = seed
+        self.group_size = group_size
+        self.sampling = sampling
+        self.engine = engine
+        self.mesh = mesh
+        self.on_group_finished = on_group_finished
+        # The store may outlive a restart of the ranks, so a counter alone would not give unique names.
+        unique_prefix = mesh.all_gather_object(uuid.uuid4().hex)[0]
+        self._store_names = (f"{unique_prefix}/{number}" for number in itertools.count())
+        # For each carried group, by its prompt's position: the episodes that are alive on this rank, by
+        # their index. All ranks have the same positions, even if they hold none of a group's episodes.
+        self._live_groups: dict[int, dict[int, InflightEpisode]] = {}
 
     def fly(
-        self, groups: list[OpenGroup], wanted: int, agent: Agent | None, most: int
-    ) -> tuple[Batch, list[OpenGroup]]:
-        """The `wanted` groups that end first, and the others. `most` flights are live on an engine."""
-        board = Board(self.mesh, self.engine.ranks)
-        cutoff = Cutoff([group.waits >= MOST_WAITS for group in groups], wanted, board)
-        flights = self._own_flights(groups, agent)
-        add = (lambda _: None) if cutoff.cuts else self._offering()
-        feed = Flights(
-            [(number, flight) for (number, _), flight in flights.items()],
-            most,
-            cutoff,
-            self.mesh.heartbeat,
-            add,
-        )
-        seconds = self._run(feed)
-        needs = {
-            key: flight.tokens - flight.old if flight.sample else math.inf for key, flight in flights.items()
-        }
-        if seconds is None:
-            cutoff.give_up()
-        times, failures, all_needs = zip(
-            *self.mesh.all_gather_object((seconds, feed.failure, needs)), strict=True
-        )
-        board.close()
-        if None in times or any(failures):
-            abandon(list(flights.values()))
-            raise StepFailed(next(filter(None, failures))) if any(failures) else Interrupted
-        needs, self.idle = {key: need for part in all_needs for key, need in part.items()}, idle_share(times)
-        chosen, length = cutoff.choose(
-            [max(needs[g, i] for i in range(self.count)) for g in range(len(groups))]
+        self, groups: Sequence[OpenGroup], num_selected: int, agent: Agent | None, concurrency: int
+    ) -> RoundResult:
+        """Generates until `num_selected` of the groups have finished. Collective.
+
+        With an `agent`, each engine runs at most `concurrency` episodes at a time. Without one, every
+        episode is a single response.
+
+        Raises:
+            StepFailed: On all ranks, if an episode raised an error on any.
+            Interrupted: On all ranks, if any was asked to shut down.
+        """
+        store = RoundStore(next(self._store_names), self.mesh, self.engine.ranks)
+        overdue = [group.times_carried >= MAX_CARRIES for group in groups]
+        budget = TokenBudget(overdue, num_selected, self.group_size, store)
+        unstarted = self._make_queue(groups, store, steal_work=not budget.is_partial)
+        scheduler = EpisodeScheduler(
+            unstarted=unstarted,
+            make_episode=partial(self._make_episode, groups, agent, budget.is_partial),
+            carried=self._take_live_episodes(groups),
+            group_size=self.group_size,
+            max_running=concurrency if agent else None,
+            budget=budget,
+            heartbeat=self.mesh.heartbeat,
+            on_finished=_ignore_sample if budget.is_partial else self._make_group_collector(),
         )
 
-        drawn, routed_experts, records = [], [], {}
-        for (number, index), flight in flights.items():
-            if number in chosen and flight.sample:
-                turns = flight.drawn()
-                drawn.append(
-                    (
-                        replace(
-                            flight.sample, off_policy_tokens=flight.old, sampling_mask=turns.sampling_mask
-                        ),
-                        turns.log_probs,
-                    )
-                )
-                routed_experts.append((flight.sample, flight.trail.of(flight.sample)))
-            else:
-                flight.keep(int(length))
-                flight.old, records[number, index] = flight.tokens, Record(flight.log, flight.pending)
-                self.live[groups[number].prompt.position, index] = flight
-        parts = self.mesh.all_gather_object((drawn, records))
-        records = {key: record for _, part in parts for key, record in part.items()}
-        carried = [
-            OpenGroup(group.prompt, [records[number, index] for index in range(self.count)], group.waits + 1)
-            for number, group in enumerate(groups)
-            if number not in chosen
-        ]
-        return self._batch([pair for part, _ in parts for pair in part], routed_experts), carried
+        statuses = self.mesh.all_gather_object(self._run_engine(scheduler, budget))
+        store.close()
+        error = _first_error(statuses)
+        if error is not None:
+            close_episodes(scheduler.episodes.values())
+            raise error
 
-    def _batch(
-        self, drawn: list[tuple[Sample, Any]], routed_experts: Iterable[tuple[Sample, TokenRows | None]]
-    ) -> Batch:
-        """From all ranks' samples with their log-probs, and this rank's routes."""
-        drawn.sort(key=lambda pair: (pair[0].prompt.position, pair[0].index))
-        samples = [sample for sample, _ in drawn]
-        samples = (
-            with_routes(samples, routed_experts, self.mesh)
-            if self.sampling.return_routed_experts
-            else samples
-        )
-        log_probs = np.concatenate([log_probs for _, log_probs in drawn], dtype=np.float32)
-        return Batch(samples, sampler_log_probs=torch.from_numpy(log_probs))
-
-    def _own_flights(self, groups: list[OpenGroup], agent: Agent | None) -> dict[tuple[int, int], Flight]:
-        """This rank's, by their group's number and their index. A live one stays where it is."""
-        numbers = {group.prompt.position: number for number, group in enumerate(groups)}
-        flights = {(numbers[position], index): flight for (position, index), flight in self.live.items()}
-        placed, self.live = (
-            set(chain(*self.mesh.all_gather_object([position for position, _ in self.live]))),
-            {},
-        )
-        prompts = [group.prompt for group in groups if group.prompt.position not in placed]
-        if self.mesh.rank % self.engine.ranks or not prompts:
-            return flights
-        for prompt, index in self._shares(prompts)[self.mesh.rank // self.engine.ranks]:
-            play = (
-                agent.run_episode(prompt, index, self.sampling, self.purpose)
-                if agent
-                else single_turn_episode(prompt, index, self.sampling)
-            )
-            records = groups[numbers[prompt.position]].records
-            record = records[index] if index < len(records) else Record([], NOTHING_YET)
-            flights[numbers[prompt.position], index] = Flight(
-                play, partial(self.seed, prompt.position, index), *record
-            )
-        return flights
+        selection = budget.select([status.progress for status in statuses if status.progress is not None])
+        batch, carried = self._exchange(groups, scheduler.episodes, selection, is_multi_turn=bool(agent))
+        return RoundResult(batch, carried, _idle_share([status.seconds for status in statuses]))
 
     def close(self) -> None:
-        abandon(list(self.live.values()))
-        self.live = {}
+        """Ends the live episodes of the carried groups. A later round would replay their records."""
+        close_episodes(episode for episodes in self._live_groups.values() for episode in episodes.values())
+        self._live_groups = {}
+
+    # Running the episodes
+
+    def _make_queue(self, groups: Sequence[OpenGroup], store: RoundStore, steal_work: bool) -> EpisodeQueue:
+        """Shares out the groups that are not alive on some engine already.
+
+        A partial rollout steals no work, since a fast engine could collect any number of paused episodes.
+        """
+        prompts = {
+            index: group.prompt
+            for index, group in enumerate(groups)
+            if group.prompt.position not in self._live_groups
+        }
+        prompt_lengths = {index: len(prompt.ids) for index, prompt in prompts.items()}
+        split_groups = should_split_groups(list(prompts.values()), self.sampling)
+        queues = assign_to_engines(prompt_lengths, self.group_size, store.num_engines, split_groups)
+        if steal_work:
+            return WorkStealingQueue(queues, store)
+        return LocalQueue(queues[store.engine_index])
+
+    def _take_live_episodes(self, groups: Sequence[OpenGroup]) -> dict[EpisodeId, InflightEpisode]:
+        live = {}
+        for group_index, group in enumerate(groups):
+            for sample_index, episode in self._live_groups.pop(group.prompt.position, {}).items():
+                live[EpisodeId(group_index, sample_index)] = episode
+        return live
+
+    def _make_episode(
+        self, groups: Sequence[OpenGroup], agent: Agent | None, may_be_carried: bool, episode_id: EpisodeId
+    ) -> InflightEpisode:
+        group = groups[episode_id.group]
+        index = episode_id.sample
+        if agent:
+            make_steps = partial(agent.run_episode, group.prompt, index, self.sampling, self.purpose)
+        else:
+            make_steps = partial(single_turn_episode, group.prompt, index, self.sampling)
+        turn_seed = partial(sample_seed, self.seed, self.purpose, group.prompt.position, index)
+        # A resumed run may have more samples per prompt than the one that made the records.
+        record = group.records[index] if index < len(group.records) else None
+        return InflightEpisode(make_steps, turn_seed, record, may_be_carried)
+
+    def _make_group_collector(self) -> Callable[[Sample], None]:
+        """Returns a function that takes finished samples, and passes on each group that they complete."""
+        incomplete_groups: dict[int, list[Sample]] = defaultdict(list)
+
+        def collect(sample: Sample) -> None:
+            members = incomplete_groups[sample.prompt.position]
+            members.append(sample)
+            if len(members) == self.group_size:
+                del incomplete_groups[sample.prompt.position]
+                self.on_group_finished(sorted(members, key=lambda member: member.index))
+
+        return collect
+
+    def _run_engine(self, scheduler: EpisodeScheduler, budget: TokenBudget) -> _RankStatus:
+        start = time.perf_counter()
+        try:
+            self.engine.run(scheduler)
+            interrupted = self.mesh.heartbeat.shutdown_requested
+        except Interrupted:
+            interrupted = True
+        if interrupted:
+            budget.abort()
+        progress = budget.progress if budget.is_partial else None
+        return _RankStatus(time.perf_counter() - start, interrupted, scheduler.failure, progress)
+
+    # Exchanging the results
+
+    def _exchange(
+        self,
+        groups: Sequence[OpenGroup],
+        episodes: dict[int, InflightEpisode],
+        selection: Selection,
+        is_multi_turn: bool,
+    ) -> tuple[Batch, list[OpenGroup]]:
+        """Returns the batch and the carried groups, given the episodes of this rank. Collective."""
+        selected = {
+            key: episode for key, episode in episodes.items() if key // self.group_size in selection.groups
+        }
+        local_responses = {key: episode.sampled_tokens() for key, episode in selected.items()}
+        extras = _local_extras(episodes, local_responses, selection.budget, is_multi_turn)
+        for rank_extras in self.mesh.all_gather_object(extras):
+            extras.update(rank_extras)
+        warn_about_restarts(Counter(extras.restart_reasons.values()))
+
+        responses = all_gather_responses(local_responses, len(groups) * self.group_size, self.mesh)
+        samples = []
+        log_probs = []
+        for index in sorted(selection.groups, key=lambda index: groups[index].prompt.position):
+            for sample_index, key in enumerate(self._keys_of(index)):
+                samples.append(_build_sample(groups[index].prompt, sample_index, responses[key], extras))
+                log_probs.append(responses[key].log_probs)
+        if self.sampling.return_routed_experts:
+            tables = [(episode.sample, episode.routed_experts) for episode in selected.values()]
+            samples = attach_routed_experts(samples, tables, self.mesh)
+        batch = Batch(samples, sampler_log_probs=torch.from_numpy(np.concatenate(log_probs)))
+        return batch, self._carry_over(groups, selection, episodes, extras.records)
+
+    def _carry_over(
+        self,
+        groups: Sequence[OpenGroup],
+        selection: Selection,
+        episodes: dict[int, InflightEpisode],
+        records: dict[int, EpisodeRecord],
+    ) -> list[OpenGroup]:
+        """Returns the groups that were not selected, and keeps this rank's episodes of them alive."""
+        carried = []
+        for index, group in enumerate(groups):
+            if index in selection.groups:
+                continue
+            keys = self._keys_of(index)
+            carried.append(OpenGroup(group.prompt, [records[key] for key in keys], group.times_carried + 1))
+            self._live_groups[group.prompt.position] = {
+                sample_index: episodes[key] for sample_index, key in enumerate(keys) if key in episodes
+            }
+        return carried
+
+    def _keys_of(self, group_index: int) -> range:
+        return range(group_index * self.group_size, (group_index + 1) * self.group_size)
+
+
+def _local_extras(
+    episodes: dict[int, InflightEpisode], selected: dict[int, Response], budget: int, is_multi_turn: bool
+) -> _Extras:
+    """Describes this rank's episodes, and pauses those that were not selected."""
+    extras = _Extras()
+    for key, episode in episodes.items():
+        if episode.restart_reason is not None:
+            extras.restart_reasons[key] = episode.restart_reason
+        if key not in selected:
+            extras.records[key] = episode.carry_over(budget)
+            continue
+        if is_multi_turn:
+            extras.multi_turn_samples[key] = episode.sample
+        if episode.off_policy_tokens:
+            extras.off_policy_tokens[key] = episode.off_policy_tokens
+        sampling_mask = selected[key].sampling_mask
+        if sampling_mask is not None:
+            extras.sampling_masks[key] = sampling_mask
+    return extras
+
+
+def _build_sample(prompt: Prompt, index: int, response: Response, extras: _Extras) -> Sample:
+    off_policy_tokens = extras.off_policy_tokens.get(response.key, 0)
+    sampling_mask = extras.sampling_masks.get(response.key)
+    if response.key in extras.multi_turn_samples:
+        sample = extras.multi_turn_samples[response.key]
+        return replace(sample, off_policy_tokens=off_policy_tokens, sampling_mask=sampling_mask)
+    return Sample(
+        prompt,
+        index,
+        response.ids,
+        response.finish_reason,
+        off_policy_tokens=off_policy_tokens,
+        sampling_mask=sampling_mask,
+    )
+
+
+def _ignore_sample(sample: Sample) -> None:
+    """In a partial rollout, a finished group may still lose its place in the batch, so nothing starts yet."""
+
+
+def _first_error(statuses: list[_RankStatus]) -> Exception | None:
+    """Returns what all ranks must raise, if anything. A failure takes precedence over an interruption."""
+    for status in statuses:
+        if status.failure is not None:
+            return StepFailed(status.failure)
+    if any(status.interrupted for status in statuses):
+        return Interrupted()
+    return None
+
+
+def _idle_share(seconds: list[float]) -> float:
+    if max(seconds) == 0:
+        return 0.0
+    return 1 - sum(seconds) / len(seconds) / max(seconds)
