@@ -1,81 +1,79 @@
 """Shows how well sampling hides the time of an environment whose delays vary tenfold.
 
-The same episodes run with and without delays. Without, sampling is the engine's own work. The slowest episode
-is the one with the longest delays, played alone.
+The same episodes run with and without delays. Without them, the time is the engine's own work. The slowest
+episode is the one with the longest delays, run alone.
 """
 
 import random
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
-from kit.synthetic import grpo_config, save_model
+from kit.synthetic import save_model
 
-from shardline.config.user_objects import UserObjects
-from shardline.parallel.mesh import Mesh
-from shardline.trainer import Trainer
+import shardline
 
-EPISODES, TURNS, TOKENS, SHORTEST, LONGEST = 32, 4, 8, 0.2, 2.0
-
-
-def delays(number: int) -> list[float]:
-    dice = random.Random(number)
-    return [SHORTEST * (LONGEST / SHORTEST) ** dice.random() for _ in range(TURNS)]
+NUM_EPISODES = 32
+NUM_TURNS = 4
+TOKENS_PER_TURN = 8
+MIN_DELAY_SECONDS = 0.2
+MAX_DELAY_SECONDS = 2.0
 
 
-class Slow:
-    def reset(self, number: int, waits: bool) -> None:
-        self.delays = delays(number)
-        self.waits = waits
+def delays_of(episode: int) -> list[float]:
+    """Returns an episode's delay after each turn, drawn from a log-uniform distribution."""
+    generator = random.Random(episode)
+    ratio = MAX_DELAY_SECONDS / MIN_DELAY_SECONDS
+    return [MIN_DELAY_SECONDS * ratio ** generator.random() for _ in range(NUM_TURNS)]
+
+
+class SlowEnvironment:
+    def reset(self, episode: int, sleeps: bool) -> None:
+        self.delays = delays_of(episode) if sleeps else [0.0] * NUM_TURNS
 
     def step(self, response: str) -> tuple[str, float, bool]:
-        time.sleep(self.delays.pop() * self.waits)
+        time.sleep(self.delays.pop())
         return "anobservation", 0.0, False
 
 
-def seconds(model: str, folder: Path, numbers: list[int], waits: bool) -> float:
-    """Of the second round, when the workers have started."""
+def rollout_seconds(model: str, folder: Path, episodes: list[int], sleeps: bool) -> float:
+    """Returns the time of a second rollout, because the first also starts the workers."""
     settings = {
-        "data.train": ["<rows>"],
-        "agent.environment": "<given>",
-        "agent.max_turns": TURNS,
+        "model.path": model,
+        "rollout": {"samples_per_prompt": 1, "max_new_tokens": TOKENS_PER_TURN, "ignore_eos": True},
+        "agent": {"max_turns": NUM_TURNS, "max_tokens": 256},
+        "algorithm.advantage": "reinforce_plus_plus",
         "kl.coef": 0,
+        "train": {"steps": 1, "prompts_per_step": len(episodes)},
+        "output": {"dir": tempfile.mkdtemp(dir=folder), "trackers": []},
     }
-    settings |= {
-        "rollout.max_new_tokens": TOKENS,
-        "train.prompts_per_step": len(numbers),
-        "kl.placement": "reward",
-    }
-    settings |= {"rollout.samples_per_prompt": 1, "algorithm.advantage": "reinforce_plus_plus"}
-    rows = [{"prompt": "question" * 4, "number": number, "waits": waits} for number in numbers]
-    with ExitStack() as stack:
-        config = grpo_config(
-            model, settings | {"output.dir": tempfile.mkdtemp(dir=folder), "agent.max_tokens": 256}
-        )
-        trainer = Trainer(
-            config, Mesh(config.parallel), stack, UserObjects(rows={"<rows>": rows}, environment=Slow)
-        )
-        trainer.refresh_engine()
-        for _ in range(2):
+    rows = [{"prompt": "question" * 4, "episode": episode, "sleeps": sleeps} for episode in episodes]
+    with shardline.Run(settings, data=rows, environment=SlowEnvironment) as run:
+        for _ in run.steps():
+            shardline.reshard(run.actor, run.engine)
+            run.score(run.rollout())
             start = time.perf_counter()
-            trainer.sampler.sample(trainer.stream)[1]()
-        return time.perf_counter() - start
+            run.score(run.rollout())
+            seconds = time.perf_counter() - start
+    return seconds
 
 
 def main() -> None:
+    episodes = list(range(NUM_EPISODES))
+    slowest_episode = max(episodes, key=lambda episode: sum(delays_of(episode)))
     with tempfile.TemporaryDirectory() as scratch:
-        folder, numbers = Path(scratch), list(range(EPISODES))
+        folder = Path(scratch)
         model = save_model(folder / "model", "SmolLM2-135M")
-        engine = seconds(model, folder, numbers, waits=False)
-        slowest = seconds(model, folder, [max(numbers, key=lambda number: sum(delays(number)))], waits=True)
-        together = seconds(model, folder, numbers, waits=True)
-    in_step = engine + sum(map(max, zip(*map(delays, numbers), strict=True)))
-    print(f"The engine's own work: {engine:.1f} s. The slowest episode: {slowest:.1f} s.")
-    print(
-        f"All together: {together:.1f} s, {together / max(engine, slowest):.2f} times the longer of the two."
-    )
-    print(f"Waiting for all delays after each turn would take {in_step:.1f} s.")
+        engine_alone = rollout_seconds(model, folder, episodes, sleeps=False)
+        slowest_alone = rollout_seconds(model, folder, [slowest_episode], sleeps=True)
+        together = rollout_seconds(model, folder, episodes, sleeps=True)
+
+    delays_by_turn = zip(*(delays_of(episode) for episode in episodes), strict=True)
+    in_lockstep = engine_alone + sum(max(delays) for delays in delays_by_turn)
+    ratio = together / max(engine_alone, slowest_alone)
+    print(f"The engine's own work: {engine_alone:.1f} s. The slowest episode: {slowest_alone:.1f} s.")
+    print(f"All together: {together:.1f} s, {ratio:.2f} times the longer of the two.")
+    print(f"Waiting for all delays after each turn would take {in_lockstep:.1f} s.")
 
 
 if __name__ == "__main__":
