@@ -24,7 +24,7 @@ from shardline.rollout.queues import EpisodeId, WorkStealingQueue
 from shardline.rollout.rounds import Rounds
 from shardline.rollout.store import RoundStore
 from shardline.runtime.heartbeat import Interrupted
-from shardline.runtime.worker_pool import CallResult
+from shardline.runtime.worker_protocol import CallResult
 from support.ranks import on_ranks
 from support.torch_engine import start
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from shardline.data.batch import Prompt, TokenIds
 from shardline.engine.interface import Response
-from shardline.runtime.worker_pool import CallResult
+from shardline.runtime.worker_protocol import CallResult
 
 
 class RecordedTurn(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardline.agent.trajectory import Abandoned, EpisodeSteps, GenerateTurn, WaitForCalls
+from shardline.agent.trajectory import Abandoned, EpisodeSteps, GenerateTurn, ReplayMismatch, WaitForCalls
 from shardline.data.batch import NO_TOKENS, Sample, TokenIds, TokenRows
 from shardline.engine.interface import Request, Response
 from shardline.rollout.carried import (
@@ -22,9 +22,9 @@ from shardline.rollout.carried import (
     checksum,
     responses_in,
 )
-from shardline.rollout.replay import Action, Replay, ReplayMismatch, next_action, replay
+from shardline.rollout.replay import Action, Replay, next_action, replay
 from shardline.rollout.routed_experts import RoutedExpertsLog
-from shardline.runtime.worker_pool import CallResult
+from shardline.runtime.worker_protocol import CallResult
 
 EMPTY_TURN = Response(0, NO_TOKENS, np.zeros(0, np.float32), "abort")
 

@@ -10,23 +10,18 @@ The settings or the user's code may have changed since the record was made. Each
 """
 
 import copy
-import json
 from collections.abc import Generator
 from typing import Any
 
-from shardline.agent.trajectory import EpisodeSteps, GenerateTurn, WaitForCalls
+from shardline.agent.trajectory import EpisodeSteps, GenerateTurn, ReplayMismatch, WaitForCalls
 from shardline.data.batch import Sample
 from shardline.rollout.carried import EpisodeRecord, RecordedCalls, RecordedTurn, checksum
-from shardline.runtime.worker_pool import CallResult
+from shardline.runtime.worker_protocol import CallResult
 
 # What an episode does next: it asks for a turn, waits for calls, or ends with its sample.
 Action = GenerateTurn | WaitForCalls | Sample
 # A generator that yields the calls that it has to wait for, and returns the episode's next action.
 Replay = Generator[WaitForCalls, list[CallResult], Action]
-
-
-class ReplayMismatch(Exception):
-    """The episode does not follow its record. The message says how, for the user."""
 
 
 def next_action(steps: EpisodeSteps, result: Any) -> Action:
@@ -85,9 +80,8 @@ def _repeat_calls(action: Action, recorded: RecordedCalls) -> Generator[WaitForC
 def _check_result(result: CallResult, recorded: CallResult) -> None:
     """Checks that a repeated call has left the environment or the agent where the record says it is.
 
-    A tool may return another value. But if an agent function has ended where it once sent a request, the
-    episode would wait for its next request for ever. If it sends other messages, it would be scored for a
-    conversation that it did not have.
+    A call may return another value, but not another kind of value. For example, if an agent function has
+    ended where it once sent a request, the episode would wait for its next request for ever.
     """
     if _failed(recorded):
         return  # The episode has already dealt with this failure, and will do the same again.
@@ -95,8 +89,6 @@ def _check_result(result: CallResult, recorded: CallResult) -> None:
         raise ReplayMismatch("a call that had succeeded now fails or times out")
     if not _fields(recorded).keys() <= _fields(result).keys():
         raise ReplayMismatch("the agent or the environment now behaves differently")
-    if _requested_messages(result) != _requested_messages(recorded):
-        raise ReplayMismatch("the agent now sends other requests")
 
 
 def _fields(result: CallResult) -> dict[str, Any]:
@@ -105,9 +97,3 @@ def _fields(result: CallResult) -> dict[str, Any]:
 
 def _failed(result: CallResult) -> bool:
     return bool(result.error or result.timed_out or _fields(result).get("timed_out"))
-
-
-def _requested_messages(result: CallResult) -> str | None:
-    """Returns the messages of an agent function's request as JSON, which is how a record has stored them."""
-    request = _fields(result).get("request")
-    return json.dumps(request["messages"], sort_keys=True) if request else None

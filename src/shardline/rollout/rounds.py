@@ -45,6 +45,8 @@ from shardline.rollout.scheduler import EpisodeScheduler
 from shardline.rollout.store import RoundStore
 from shardline.runtime.heartbeat import Interrupted
 
+MAX_REASONS_SHOWN = 3
+
 log = logging.getLogger(__name__)
 
 
@@ -88,11 +90,13 @@ def sample_seed(seed: int, purpose: str, position: int, index: int, turn: int = 
 
 def warn_about_restarts(reasons: Counter[str]) -> None:
     """Logs how many carried episodes lose their progress, and why."""
-    for reason, count in reasons.items():
-        log.warning(
-            f"{count} of the episodes that were carried over cannot be continued, because {reason}. "
-            "They start again from their prompts."
-        )
+    if not reasons:
+        return
+    lines = [f"\n  {count} because {reason}" for reason, count in reasons.most_common(MAX_REASONS_SHOWN)]
+    log.warning(
+        f"{reasons.total()} episodes that were carried over cannot be continued, and start again from "
+        f"their prompts:{''.join(lines)}"
+    )
 
 
 class Rounds:
