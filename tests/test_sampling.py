@@ -15,9 +15,9 @@ from shardline.config.schema import ParallelConfig
 from shardline.engine.interface import Response
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
+from shardline.rollout.episode import sample_seed
 from shardline.rollout.exchange import all_gather_responses
 from shardline.rollout.queues import assign_to_engines
-from shardline.rollout.rounds import sample_seed
 from shardline.rollout.validation import pass_at
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train_each, train_on

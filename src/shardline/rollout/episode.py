@@ -1,19 +1,28 @@
 """One episode that is in flight: its generator, its tokens so far, and what it needs next."""
 
 import copy
+import hashlib
 import logging
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
-from shardline.agent.trajectory import Abandoned, EpisodeSteps, GenerateTurn, ReplayMismatch, WaitForCalls
-from shardline.data.batch import NO_TOKENS, Sample, TokenIds, TokenRows
-from shardline.engine.interface import Request, Response
+from shardline.agent.start import Agent
+from shardline.agent.trajectory import (
+    Abandoned,
+    EpisodeSteps,
+    GenerateTurn,
+    ReplayMismatch,
+    WaitForCalls,
+    single_turn_episode,
+)
+from shardline.data.batch import NO_TOKENS, Prompt, Sample, TokenIds, TokenRows
+from shardline.engine.interface import Request, Response, SamplingParams
 from shardline.rollout.carried import (
     EpisodeRecord,
     HistoryEntry,
@@ -31,6 +40,32 @@ EMPTY_TURN = Response(0, NO_TOKENS, np.zeros(0, np.float32), "abort")
 log = logging.getLogger(__name__)
 
 
+def sample_seed(seed: int, purpose: str, position: int, index: int, turn: int = 0) -> int:
+    """Returns the 63-bit seed of one turn. It does not depend on which engine generates the turn, or when."""
+    key = f"{seed} {purpose} {position} {index}"
+    if turn:
+        key += f" {turn}"
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "big") >> 1
+
+
+@dataclass(frozen=True)
+class EpisodeFactory:
+    """Holds what all episodes of a round have in common."""
+
+    agent: Agent | None  # Without one, an episode is a single response.
+    sampling: SamplingParams
+    seed: int
+    purpose: str  # "training" or "validation".
+
+    def make_steps(self, prompt: Prompt, index: int) -> EpisodeSteps:
+        if self.agent is None:
+            return single_turn_episode(prompt, index, self.sampling)
+        return self.agent.run_episode(prompt, index, self.sampling, self.purpose)
+
+    def turn_seed(self, prompt: Prompt, index: int, turn: int) -> int:
+        return sample_seed(self.seed, self.purpose, prompt.position, index, turn)
+
+
 class EpisodeState(Enum):
     NOT_STARTED = auto()
     WAITING_FOR_CALLS = auto()  # Tools, the environment or an agent function are at work.
@@ -44,16 +79,17 @@ class InflightEpisode:
     """Wraps an episode's generator. `EpisodeScheduler` decides when it may go on.
 
     Args:
-        make_steps: Returns a new generator for the episode. It is called again if a replay fails.
-        turn_seed: Returns the sampling seed for the turn with a given index.
+        factory: Creates the episode's generator and its seeds.
+        index: The episode's index within its group.
         record: The earlier progress to replay, if the episode comes from a checkpoint.
         may_be_carried: Whether to record what a replay would need, in addition to the turns.
     """
 
     def __init__(
         self,
-        make_steps: Callable[[], EpisodeSteps],
-        turn_seed: Callable[[int], int],
+        factory: EpisodeFactory,
+        prompt: Prompt,
+        index: int,
         record: EpisodeRecord | None = None,
         may_be_carried: bool = False,
     ) -> None:
@@ -63,8 +99,9 @@ class InflightEpisode:
         self.restart_reason: str | None = None  # Set if its record could not be replayed in this round.
         self.routed_experts: TokenRows | None = None  # Set when it finishes, with routing replay.
 
-        self._make_steps = make_steps
-        self._turn_seed = turn_seed
+        self._factory = factory
+        self._prompt = prompt
+        self._index = index
         self._record_to_replay = record
         self._may_be_carried = may_be_carried
         self._steps: EpisodeSteps | None = None
@@ -73,12 +110,12 @@ class InflightEpisode:
         self._history: list[HistoryEntry] = []  # Every turn and call result that the episode has received.
         self._num_turns = 0  # The number of turns in the history.
         self._turn = EMPTY_TURN  # The current turn's tokens, which may come from several requests.
-        self._experts_log = RoutedExpertsLog()
+        self._experts_log: RoutedExpertsLog | None = None
 
     # NOT_STARTED
 
     def start(self) -> None:
-        self._steps = self._make_steps()
+        self._steps = self._factory.make_steps(self._prompt, self._index)
         if self._record_to_replay is not None:
             self._replay = self._replay_or_restart(self._steps, self._record_to_replay)
         self._send(None)
@@ -110,7 +147,7 @@ class InflightEpisode:
         return Request(
             key,
             self._context(),
-            self._turn_seed(self._num_turns),
+            self._factory.turn_seed(self._prompt, self._index, self._num_turns),
             self._action.sampling,
             offset=len(self._turn.ids),
             continues=self._action.continues,
@@ -119,6 +156,7 @@ class InflightEpisode:
     def add_response(self, response: Response) -> None:
         """Takes the engine's response, which ends the turn unless the request was cancelled."""
         if response.routed_experts is not None:
+            self._experts_log = self._experts_log or RoutedExpertsLog()
             num_sampled = self._count_tokens() + len(response.ids)
             self._experts_log.add(self._context(), response.ids, response.routed_experts, num_sampled)
             response = replace(response, routed_experts=None)
@@ -168,7 +206,7 @@ class InflightEpisode:
         self.restart_reason = None
         # The next round has other weights, which will choose the experts for these tokens again.
         self.routed_experts = None
-        self._experts_log = RoutedExpertsLog()
+        self._experts_log = None
         return EpisodeRecord(tuple(self._history), RecordedTurn(self._turn, self._context_checksum()))
 
     def close(self) -> Generator[WaitForCalls, list[CallResult], None]:
@@ -197,8 +235,14 @@ class InflightEpisode:
         elif isinstance(self._action, WaitForCalls):
             self.state = EpisodeState.WAITING_FOR_CALLS
         else:
-            self.state = EpisodeState.FINISHED
+            self._finish()
+
+    def _finish(self) -> None:
+        self.state = EpisodeState.FINISHED
+        if self._experts_log is not None:
             self.routed_experts = self._experts_log.aligned_with(self.sample)
+        self._experts_log = None
+        self._steps = None
 
     def _update_turn_state(self) -> None:
         assert isinstance(self._action, GenerateTurn)
@@ -226,7 +270,7 @@ class InflightEpisode:
             self.off_policy_tokens = self._count_tokens()
             return action
         yield from _abandon(steps)
-        self._steps = self._make_steps()
+        self._steps = self._factory.make_steps(self._prompt, self._index)
         return next_action(self._steps, None)
 
     def _context(self) -> TokenIds:

@@ -8,7 +8,6 @@ A step has one round, or several with dynamic sampling. A round has four parts:
 4. They exchange the samples of those groups, and the records of the groups that are carried over.
 """
 
-import hashlib
 import itertools
 import logging
 import time
@@ -23,13 +22,12 @@ import numpy as np
 import torch
 
 from shardline.agent.start import Agent
-from shardline.agent.trajectory import single_turn_episode
 from shardline.data.batch import Batch, Prompt, Sample, TokenRows
 from shardline.engine.interface import Engine, Response, SamplingParams
 from shardline.errors import StepFailed
 from shardline.parallel.mesh import Mesh
 from shardline.rollout.carried import EpisodeRecord, OpenGroup
-from shardline.rollout.episode import InflightEpisode, close_episodes
+from shardline.rollout.episode import EpisodeFactory, InflightEpisode, close_episodes
 from shardline.rollout.exchange import all_gather_responses
 from shardline.rollout.partial_rollout import MAX_CARRIES, Progress, Selection, TokenBudget
 from shardline.rollout.queues import (
@@ -78,14 +76,6 @@ class _Extras:
     def update(self, other: "_Extras") -> None:
         for name, entries in vars(other).items():
             getattr(self, name).update(entries)
-
-
-def sample_seed(seed: int, purpose: str, position: int, index: int, turn: int = 0) -> int:
-    """Returns the 63-bit seed of one turn. It does not depend on which engine generates the turn, or when."""
-    key = f"{seed} {purpose} {position} {index}"
-    if turn:
-        key += f" {turn}"
-    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "big") >> 1
 
 
 def warn_about_restarts(reasons: Counter[str]) -> None:
@@ -151,9 +141,10 @@ class Rounds:
         overdue = [group.times_carried >= MAX_CARRIES for group in groups]
         budget = TokenBudget(overdue, num_selected, self.group_size, store)
         unstarted = self._make_queue(groups, store, steal_work=not budget.is_partial)
+        factory = EpisodeFactory(agent, self.sampling, self.seed, self.purpose)
         scheduler = EpisodeScheduler(
             unstarted=unstarted,
-            make_episode=partial(self._make_episode, groups, agent, budget.is_partial),
+            make_episode=partial(_make_episode, factory, groups, budget.is_partial),
             carried=self._take_live_episodes(groups),
             group_size=self.group_size,
             max_running=concurrency if agent else None,
@@ -203,20 +194,6 @@ class Rounds:
             for sample_index, episode in self._live_groups.pop(group.prompt.position, {}).items():
                 live[EpisodeId(group_index, sample_index)] = episode
         return live
-
-    def _make_episode(
-        self, groups: Sequence[OpenGroup], agent: Agent | None, may_be_carried: bool, episode_id: EpisodeId
-    ) -> InflightEpisode:
-        group = groups[episode_id.group]
-        index = episode_id.sample
-        if agent:
-            make_steps = partial(agent.run_episode, group.prompt, index, self.sampling, self.purpose)
-        else:
-            make_steps = partial(single_turn_episode, group.prompt, index, self.sampling)
-        turn_seed = partial(sample_seed, self.seed, self.purpose, group.prompt.position, index)
-        # A resumed run may have more samples per prompt than the one that made the records.
-        record = group.records[index] if index < len(group.records) else None
-        return InflightEpisode(make_steps, turn_seed, record, may_be_carried)
 
     def _make_group_collector(self) -> Callable[[Sample], None]:
         """Returns a function that takes finished samples, and passes on each group that they complete."""
@@ -296,6 +273,16 @@ class Rounds:
 
     def _keys_of(self, group_index: int) -> range:
         return range(group_index * self.group_size, (group_index + 1) * self.group_size)
+
+
+def _make_episode(
+    factory: EpisodeFactory, groups: Sequence[OpenGroup], may_be_carried: bool, episode_id: EpisodeId
+) -> InflightEpisode:
+    group = groups[episode_id.group]
+    index = episode_id.sample
+    # A resumed run may have more samples per prompt than the one that made the records.
+    record = group.records[index] if index < len(group.records) else None
+    return InflightEpisode(factory, group.prompt, index, record, may_be_carried)
 
 
 def _local_extras(

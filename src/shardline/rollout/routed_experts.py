@@ -39,10 +39,8 @@ class RoutedExpertsLog:
         self._chunks.append(_Chunk(new_rows, num_sampled))
         self._covered_ids = np.append(context, new_ids)[:-1]
 
-    def aligned_with(self, sample: Sample) -> TokenRows | None:
-        """Returns the rows for the sample's prompt followed by its ids, or None if nothing was reported."""
-        if not self._chunks:
-            return None
+    def aligned_with(self, sample: Sample) -> TokenRows:
+        """Returns the rows for the sample's prompt followed by its ids."""
         if sample.loss_mask is None and len(self._chunks) == 1:
             return self._chunks[0].rows
 
