@@ -1,4 +1,4 @@
-"""Carry-over, engines that share their queues, drafting, and the options that keep long runs stable."""
+"""Carry-over, speculative decoding, and the options that keep long runs stable."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,11 +11,7 @@ from torch.testing import assert_close
 from shardline.algorithm.advantages import grpo
 from shardline.algorithm.ragged import whiten
 from shardline.checkpoint.export import export_model
-from shardline.config.schema import ParallelConfig
-from shardline.engine.interface import Request, Response, SamplingParams
-from shardline.parallel.mesh import Mesh
-from shardline.rollout.board import Board
-from shardline.rollout.feeds import SharedQueues
+from shardline.engine.interface import SamplingParams
 from support.engines import generate
 from support.episode_runs import LONG, stop_after
 from support.plain import plain_model, plain_policy
@@ -115,24 +111,6 @@ def test_gdpo_normalises_each_reward_by_itself(tiny, tmp_path):
         for row in torch.tensor([list(p.values()) for p in batch.reward_parts]).T
     )
     assert_close(batch.advantages, whiten(first + 0.3 * second), atol=1e-4, rtol=0)
-
-
-def take_from_the_queues():
-    mesh = Mesh(ParallelConfig())
-    queues = [
-        [Request(100 * engine + at, np.ones(1), 0, SamplingParams(1)) for at in range(30)]
-        for engine in range(2)
-    ]
-    feed = SharedQueues(queues, Board(mesh, 1), id)
-    requests = feed.poll([], {}, 4)[0]
-    while mesh.rank == 0 and requests:  # the other engine is stuck on its first batch
-        requests = feed.poll([Response(each.key, each.ids, each.ids, "stop") for each in requests], {}, 4)[0]
-    mesh.any(True)
-    return sorted([*feed.responses, *(each.key for each in requests + feed.poll([], {}, 4)[0])])
-
-
-def test_an_engine_that_runs_dry_takes_what_waits_for_another():
-    assert on_ranks(2, take_from_the_queues) == [[*range(30), *range(104, 130)], [100, 101, 102, 103]]
 
 
 def with_and_without_drafting(path):

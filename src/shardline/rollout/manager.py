@@ -58,7 +58,7 @@ class RolloutManager:
         self.config = config
         self.engine = engine
         self.scorer = scorer
-        self.clock = timer
+        self.timer = timer
         self.agent = agent
         self.stream = stream  # None in a run that only validates.
         self.carried: list[OpenGroup] = []  # The groups that the last round left for the next.
@@ -207,16 +207,16 @@ class RolloutManager:
 
     def _generate_and_start_scoring(self, generate: Callable[[], Batch]) -> tuple[Batch, Callable[[], None]]:
         """Returns the batch, and a collective that waits for its scores."""
-        with self.clock.phase("gen"):
+        with self.timer.phase("gen"):
             batch = generate()
             if batch.tokens > MIN_TOKENS_TO_TRIM_HEAP:
                 return_freed_memory()
-        with self.clock.phase("reward"):
+        with self.timer.phase("reward"):
             return batch, self.scorer.start(batch)
 
     def _generate_and_score(self, generate: Callable[[], Batch]) -> Batch:
         batch, wait_for_scores = self._generate_and_start_scoring(generate)
-        with self.clock.phase("reward"):
+        with self.timer.phase("reward"):
             wait_for_scores()
         return batch
 

@@ -81,7 +81,8 @@ def _check_result(result: CallResult, recorded: CallResult) -> None:
     """Checks that a repeated call has left the environment or the agent where the record says it is.
 
     A call may return another value, but not another kind of value. For example, if an agent function has
-    ended where it once sent a request, the episode would wait for its next request for ever.
+    ended where it once sent a request, the episode would wait for its next request for ever. An agent that
+    sends other messages would be scored for a conversation that it did not have.
     """
     if _failed(recorded):
         return  # The episode has already dealt with this failure, and will do the same again.
@@ -89,6 +90,8 @@ def _check_result(result: CallResult, recorded: CallResult) -> None:
         raise ReplayMismatch("a call that had succeeded now fails or times out")
     if not _fields(recorded).keys() <= _fields(result).keys():
         raise ReplayMismatch("the agent or the environment now behaves differently")
+    if _requested_messages(result) != _requested_messages(recorded):
+        raise ReplayMismatch("the agent now sends other requests")
 
 
 def _fields(result: CallResult) -> dict[str, Any]:
@@ -97,3 +100,9 @@ def _fields(result: CallResult) -> dict[str, Any]:
 
 def _failed(result: CallResult) -> bool:
     return bool(result.error or result.timed_out or _fields(result).get("timed_out"))
+
+
+def _requested_messages(result: CallResult) -> list[tuple[str, Any]]:
+    """Returns the role and the content of each message, if the result is an agent function's request."""
+    request = _fields(result).get("request") or {}
+    return [(message["role"], message.get("content")) for message in request.get("messages", [])]
