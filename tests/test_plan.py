@@ -117,7 +117,7 @@ def test_one_rank_of_a_large_recipe_builds_what_the_plan_says(big, recipe, rank)
     [built] = on_ranks(1, build_one_rank, config, rank, ranks)
     stage = rank * config.parallel.pipeline // ranks
     planned = Estimate(config, anatomies(config), ranks, 80 * GB, device.GPU).stages[stage]["actor"]
-    assert built == pytest.approx(planned.weights, rel=0.001)
+    assert built == pytest.approx(planned.weight_bytes, rel=0.001)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -167,7 +167,7 @@ def test_auto_gives_up_speed_only_as_memory_gets_short(big):
         True,
         False,
     )
-    shares = [resources.recomputed_share(estimates[0].longest) for resources in chosen]
+    shares = [resources.recomputed_share(estimates[0].sequence_tokens) for resources in chosen]
     assert shares == sorted(shares) and shares[0] == 0 < shares[-1]
     for estimate, resources in zip(estimates, chosen, strict=True):
         assert peak(estimate.phases(resources)) <= 0.8 * estimate.device_bytes
@@ -227,9 +227,9 @@ def test_chosen_budgets_stay_within_the_limit(big):
         estimate = Estimate(config_of(big["qwen3_30b_a3b"], overrides), models, 32, size * GB, device.GPU)
         resources = choose(estimate)
         assert 0 < resources.engine_fraction <= 0.85
-        if resources.max_tokens > estimate.longest:
+        if resources.max_tokens > estimate.sequence_tokens:
             assert peak(estimate.updating(resources)) <= 0.8 * size * GB
-        if resources.max_tokens_no_grad > estimate.longest:
+        if resources.max_tokens_no_grad > estimate.sequence_tokens:
             assert peak(estimate.scoring(resources)) <= 0.8 * size * GB
 
     check()
@@ -242,11 +242,11 @@ def test_lora_is_suggested_where_nothing_else_fits_these_ranks(big):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "route"),
+    ("recipe", "capabilities"),
     [
         ("qwen3_5_2b", "packs with state"),
         *((name, "tree packs") for name in ("gpt_oss_20b", "deepseek_v3_671b")),
     ],
 )
-def test_a_real_config_shrinks_to_one_that_shows_its_way(big, recipe, capabilities):
+def test_the_probe_finds_the_capabilities_of_a_real_config(big, recipe, capabilities):
     assert str(probe_model(model_config(big[recipe]))) == capabilities

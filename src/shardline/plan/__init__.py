@@ -1,1 +1,11 @@
-"""The memory and speed plan. It reads no weights."""
+"""Estimates a run's memory and speed from its config, without reading any weights.
+
+Each module builds on the ones before it:
+
+- `anatomy` reads the sizes of a model.
+- `activations` and `footprint` turn those sizes into the bytes of one model on one rank.
+- `estimate` adds up all models and the engine for each phase of a step.
+- `fitting` resolves the `auto` settings, and `layout_search` looks for a layout that fits.
+- `pass_speed` and `speed` predict the time of each phase on one of the GPUs in `gpus`.
+- `planner` holds the entry points, and `formatting` the text that `--plan` prints.
+"""

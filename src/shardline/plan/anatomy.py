@@ -1,6 +1,7 @@
-"""The sizes in a model that its memory depends on, read from its config.json."""
+"""Reads the sizes that a model's memory depends on, from a copy of it that is built without weights."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,83 +15,155 @@ from shardline.model.probe.capabilities import probe_model
 from shardline.parallel.tensor import dense_plan, planned_styles
 from shardline.weights.building import ModelParts, empty_model, model_config, parameter_count
 
+# Widths that are assumed for a block whose layers are not recognised, as multiples of the hidden size.
+ASSUMED_MLP_RATIO = 4
+ASSUMED_MIXER_RATIO = 8
+
+
+class Mixer(NamedTuple):
+    """The sizes of a recurrent layer that takes the place of attention. Both are 0 without one."""
+
+    saved_elements: int = 0  # per token, saved for the backward pass
+    state_elements: int = 0  # per sequence, cached in place of keys and values
+
 
 @dataclass(frozen=True)
 class Block:
-    whole: int  # parameters that every tensor rank holds
-    split: int  # parameters that tensor ranks share out
-    experts: int  # parameters of routed experts
-    mlp: int  # units of the dense MLP, or of the shared experts
-    expert_mlp: int  # units of one routed expert
-    norms: int  # the widths of its norms, added up, but for those of single heads
-    norms_heads: bool
+    """The sizes of one transformer block. A width is a number of elements per token."""
+
+    replicated_parameters: int  # held whole by every tensor parallel rank
+    split_parameters: int  # divided among the tensor parallel ranks
+    expert_parameters: int  # of all routed experts
+    mlp_width: int  # of the dense MLP, or of the shared experts
+    expert_width: int  # of one routed expert's MLP
+    norm_width: int  # summed over the block's norms, except those of queries and keys
+    has_qk_norm: bool
     heads: Heads
-    mixer: int  # numbers a token that its recurrent mixer keeps for the backward pass
-    state: int  # numbers that the mixer holds for a sequence, in place of keys and values
+    mixer: Mixer
 
     @property
     def parameters(self) -> int:
-        return self.whole + self.split + self.experts
+        return self.replicated_parameters + self.split_parameters + self.expert_parameters
 
 
 class Anatomy:
+    """The sizes of one whole model. They do not depend on the layout or on the compute type."""
+
     def __init__(self, spec: ModelSpec) -> None:
-        config, classifier = model_config(spec.path), spec.head == "classes"
-        parts = self.parts = ModelParts(empty_model(config, torch.float32, None, classifier))
-        self.spec, self.capabilities, self.hidden = spec, probe_model(config, classifier), parts.hidden
-        # DeepSeek's attention, of which SGLang and vLLM cache one short vector a token.
-        self.latent = parts.layer_setting(0, "kv_lora_rank") + parts.layer_setting(0, "qk_rope_head_dim")
+        hf_config = model_config(spec.path)
+        is_classifier = spec.head == "classes"
+        parts = ModelParts(empty_model(hf_config, torch.float32, None, is_classifier))
+        self.spec = spec
+        self.parts = parts
+        self.capabilities = probe_model(hf_config, is_classifier)
+        self.flop_counter = FlopCounter(parts).of_role(spec)
+
+        self.hidden_size = parts.hidden
+        self.vocabulary = parts.vocabulary if spec.head == "tokens" else 0  # logits per token
+        self.experts_per_token = experts_per_token(parts)
+        split_ids = _split_parameter_ids(parts.backbone)
+        self.blocks = [_measure_block(parts, layer, split_ids) for layer in range(len(parts.blocks))]
+
+        widest_heads = max((block.heads for block in self.blocks), default=Heads())
+        self.num_heads = max(1, widest_heads.queries)
+        self.num_kv_heads = max(1, widest_heads.kv)
         self.splits_attention = any("attn" in pattern for pattern in dense_plan(parts.config))
-        self.experts_per_token, self.flop_counter = experts_per_token(parts), FlopCounter(parts).of_role(spec)
-        self.adapter = adapter_plan(spec, parts).parameters if spec.adapter else 0
-
-        styles = planned_styles(parts.backbone)
-        modules = (parts.backbone.get_submodule(name) for name in styles if styles[name].endswith("wise"))
-        split = {id(parameter) for module in modules for parameter in module.parameters()}
-        self.blocks = [self._block(layer, split) for layer in range(len(parts.blocks))]
-        widest = max((block.heads for block in self.blocks), default=Heads())
-        self.heads, self.kv_heads = max(1, widest.queries), max(1, widest.kv)
-        self.embedding, self.tied = parameter_count(parts.embedding), parts.tied
-        self.vocabulary = parts.vocabulary if spec.head == "tokens" else 0  # logits a token
-        self.head, inside = self.vocabulary * self.hidden, sum(block.parameters for block in self.blocks)
-        self.rest = parameter_count(parts.backbone) - inside - self.embedding  # last norm, learned positions
-        self.parameters = inside + self.embedding + self.rest + (0 if self.tied else self.head)
-
-    def _block(self, layer: int, split: set[int]) -> Block:
-        block, heads = self.parts.blocks[layer], heads_of(self.parts, layer)
-        stacks = {
-            name: weight for name, weight in block.named_parameters() if "expert" in name and weight.ndim == 3
-        }
-        routed = sum(weight.numel() for weight in stacks.values())
-        shared_out = sum(parameter.numel() for parameter in block.parameters() if id(parameter) in split)
-        layers = {name: module for name, module in block.named_modules() if isinstance(module, nn.Linear)}
-        mlp = sum(module.in_features for name, module in layers.items() if name.endswith("down_proj"))
-        norms = {name: module for name, module in block.named_modules() if "Norm" in type(module).__name__}
-        of_heads = {name for name in norms if name.endswith(("q_norm", "k_norm"))}
-        mixer = state = 0
-        for net in delta_nets(block):  # torch's form of the rule keeps float32 products for each chunk
-            state = net.num_v_heads * net.head_k_dim * net.head_v_dim
-            mixer = 5 * net.conv_dim + net.num_v_heads * (16 * net.head_v_dim + 5 * CHUNK) + state // CHUNK
-        if not (heads.queries or mixer):
-            mixer = 8 * self.hidden
-        return Block(
-            whole=parameter_count(block) - shared_out - routed,
-            split=shared_out,
-            experts=routed,
-            mlp=mlp or (0 if stacks else 4 * self.hidden),
-            expert_mlp=sum(weight[0].numel() for name, weight in stacks.items() if "down" in name)
-            // self.hidden,
-            norms=sum(
-                len(weight)
-                for name in norms.keys() - of_heads
-                for weight in list(norms[name].parameters())[:1]
-            ),
-            norms_heads=bool(of_heads),
-            heads=heads,
-            mixer=mixer,
-            state=state,
+        # For DeepSeek's latent attention, SGLang and vLLM cache one vector of this width per token and
+        # layer, in place of keys and values. The width is 0 for other models.
+        self.latent_width = parts.layer_setting(0, "kv_lora_rank") + parts.layer_setting(
+            0, "qk_rope_head_dim"
         )
+
+        block_parameters = sum(block.parameters for block in self.blocks)
+        backbone_parameters = parameter_count(parts.backbone)
+        self.tied = parts.tied
+        self.embedding_parameters = parameter_count(parts.embedding)
+        self.head_parameters = self.vocabulary * self.hidden_size
+        # The last norm and any learned position embeddings.
+        self.other_parameters = backbone_parameters - block_parameters - self.embedding_parameters
+        self.parameters = backbone_parameters + (0 if self.tied else self.head_parameters)
+        self.adapter_parameters = adapter_plan(spec, parts).parameters if spec.adapter else 0
 
 
 def anatomies(config: Config, training: bool = True) -> dict[Role, Anatomy]:
+    """Returns the sizes of every model of the run."""
     return {role: Anatomy(spec) for role, spec in model_specs(config, training).items()}
+
+
+def _split_parameter_ids(backbone: nn.Module) -> set[int]:
+    """Returns the `id` of each parameter that tensor parallelism splits by rows or by columns."""
+    ids: set[int] = set()
+    for name, style in planned_styles(backbone).items():
+        if style.endswith("wise"):
+            ids.update(map(id, backbone.get_submodule(name).parameters()))
+    return ids
+
+
+def _measure_block(parts: ModelParts, layer: int, split_ids: set[int]) -> Block:
+    block = parts.blocks[layer]
+    heads = heads_of(parts, layer)
+
+    split_parameters = 0
+    expert_parameters = 0
+    down_projection_parameters = 0  # of one expert
+    for name, weight in block.named_parameters():
+        if id(weight) in split_ids:
+            split_parameters += weight.numel()
+        if "expert" in name and weight.ndim == 3:  # the first dimension counts the experts
+            expert_parameters += weight.numel()
+            if "down" in name:
+                down_projection_parameters += weight[0].numel()
+
+    mlp_width = _dense_mlp_width(block)
+    if not mlp_width and not expert_parameters:
+        mlp_width = ASSUMED_MLP_RATIO * parts.hidden
+    mixer = _measure_mixer(block)
+    if not heads.queries and not mixer.saved_elements:
+        mixer = Mixer(saved_elements=ASSUMED_MIXER_RATIO * parts.hidden)
+    norm_width, has_qk_norm = _measure_norms(block)
+
+    return Block(
+        replicated_parameters=parameter_count(block) - split_parameters - expert_parameters,
+        split_parameters=split_parameters,
+        expert_parameters=expert_parameters,
+        mlp_width=mlp_width,
+        expert_width=down_projection_parameters // parts.hidden,
+        norm_width=norm_width,
+        has_qk_norm=has_qk_norm,
+        heads=heads,
+        mixer=mixer,
+    )
+
+
+def _dense_mlp_width(block: nn.Module) -> int:
+    width = 0
+    for name, module in block.named_modules():
+        if isinstance(module, nn.Linear) and name.endswith("down_proj"):
+            width += module.in_features
+    return width
+
+
+def _measure_norms(block: nn.Module) -> tuple[int, bool]:
+    """Returns `Block.norm_width` and `Block.has_qk_norm`."""
+    width = 0
+    has_qk_norm = False
+    for name, module in block.named_modules():
+        if "Norm" not in type(module).__name__:
+            continue
+        weight = next(module.parameters(), None)
+        if name.endswith(("q_norm", "k_norm")):
+            has_qk_norm = True
+        elif weight is not None:
+            width += len(weight)
+    return width, has_qk_norm
+
+
+def _measure_mixer(block: nn.Module) -> Mixer:
+    mixer = Mixer()
+    for net in delta_nets(block):
+        state_elements = net.num_v_heads * net.head_k_dim * net.head_v_dim
+        # The torch form of the delta rule saves float32 products, and one state, for each chunk of tokens.
+        convolution_elements = 5 * net.conv_dim
+        product_elements = net.num_v_heads * (16 * net.head_v_dim + 5 * CHUNK)
+        mixer = Mixer(convolution_elements + product_elements + state_elements // CHUNK, state_elements)
+    return mixer

@@ -1,15 +1,25 @@
-"""The bytes on the fullest rank in each phase of a step."""
+"""Adds up the bytes on the fullest rank in each phase of a step.
+
+The result is a table with one entry for each phase, owner and purpose. For example,
+`estimate.phases(resources)["update_actor"]["actor", "gradients"]` is the size of the actor's gradients during
+its update. Phases have the names of the `timing_s/` metrics.
+"""
+
+from dataclasses import dataclass
 
 from shardline.config.models import engine_shares_base, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, Role
+from shardline.plan.activations import FLOAT32_BYTES, GroupShape
 from shardline.plan.anatomy import Anatomy
-from shardline.plan.footprint import Footprint
+from shardline.plan.footprint import Footprint, PassMemory, TrainerSetup
 from shardline.runtime.device import DeviceKind
 
-Usage = dict[tuple[str, str], float]  # (model, what for) -> bytes
+Usage = dict[tuple[str, str], float]  # bytes by owner (a role, or "engine") and purpose
 Phases = dict[str, Usage]
+Stage = dict[Role, Footprint]  # the models on a rank of one pipeline stage
 
+# The phase in which each model scores the samples, without gradients.
 SCORING_PHASES: dict[Role, str] = {
     "reference": "ref",
     "teacher": "teacher",
@@ -17,165 +27,253 @@ SCORING_PHASES: dict[Role, str] = {
     "reward": "reward",
     "critic": "values",
 }
-ENGINE_SHARE = 0.85  # of the device: the most for the engine and whatever stays beside it
-KV_SHARE = 0.25  # of the device: the most KV cache that the plan insists on
+MAX_ENGINE_FRACTION = 0.85  # of the device, for the engine and whatever stays beside it
+MAX_KV_CACHE_FRACTION = 0.25  # of the device; the plan does not insist on a larger KV cache
+BUCKETS_IN_FLIGHT = 4  # While weights go to the engine, a rank sends two buckets and receives two.
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    """What the rollout engine needs on one rank."""
+
+    preallocates: bool  # SGLang and vLLM take their whole fraction of the device at start-up.
+    weight_bytes: float  # without the weights that it shares with the trainer
+    read_weight_bytes: float  # what a decoding step reads, shared weights included
+    sequence_cache_bytes: float  # the KV cache of one sequence at full length
+    cache_bytes: float  # the KV cache that the plan asks for
 
 
 class Estimate:
-    """Every prompt and response is taken to be as long as the config allows."""
+    """The memory of a whole run, with every prompt and response as long as the config allows."""
 
     def __init__(
         self, config: Config, models: dict[Role, Anatomy], ranks: int, device_bytes: float, kind: DeviceKind
     ) -> None:
-        self.config, self.models, self.ranks = config, models, ranks
-        self.device_bytes, self.kind = device_bytes, kind
-        parallel, rollout, train = config.parallel, config.rollout, config.train
-        self.stages = [
-            {role: Footprint(model, config, ranks, kind, stage) for role, model in models.items()}
-            for stage in range(parallel.pipeline)
-        ]
-        prompt, response = config.data.max_prompt_tokens, config.response_tokens
-        self.longest = -(-(prompt + response) // parallel.sequence)  # one sequence's tokens on a rank
-
-        def share(prompts: int) -> int:
-            tokens = prompts * (prompt + rollout.samples_per_prompt * response)
-            return tokens * parallel.tensor * parallel.pipeline // ranks + self.longest
-
-        # A larger token budget than these is never filled.
-        self.update_tokens = share(train.prompts_per_update or train.prompts_per_step)
-        self.step_tokens = share(train.prompts_per_step)
-
-        actor, size, split = models["actor"], self.stages[0]["actor"].size, rollout.tensor_parallel
-        self.serving = rollout.engine in ("sglang", "vllm") or (rollout.engine == "auto" and kind.fast_path)
-        attending = [block.heads for block in actor.blocks if block.heads.queries]
-        per_token = sum(2 * max(1, heads.kv // split) * heads.width for heads in attending)
-        per_token = actor.latent * len(attending) if actor.latent and self.serving else per_token
-        sequence = (
-            size * per_token * (prompt + response) + 4 * sum(block.state for block in actor.blocks) / split
+        self.config = config
+        self.models = models
+        self.ranks = ranks
+        self.device_bytes = device_bytes
+        self.kind = kind
+        self.group = GroupShape(
+            config.data.max_prompt_tokens, config.response_tokens, config.rollout.samples_per_prompt
         )
-        samples = -(-train.prompts_per_step * rollout.samples_per_prompt * split // ranks)
-        self.engine_weights, self.least_kv_cache = size * actor.parameters / split, sequence
-        self.weights_read = self.engine_weights
-        if engine_shares_base(config, ranks) and kind.own_memory:  # but for experts, which it merges
-            self.engine_weights = size * (sum(block.experts for block in actor.blocks) + actor.adapter)
-        self.kv_cache = max(
-            sequence, min(sequence * min(samples, rollout.max_sequences), KV_SHARE * device_bytes)
+
+        setup = TrainerSetup(
+            ranks, kind, config.parallel, config.model, self.group, config.memory.offload_layers
         )
+        self.stages: list[Stage] = []
+        for stage in range(config.parallel.pipeline):
+            self.stages.append({role: Footprint(model, setup, stage) for role, model in models.items()})
+        self.engine = self._engine_memory()
+
+        # The tokens on one rank: of one sequence, of one update, and of one step.
+        # A token budget above the last two would never be filled.
+        train = config.train
+        self.sequence_tokens = ceil_div(self.group.sequence_tokens, config.parallel.sequence)
+        self.update_tokens = self._tokens_per_rank(train.prompts_per_update or train.prompts_per_step)
+        self.step_tokens = self._tokens_per_rank(train.prompts_per_step)
+
+    def _tokens_per_rank(self, num_prompts: int) -> int:
+        """Returns a rank's even share of these groups, plus one sequence for an uneven split."""
+        parallel = self.config.parallel
+        ranks_per_token = parallel.tensor * parallel.pipeline
+        return num_prompts * self.group.packed_tokens * ranks_per_token // self.ranks + self.sequence_tokens
+
+    def _engine_memory(self) -> EngineMemory:
+        rollout = self.config.rollout
+        actor = self.models["actor"]
+        element_bytes = self.stages[0]["actor"].element_bytes
+        engine_ranks = rollout.tensor_parallel
+        preallocates = self.kind.fast_path if rollout.engine == "auto" else rollout.engine != "torch"
+
+        read_weight_bytes = element_bytes * actor.parameters / engine_ranks
+        weight_bytes = read_weight_bytes
+        if engine_shares_base(self.config, self.ranks) and self.kind.own_memory:
+            # The engine still has its own copy of the experts, because it merges the adapter into them.
+            expert_parameters = sum(block.expert_parameters for block in actor.blocks)
+            weight_bytes = element_bytes * (expert_parameters + actor.adapter_parameters)
+
+        token_bytes = element_bytes * _cached_elements_per_token(actor, engine_ranks, preallocates)
+        state_bytes = FLOAT32_BYTES * sum(block.mixer.state_elements for block in actor.blocks) / engine_ranks
+        sequence_bytes = token_bytes * self.group.sequence_tokens + state_bytes
+
+        num_samples = self.config.train.prompts_per_step * rollout.samples_per_prompt
+        num_running = min(ceil_div(num_samples * engine_ranks, self.ranks), rollout.max_sequences)
+        cache_bytes = min(sequence_bytes * num_running, MAX_KV_CACHE_FRACTION * self.device_bytes)
+        return EngineMemory(
+            preallocates=preallocates,
+            weight_bytes=weight_bytes,
+            read_weight_bytes=read_weight_bytes,
+            sequence_cache_bytes=sequence_bytes,
+            cache_bytes=max(sequence_bytes, cache_bytes),
+        )
+
+    def phases(self, resources: Resources) -> Phases:
+        """Returns all phases of a step."""
+        return self.sampling(resources) | self.scoring(resources) | self.updating(resources)
 
     def sampling(self, resources: Resources) -> Phases:
-        """The phases in which no trained model computes."""
+        """Returns the phases in which no trained model computes: loading, the weight update and sampling."""
         return _fullest([self._sampling(stage, resources) for stage in self.stages])
 
     def scoring(self, resources: Resources) -> Phases:
+        """Returns the phases that run a model without gradients."""
         return _fullest([self._scoring(stage, resources) for stage in self.stages])
 
     def updating(self, resources: Resources) -> Phases:
-        """A full pack that keeps its activations may take more than a longer sequence that does not."""
-        packs = min(resources.max_tokens, self.update_tokens), self.longest
-        return _fullest([self.updating_on(tokens, resources) for tokens in packs])
+        """Returns the phases that train a model."""
+        # A full pack that saves its activations can take more than a longer sequence that recomputes them.
+        full_pack = self.updating_on(min(resources.max_tokens, self.update_tokens), resources)
+        longest_sequence = self.updating_on(self.sequence_tokens, resources)
+        return _fullest([full_pack, longest_sequence])
 
     def updating_on(self, tokens: int, resources: Resources) -> Phases:
+        """Returns the phases that train a model, for packs with `tokens` tokens on a rank."""
         return _fullest([self._updating(stage, resources, tokens) for stage in self.stages])
 
-    def phases(self, resources: Resources) -> Phases:
-        return self.sampling(resources) | self.scoring(resources) | self.updating(resources)
+    def bytes_beside_engine(self, resources: Resources) -> float:
+        """Returns what the models hold while the engine samples.
 
-    def beside_engine(self, resources: Resources) -> float:
-        """What the models hold while the engine samples, with Adam's state, which comes after its start."""
-        return max(_of_models(self._sampling(stage, resources)["gen"]) for stage in self.stages)
+        This includes Adam's state, which does not exist yet when the engine starts.
+        """
+        return max(_model_bytes(self._sampling(stage, resources)["gen"]) for stage in self.stages)
 
-    def host(self, resources: Resources) -> float:
-        """Host memory for the offloaded models, and for the copy from which a checkpoint is written."""
+    def cache_pool_bytes(self, resources: Resources) -> float:
+        """Returns what the engine's fraction of the device leaves for its KV cache."""
+        return resources.engine_fraction * self.device_bytes - self.engine.weight_bytes
+
+    def host_bytes(self, resources: Resources) -> float:
+        """Returns a rank's host memory for offloaded models and for writing a checkpoint."""
         return max(
-            sum(
-                (model.weights + model.optimizer * (not model.frozen)) * self._leaves(model, resources)
-                + model.optimizer * 1.5
-                + model.gradients * model.on_host
-                for model in stage.values()
-            )
-            for stage in self.stages
+            sum(self._host_bytes(model, resources) for model in stage.values()) for stage in self.stages
         )
 
-    def _leaves(self, model: Footprint, resources: Resources) -> bool:
-        resident = stays_on_device(model.model.spec, self.config, self.ranks)
-        offloads = resources.offload and self.kind.own_memory and not resident
-        return model.on_host or offloads
+    def _host_bytes(self, model: Footprint, resources: Resources) -> float:
+        # A checkpoint is written from a copy of the trained weights and of their two moments.
+        num_bytes = model.optimizer_bytes * 1.5
+        if self._is_offloaded(model, resources):
+            num_bytes += model.weight_bytes
+            if not model.frozen:
+                num_bytes += model.optimizer_bytes
+        if model.on_host:
+            num_bytes += model.gradient_bytes
+        return num_bytes
 
-    def _resting(
-        self,
-        stage: dict[Role, Footprint],
-        resources: Resources,
-        active: Role | None = None,
-        updates: bool = False,
+    def _is_offloaded(self, model: Footprint, resources: Resources) -> bool:
+        """Whether the model's weights are in host memory while it is idle."""
+        if model.on_host:
+            return True
+        if stays_on_device(model.model.spec, self.config, self.ranks):
+            return False
+        return resources.offload and self.kind.own_memory
+
+    def _at_rest(
+        self, stage: Stage, resources: Resources, active: Role | None = None, updating: bool = False
     ) -> Usage:
-        usage: Usage = {}
-        owner = (self.models[active].spec.shares_base_with or active) if active else None
-        for role, model in stage.items():
-            stays, comes = not self._leaves(model, resources), role == owner and not model.on_host
-            usage[role, "weights"] = model.weights * (stays or comes) + model.adapter
-            usage[role, "optimizer"] = model.optimizer * (stays or model.frozen or (comes and updates))
-        if not self.config.rollout.release:
-            pool = resources.engine_fraction * self.device_bytes - self.engine_weights
-            usage |= {("engine", "weights"): self.engine_weights, ("engine", "KV cache"): pool * self.serving}
-        return usage
+        """Returns the weights and optimizer states on the device during the phase of the `active` model."""
+        needed_role = None
+        if active:
+            needed_role = self.models[active].spec.shares_base_with or active
 
-    def _sampling(self, stage: dict[Role, Footprint], resources: Resources) -> Phases:
-        engine = {("engine", "weights"): self.engine_weights}
-        buckets = min(4 * self.config.rollout.bucket_mb * 2**20, self.engine_weights)  # two each way
-        pool = resources.engine_fraction * self.device_bytes - self.engine_weights
-        resting = self._resting(stage, resources)
-        # SGLang or vLLM takes its whole share, which matters only if that was set to more than is left.
-        left = ENGINE_SHARE - _of_models(resting) / self.device_bytes
-        too_much = self.serving and resources.engine_fraction > left
-        cache = max(self.least_kv_cache, pool if too_much else min(pool, self.kv_cache))
-        phases: Phases = {
-            "load": {(role, "weights"): model.weights for role, model in stage.items() if not model.on_host},
-            "update_weights": self._resting(stage, resources, "actor")
-            | engine
-            | {("engine", "gathered"): buckets},
-            "gen": resting | engine | {("engine", "KV cache"): cache},
+        usage: Usage = {}
+        for role, model in stage.items():
+            resident = not self._is_offloaded(model, resources)
+            onloaded = role == needed_role and not model.on_host
+            usage[role, "weights"] = model.adapter_bytes
+            if resident or onloaded:
+                usage[role, "weights"] += model.weight_bytes
+            # The optimizer of an adapter is never offloaded.
+            has_optimizer = resident or model.frozen or (onloaded and updating)
+            usage[role, "optimizer"] = model.optimizer_bytes if has_optimizer else 0
+        return usage | self._idle_engine(resources)
+
+    def _idle_engine(self, resources: Resources) -> Usage:
+        if self.config.rollout.release:
+            return {}
+        cache_bytes = self.cache_pool_bytes(resources) if self.engine.preallocates else 0
+        return {("engine", "weights"): self.engine.weight_bytes, ("engine", "KV cache"): cache_bytes}
+
+    def _sampling(self, stage: Stage, resources: Resources) -> Phases:
+        engine = self.engine
+        loading: Usage = {
+            (role, "weights"): model.weight_bytes for role, model in stage.items() if not model.on_host
         }
-        if "reward" in stage:  # it may score between rounds of sampling
-            phases["gen"] |= _of(
-                "reward", stage["reward"].inference(self._no_grad_tokens(resources), resources)
-            )
+
+        sending = self._at_rest(stage, resources, "actor")
+        bucket_bytes = BUCKETS_IN_FLIGHT * self.config.rollout.bucket_mb * 2**20
+        sending["engine", "weights"] = engine.weight_bytes
+        sending["engine", "gathered"] = min(bucket_bytes, engine.weight_bytes)
+
+        generating = self._at_rest(stage, resources)
+        # That SGLang or vLLM takes its whole fraction matters only if it was set to more than is free.
+        free_fraction = MAX_ENGINE_FRACTION - _model_bytes(generating) / self.device_bytes
+        cache_bytes = self.cache_pool_bytes(resources)
+        if not (engine.preallocates and resources.engine_fraction > free_fraction):
+            cache_bytes = min(cache_bytes, engine.cache_bytes)
+        generating["engine", "weights"] = engine.weight_bytes
+        generating["engine", "KV cache"] = max(engine.sequence_cache_bytes, cache_bytes)
+        if "reward" in stage:  # A reward model may score between two rounds of sampling.
+            generating |= self._scoring_pass(stage, "reward", resources)
+
+        return {"load": loading, "update_weights": sending, "gen": generating}
+
+    def _scoring(self, stage: Stage, resources: Resources) -> Phases:
+        phases = {}
+        for role, name in SCORING_PHASES.items():
+            if role in stage:
+                at_rest = self._at_rest(stage, resources, role)
+                phases[name] = at_rest | self._scoring_pass(stage, role, resources)
         return phases
 
-    def _no_grad_tokens(self, resources: Resources) -> int:
-        return max(self.longest, min(resources.max_tokens_no_grad, self.step_tokens))
+    def _scoring_pass(self, stage: Stage, role: Role, resources: Resources) -> Usage:
+        # A sequence that is longer than the budget gets a pack of its own.
+        tokens = max(self.sequence_tokens, min(resources.max_tokens_no_grad, self.step_tokens))
+        return _as_usage(role, stage[role].inference_peak(tokens, resources))
 
-    def _scoring(self, stage: dict[Role, Footprint], resources: Resources) -> Phases:
-        return {
-            name: self._resting(stage, resources, role)
-            | _of(role, stage[role].inference(self._no_grad_tokens(resources), resources))
-            for role, name in SCORING_PHASES.items()
-            if role in stage
-        }
-
-    def _updating(self, stage: dict[Role, Footprint], resources: Resources, tokens: int) -> Phases:
-        return {
-            f"update_{role}": self._resting(stage, resources, role, updates=True)
-            | _of(role, model.training(tokens, resources))
-            for role, model in reversed(stage.items())
-            if model.loss_mask
-        }
-
-
-def _of(role: str, parts: dict[str, float]) -> Usage:
-    return {(role, purpose): size for purpose, size in parts.items()}
-
-
-def _of_models(usage: Usage) -> float:
-    return sum(size for (owner, _), size in usage.items() if owner != "engine")
-
-
-def _fullest(stages: list[Phases]) -> Phases:
-    return {name: max((stage[name] for stage in stages), key=total) for name in stages[0]}
+    def _updating(self, stage: Stage, resources: Resources, tokens: int) -> Phases:
+        phases = {}
+        for role, model in reversed(stage.items()):  # The critic is updated before the actor.
+            if model.has_optimizer:
+                at_rest = self._at_rest(stage, resources, role, updating=True)
+                phases[f"update_{role}"] = at_rest | _as_usage(role, model.training_peak(tokens, resources))
+        return phases
 
 
 def total(usage: Usage) -> float:
+    """Returns the bytes of one phase."""
     return sum(usage.values())
 
 
 def peak(phases: Phases) -> float:
+    """Returns the bytes of the fullest phase."""
     return max(map(total, phases.values()), default=0)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _cached_elements_per_token(actor: Anatomy, engine_ranks: int, caches_latents: bool) -> int:
+    """Returns the elements that a token adds to the KV cache on one rank of an engine."""
+    heads_by_layer = [block.heads for block in actor.blocks if block.heads.queries]
+    if actor.latent_width and caches_latents:
+        return actor.latent_width * len(heads_by_layer)
+    # A key and a value for each of the rank's KV heads, of which it has at least one.
+    return sum(2 * max(1, heads.kv // engine_ranks) * heads.width for heads in heads_by_layer)
+
+
+def _as_usage(role: Role, memory: PassMemory) -> Usage:
+    return {
+        (role, "gradients"): memory.gradients,
+        (role, "gathered"): memory.gathered,
+        (role, "activations"): memory.activations,
+    }
+
+
+def _model_bytes(usage: Usage) -> float:
+    return sum(num_bytes for (owner, _), num_bytes in usage.items() if owner != "engine")
+
+
+def _fullest(candidates: list[Phases]) -> Phases:
+    """Picks for each phase the candidate that takes the most memory."""
+    return {name: max((phases[name] for phases in candidates), key=total) for name in candidates[0]}

@@ -1,153 +1,140 @@
-"""Searches for the settings, and for the layout, with which a run fits its devices."""
+"""Resolves the memory settings that are `auto`: finds the fastest ones with which a run fits its devices."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
 from itertools import product
 
 from shardline.config.resources import Resources
-from shardline.config.schema import ParallelConfig
-from shardline.model.probe.checks import layout_problem
-from shardline.plan.estimate import ENGINE_SHARE, Estimate, Phases, peak
+from shardline.plan.estimate import MAX_ENGINE_FRACTION, Estimate, Phases, peak
 
-ROOMY = 0.8  # of the device: what `auto` fills. The rest is for fragmentation, kernels and NCCL.
-DECENT_TOKENS = 4096  # rather save memory in another way than make packs smaller
-MOST_RANKS = 4096
-LONGEST_PACK = 1 << 22
+TARGET_FRACTION = 0.8  # of the device. The rest is left for fragmentation, kernels and NCCL.
+MIN_ENGINE_FRACTION = 0.1  # of the device, for an engine that never releases its memory
+MIN_EFFICIENT_TOKENS = 4096  # Memory is saved in other ways before packs become smaller than this.
+MAX_SEARCHED_TOKENS = 1 << 22
+BUDGET_MULTIPLE = 256  # A token budget that memory limits is rounded down to a multiple of this.
 
 
 def choose(estimate: Estimate) -> Resources:
-    """The fastest settings that keep every phase within 80% of the device, else the thriftiest."""
-    memory, limit = estimate.config.memory, ROOMY * estimate.device_bytes
-    offloads = _options(memory.offload, (False, True) if estimate.kind.own_memory else (False,))
-    decent = min(DECENT_TOKENS, estimate.kind.pack_tokens, estimate.update_tokens)
-    for recompute, offload, keep_gathered in product(
-        _options(memory.recompute, (False, True)), offloads, _options(memory.keep_gathered, (True, False))
-    ):
-        resources = _complete(estimate, Resources(1, 1, recompute, keep_gathered, offload))
-        engine_fits = offload == offloads[-1] or peak(estimate.sampling(resources)) <= limit
-        passes_fit = peak(estimate.scoring(resources) | estimate.updating(resources)) <= limit
-        packs_decent = resources.max_tokens >= decent
-        if estimate.config.train.max_tokens_per_rank != "auto":
-            packs_decent = recompute or not resources.recomputed_share(
-                min(resources.max_tokens, estimate.update_tokens)
-            )
-        if engine_fits and passes_fit and packs_decent:
+    """Returns the fastest settings that keep every phase within the target, or else the smallest ones."""
+    memory = estimate.config.memory
+    limit_bytes = TARGET_FRACTION * estimate.device_bytes
+    recompute_options = _options(memory.recompute, (False, True))
+    offload_options = _options(memory.offload, (False, True) if estimate.kind.own_memory else (False,))
+    gather_options = _options(memory.keep_gathered, (True, False))
+
+    for recompute, offload, keep_gathered in product(recompute_options, offload_options, gather_options):
+        resources = _resolve(estimate, recompute, offload, keep_gathered)
+        # Of these three settings, only offloading gives the engine more memory.
+        could_offload = offload != offload_options[-1]
+        if could_offload and peak(estimate.sampling(resources)) > limit_bytes:
+            continue
+        passes_fit = peak(estimate.scoring(resources) | estimate.updating(resources)) <= limit_bytes
+        if passes_fit and _packs_are_efficient(estimate, resources, recompute):
             break
     return resources
 
 
 def _options(setting: bool | str, fastest_first: tuple[bool, ...]) -> tuple[bool, ...]:
+    """Returns the values to try for a setting that is true, false or auto."""
     return (setting,) if isinstance(setting, bool) else fastest_first
 
 
-def _complete(estimate: Estimate, resources: Resources) -> Resources:
-    """Adds the engine's share, the token budgets, and how far packs must be recomputed.
+def _packs_are_efficient(estimate: Estimate, resources: Resources, may_recompute: bool) -> bool:
+    if estimate.config.train.max_tokens_per_rank == "auto":
+        efficient_tokens = min(MIN_EFFICIENT_TOKENS, estimate.kind.pack_tokens, estimate.update_tokens)
+        return resources.max_tokens >= efficient_tokens
+    # The user has set the budget, so the question is whether a full pack has to recompute blocks.
+    full_pack_tokens = min(resources.max_tokens, estimate.update_tokens)
+    return may_recompute or not resources.recomputed_share(full_pack_tokens)
 
-    `resources.recompute` comes in as whether a pack that fills its budget may be.
-    """
-    train, rollout, device = estimate.config.train, estimate.config.rollout, estimate.device_bytes
-    least = (estimate.engine_weights + estimate.least_kv_cache) / device
-    wanted = (estimate.engine_weights + estimate.kv_cache) / device
 
-    def fitting(phases: Callable[[int], Phases]) -> int:
-        """The most tokens that fit, or 0."""
-        return bisect_right(range(1, LONGEST_PACK), ROOMY * device, key=lambda tokens: peak(phases(tokens)))
-
-    def budget(setting: int | str, fits: int, most: int, floor: int) -> int:
-        if isinstance(setting, int):
-            return setting
-        return most if fits >= most else max(min(floor, most), fits // 256 * 256)
-
-    # An engine that keeps its KV cache gets what it needs, and the passes what is left.
-    keeps = not rollout.release and estimate.serving
-    fraction = max(wanted, 0.1) if rollout.memory_fraction == "auto" else rollout.memory_fraction
-    resources = replace(resources, engine_fraction=min(fraction, 1.0))
-    plain, recomputing = (
-        fitting(partial(estimate.updating_on, resources=replace(resources, recompute=every_block)))
-        for every_block in (False, True)
+def _resolve(estimate: Estimate, may_recompute: bool, offload: bool, keep_gathered: bool) -> Resources:
+    """Works out the remaining settings. `may_recompute` says whether a full pack may recompute blocks."""
+    rollout = estimate.config.rollout
+    engine = estimate.engine
+    if rollout.memory_fraction == "auto":
+        needed_fraction = (engine.weight_bytes + engine.cache_bytes) / estimate.device_bytes
+        engine_fraction = max(needed_fraction, MIN_ENGINE_FRACTION)
+    else:
+        engine_fraction = rollout.memory_fraction
+    resources = Resources(
+        max_tokens=1,
+        max_tokens_no_grad=1,
+        recompute=may_recompute,
+        keep_gathered=keep_gathered,
+        offload=offload,
+        engine_fraction=min(engine_fraction, 1.0),
     )
-    scoring = fitting(lambda tokens: estimate.scoring(replace(resources, max_tokens_no_grad=tokens)))
-    most, most_no_grad = estimate.kind.pack_tokens, estimate.kind.pack_tokens_no_grad
-    # A budget below the longest sequence saves memory only if that sequence is recomputed and others not.
-    adapts = estimate.config.memory.recompute == "auto" and 0 < plain < recomputing
-    resources = replace(
-        resources,
-        max_tokens=budget(
-            train.max_tokens_per_rank,
-            recomputing if resources.recompute else plain,
-            min(most, estimate.update_tokens),
-            1 if adapts and not resources.recompute else estimate.longest,
-        ),
-        max_tokens_no_grad=budget(
-            train.max_tokens_no_grad, scoring, min(most_no_grad, estimate.step_tokens), estimate.longest
-        ),
-    )
-    if adapts:
-        short = plain < max(resources.max_tokens, estimate.longest)
-        resources = replace(
-            resources, recompute=False, fitting_tokens=(plain, recomputing) if short else None
-        )
-    if rollout.memory_fraction == "auto" and not keeps:
-        left = int(1000 * (ENGINE_SHARE - estimate.beside_engine(resources) / device)) / 1000
-        fraction = max(left, min(least, ENGINE_SHARE))
-        resources = replace(resources, engine_fraction=fraction)
+    resources = _with_training_budget(estimate, resources)
+    resources = _with_scoring_budget(estimate, resources)
+
+    # An engine that holds its KV cache throughout gets only what it needs, so that the passes get the rest.
+    holds_cache = engine.preallocates and not rollout.release
+    if rollout.memory_fraction == "auto" and not holds_cache:
+        resources = replace(resources, engine_fraction=_largest_engine_fraction(estimate, resources))
     return resources
 
 
-def find_layout(estimate: Estimate, most_ranks: int = MOST_RANKS) -> Estimate | None:
-    """The simplest layout with room to spare: on these ranks, else on twice as many, and so on."""
-    config, limit = estimate.config, ROOMY * estimate.device_bytes
-    config = replace(
-        config,
-        train=replace(config.train, max_tokens_per_rank="auto", max_tokens_no_grad="auto"),
-        memory=replace(config.memory, offload="auto", recompute="auto", keep_gathered="auto"),
-        rollout=replace(config.rollout, memory_fraction="auto", release=True),
+def _with_training_budget(estimate: Estimate, resources: Resources) -> Resources:
+    """Sets the token budget of passes with gradients, and which packs recompute blocks."""
+    saving_all = replace(resources, recompute=False)
+    recomputing_all = replace(resources, recompute=True)
+    tokens_saving = _longest_pack(estimate, lambda tokens: estimate.updating_on(tokens, saving_all))
+    tokens_recomputing = _longest_pack(estimate, lambda tokens: estimate.updating_on(tokens, recomputing_all))
+    # Whether each pack recomputes only as many blocks as its length requires.
+    adaptive = estimate.config.memory.recompute == "auto" and 0 < tokens_saving < tokens_recomputing
+
+    # A budget below the longest sequence saves memory only if that sequence recomputes and full packs do not.
+    min_tokens = 1 if adaptive and not resources.recompute else estimate.sequence_tokens
+    budget = _token_budget(
+        estimate.config.train.max_tokens_per_rank,
+        fitting_tokens=tokens_recomputing if resources.recompute else tokens_saving,
+        min_tokens=min_tokens,
+        max_tokens=min(estimate.kind.pack_tokens, estimate.update_tokens),
     )
-    thrifty = Resources(1, 1, recompute=True, offload=True, engine_fraction=ENGINE_SHARE)
-    heads, kv_heads = estimate.models["actor"].heads, estimate.models["actor"].kv_heads
-
-    def on(ranks: int, parallel: ParallelConfig, split: int) -> Estimate:
-        experts = config.rollout.expert_parallel if split % config.rollout.expert_parallel == 0 else 1
-        if experts > 1 and config.rollout.engine == "vllm":
-            experts = split
-        rollout = replace(config.rollout, tensor_parallel=split, expert_parallel=experts)
-        changed = replace(config, parallel=parallel, rollout=rollout)
-        return Estimate(changed, estimate.models, ranks, estimate.device_bytes, estimate.kind)
-
-    @cache
-    def possible(parallel: ParallelConfig) -> bool:
-        laid_out = (model for model in estimate.models.values() if model.spec.head != "classes")
-        return not any(layout_problem(model.parts, model.capabilities, parallel) for model in laid_out)
-
-    splits = [n for n in _powers(heads if estimate.serving else 1) if heads % n == 0]
-    splits = [n for n in splits if kv_heads % n == 0 or n % kv_heads == 0]
-    splits = [n for n in splits if on(n, ParallelConfig(), n).engine_weights < limit]
-    ranks = estimate.ranks
-    while splits and ranks <= max(most_ranks, estimate.ranks):
-        for parallel in filter(possible, _layouts(config.parallel, ranks)):
-            trial = on(ranks, parallel, 1)
-            if peak(trial.scoring(thrifty) | trial.updating(thrifty)) > limit:
-                continue
-            for trial in (on(ranks, parallel, split) for split in splits if ranks % split == 0):
-                if peak(trial.sampling(thrifty)) <= limit:
-                    return trial
-        ranks *= 2
-    return None
+    if not adaptive:
+        return replace(resources, max_tokens=budget)
+    all_packs_fit = max(budget, estimate.sequence_tokens) <= tokens_saving
+    fitting_tokens = None if all_packs_fit else (tokens_saving, tokens_recomputing)
+    return replace(resources, max_tokens=budget, recompute=False, fitting_tokens=fitting_tokens)
 
 
-def _powers(most: int) -> list[int]:
-    return [1 << power for power in range(most.bit_length())]
+def _with_scoring_budget(estimate: Estimate, resources: Resources) -> Resources:
+    """Sets the token budget of passes without gradients."""
+
+    def scoring_on(tokens: int) -> Phases:
+        return estimate.scoring(replace(resources, max_tokens_no_grad=tokens))
+
+    budget = _token_budget(
+        estimate.config.train.max_tokens_no_grad,
+        fitting_tokens=_longest_pack(estimate, scoring_on),
+        min_tokens=estimate.sequence_tokens,
+        max_tokens=min(estimate.kind.pack_tokens_no_grad, estimate.step_tokens),
+    )
+    return replace(resources, max_tokens_no_grad=budget)
 
 
-def _layouts(base: ParallelConfig, ranks: int) -> Iterator[ParallelConfig]:
-    """Cheapest first. Tensor ranks talk at every layer and stay within a node; a pipeline has bubbles."""
-    sizes = product(_powers(16), _powers(8), _powers(64), _powers(32))
-    for pipeline, tensor, expert, sequence in sorted(
-        sizes, key=lambda n: (n[0] ** 2 * n[1] ** 2 * n[2] ** 0.5 * n[3], n)
-    ):
-        if ranks % (pipeline * tensor * max(expert, sequence)) == 0:
-            yield replace(
-                base, shard="auto", sequence=sequence, tensor=tensor, pipeline=pipeline, expert=expert
-            )
+def _longest_pack(estimate: Estimate, phases_on: Callable[[int], Phases]) -> int:
+    """Returns the most tokens with which the phases stay within the target, or 0 if not even one fits."""
+    limit_bytes = TARGET_FRACTION * estimate.device_bytes
+    return bisect_right(
+        range(1, MAX_SEARCHED_TOKENS), limit_bytes, key=lambda tokens: peak(phases_on(tokens))
+    )
+
+
+def _token_budget(setting: int | str, fitting_tokens: int, min_tokens: int, max_tokens: int) -> int:
+    if isinstance(setting, int):
+        return setting
+    if fitting_tokens >= max_tokens:
+        return max_tokens
+    rounded_tokens = fitting_tokens // BUDGET_MULTIPLE * BUDGET_MULTIPLE
+    return max(min(min_tokens, max_tokens), rounded_tokens)
+
+
+def _largest_engine_fraction(estimate: Estimate, resources: Resources) -> float:
+    """Returns what the models leave free, but at least enough for the weights and one sequence."""
+    free_fraction = MAX_ENGINE_FRACTION - estimate.bytes_beside_engine(resources) / estimate.device_bytes
+    free_fraction = int(1000 * free_fraction) / 1000  # three decimals, as the plan prints it
+    needed_bytes = estimate.engine.weight_bytes + estimate.engine.sequence_cache_bytes
+    return max(free_fraction, min(needed_bytes / estimate.device_bytes, MAX_ENGINE_FRACTION))

@@ -1,153 +1,231 @@
-"""The bytes that one model takes on one rank: at rest, and at the peak of a pass."""
+"""The bytes that one model takes on one rank: at rest, and at the peak of a pass.
 
+A pass does not hold all of its tensors at once. The methods below therefore list the moments at which the
+peak can occur, and return the largest. "Root" is FSDP2's word for what lies outside the blocks: the
+embedding, the head and the last norm.
+"""
+
+from dataclasses import dataclass
 from math import ceil
+from operator import attrgetter
+from typing import NamedTuple
 
 from shardline.config.resources import Resources
-from shardline.config.schema import Config, ParallelConfig
+from shardline.config.schema import ModelConfig, ParallelConfig, Role
 from shardline.model.probe.checks import layout_problem
 from shardline.parallel.pipeline import stage_blocks
+from shardline.plan.activations import FLOAT32_BYTES, BlockActivations, GroupShape
 from shardline.plan.anatomy import Anatomy, Block
 from shardline.runtime.device import DeviceKind
 
-FLOAT32 = 4
+# Under FSDP2 a rank holds the block in use, the next block, and the buffer in which that block arrives.
+BLOCKS_IN_FLIGHT = 3
+# Tensors of the hidden size that are alive beside what the blocks save.
+HIDDEN_COPIES_WITHOUT_GRAD = 4
+HIDDEN_COPIES_AT_HEAD = 5
+
+
+@dataclass(frozen=True)
+class TrainerSetup:
+    """The settings that all models of a run have in common."""
+
+    ranks: int
+    kind: DeviceKind
+    parallel: ParallelConfig
+    compute: ModelConfig  # for the compute type and the fused kernels
+    group: GroupShape
+    offload_layers: tuple[Role, ...]
+
+
+class PassMemory(NamedTuple):
+    """The bytes that a pass adds to the model at rest."""
+
+    gathered: float  # unsharded weights and gradients that FSDP2 holds for a while
+    activations: float = 0.0
+    gradients: float = 0.0  # of this rank's shards
+
+    @property
+    def total(self) -> float:
+        return self.gathered + self.activations + self.gradients
 
 
 class Footprint:
-    """Names without a unit are in bytes. `stage` is the rank's pipeline stage."""
+    """The memory of one model on a rank of the pipeline stage `stage`."""
 
-    def __init__(self, model: Anatomy, config: Config, ranks: int, kind: DeviceKind, stage: int) -> None:
-        parallel = config.parallel
-        stage_ranks = ranks // (parallel.pipeline * parallel.tensor)
-        self.shards = stage_ranks if parallel.shard == "auto" else parallel.shard
-        if model.spec.head == "classes" and (
-            not model.capabilities.supports_packing
-            or layout_problem(model.parts, model.capabilities, parallel)
-        ):
-            parallel, stage = ParallelConfig(), 0  # it runs whole, under FSDP2 alone
-        self.model, self.config, self.parallel, self.kind = model, config, parallel, kind
-        self.size = kind.compute_dtype(config.model.dtype).itemsize  # of one number
-        self.fused = config.model.fuses(kind.fast_path) and model.capabilities.supports_packing
-        self.loss_mask = model.spec.optimizer is not None
-        self.frozen = not model.spec.trains_weights
-        self.on_host = (model.spec.shares_base_with or model.spec.role) in config.memory.offload_layers
-        casts_or_reduces = not self.frozen and (self.size != FLOAT32 or stage_ranks > 1)
-        self.gathers = self.shards > 1 or self.on_host or casts_or_reduces
+    def __init__(self, model: Anatomy, setup: TrainerSetup, stage: int) -> None:
+        parallel = setup.parallel
+        stage_ranks = setup.ranks // (parallel.pipeline * parallel.tensor)
+        self.num_shards = stage_ranks if parallel.shard == "auto" else parallel.shard
+        if _runs_under_fsdp_alone(model, parallel):
+            parallel = ParallelConfig()
+            stage = 0
+        spec = model.spec
+        self.model = model
+        self.parallel = parallel
+        self.kind = setup.kind
+        self.element_bytes = setup.kind.compute_dtype(setup.compute.dtype).itemsize
+        self.fused = setup.compute.fuses(setup.kind.fast_path) and model.capabilities.supports_packing
+        self.has_optimizer = spec.optimizer is not None
+        self.frozen = not spec.trains_weights  # also true when only an adapter is trained
+        self.on_host = (spec.shares_base_with or spec.role) in setup.offload_layers
         self.packs_in_flight = parallel.pipeline - stage
 
-        sizes = [block.parameters for block in model.blocks]
-        kept = stage_blocks(sizes, model.embedding, model.head, parallel.pipeline)[stage]
-        self.blocks = [model.blocks[index] for index in kept]
-        self.embedding_count = model.embedding / parallel.tensor if stage == 0 else 0
-        self.head_count = model.head / parallel.tensor if stage == parallel.pipeline - 1 else 0
-        self.tied = model.tied and parallel.pipeline == 1
-        self.root_count = self.embedding_count + (0 if self.tied else self.head_count) + model.rest
-        counts = [self._gathered_count(block) for block in self.blocks]
-        self.block_count, self.gathered_count = max(counts), self.root_count + sum(counts)
-        dense = self.root_count + sum(block.whole + block.split / parallel.tensor for block in self.blocks)
-        experts = sum(block.experts for block in self.blocks) / parallel.tensor
-        stored_count = (dense + experts) / self.shards  # expert ranks are among the FSDP2 ranks
+        # Whether FSDP2 makes a copy of the weights for each pass.
+        casts_or_reduces = not self.frozen and (self.element_bytes != FLOAT32_BYTES or stage_ranks > 1)
+        self.gathers = self.num_shards > 1 or self.on_host or casts_or_reduces
 
-        self.adapter = FLOAT32 * model.adapter / parallel.pipeline  # it stays on the device
-        self.weights = (
-            0 if model.spec.shares_base_with else stored_count * (self.size if self.frozen else FLOAT32)
+        self._count_parameters(stage)
+        self._size_state()
+
+        self.activations = BlockActivations(
+            model, parallel, setup.group, self.element_bytes, self.fused, setup.kind.fast_path
         )
-        self.gradients = (self.adapter if self.frozen else self.weights) if self.loss_mask else 0
-        self.optimizer = 2 * self.gradients
+        # Bytes per token. A model has only a few distinct kinds of blocks.
+        saved_by_block = {block: self.activations.saved_bytes(block) for block in set(self.blocks)}
+        self.saved = [saved_by_block[block] for block in self.blocks]
+        self.transient_bytes = max(map(self.activations.transient_bytes, saved_by_block))
+        self.hidden_state_bytes = self.element_bytes * model.hidden_size
 
-        # Per token. Blocks are of a few kinds at most.
-        saved = {block: self._saved(block) for block in set(self.blocks)}
-        self.saved = [saved[block] for block in self.blocks]
-        self.passing = max(map(self._passing, saved))
+    def _count_parameters(self, stage: int) -> None:
+        """Counts the parameters that this rank computes with, once FSDP2 has gathered them."""
+        model = self.model
+        parallel = self.parallel
+        block_sizes = [block.parameters for block in model.blocks]
+        stages = stage_blocks(
+            block_sizes, model.embedding_parameters, model.head_parameters, parallel.pipeline
+        )
+        self.blocks = [model.blocks[index] for index in stages[stage]]
 
-    def inference(self, tokens: int, resources: Resources) -> dict[str, float]:
-        """What a pass without gradients adds at its peak."""
-        # The block in use, the next one as it arrives, and the buffer in which this one came.
-        gathered = self.root_count + min(3, len(self.blocks) + 1) * self.block_count
+        is_last_stage = stage == parallel.pipeline - 1
+        self.embedding_parameters = model.embedding_parameters / parallel.tensor if stage == 0 else 0
+        self.head_parameters = model.head_parameters / parallel.tensor if is_last_stage else 0
+        self.tied = model.tied and parallel.pipeline == 1
+        untied_head_parameters = 0 if self.tied else self.head_parameters
+        self.root_parameters = self.embedding_parameters + untied_head_parameters + model.other_parameters
+
+        gathered_by_block = [self._gathered_parameters(block) for block in self.blocks]
+        self.largest_block_parameters = max(gathered_by_block)
+        self.gathered_parameters = self.root_parameters + sum(gathered_by_block)
+
+    def _gathered_parameters(self, block: Block) -> float:
+        local_experts = block.expert_parameters / self.parallel.expert
+        return block.replicated_parameters + (block.split_parameters + local_experts) / self.parallel.tensor
+
+    def _size_state(self) -> None:
+        """Computes the bytes of this rank's shards of the weights, the gradients and Adam's state."""
+        tensor_ranks = self.parallel.tensor
+        dense_parameters = self.root_parameters + sum(
+            block.replicated_parameters + block.split_parameters / tensor_ranks for block in self.blocks
+        )
+        expert_parameters = sum(block.expert_parameters for block in self.blocks) / tensor_ranks
+        # The expert parallel ranks are among the FSDP2 ranks, so they do not divide the experts again.
+        shard_parameters = (dense_parameters + expert_parameters) / self.num_shards
+
+        self.weight_bytes = 0.0
+        if not self.model.spec.shares_base_with:
+            self.weight_bytes = shard_parameters * (self.element_bytes if self.frozen else FLOAT32_BYTES)
+        # An adapter is never offloaded.
+        self.adapter_bytes = FLOAT32_BYTES * self.model.adapter_parameters / self.parallel.pipeline
+        self.gradient_bytes = 0.0
+        if self.has_optimizer:
+            self.gradient_bytes = self.adapter_bytes if self.frozen else self.weight_bytes
+        self.optimizer_bytes = 2 * self.gradient_bytes  # Adam's two moments
+
+    def inference_peak(self, tokens: int, resources: Resources) -> PassMemory:
+        """Returns the peak of a pass without gradients over a pack with `tokens` tokens on this rank."""
         if resources.keep_gathered:
-            gathered = self.gathered_count + self.block_count
-        streams = 4 * self.size * self.model.hidden * tokens
-        moments = [
-            (gathered * self.size, streams + self.passing * tokens),
-            (2 * self.root_count * self.size, 0.0),  # the embedding and head arrive
-            (self.root_count * self.size, streams + self._logits(tokens)),
-        ]
-        weights, activations = max(((w * self.gathers, a) for w, a in moments), key=sum)
-        return {"gathered": weights, "activations": activations}
+            parameters = self.gathered_parameters + self.largest_block_parameters
+        else:
+            num_blocks = min(BLOCKS_IN_FLIGHT, len(self.blocks) + 1)
+            parameters = self.root_parameters + num_blocks * self.largest_block_parameters
+        root_bytes = self._copy_bytes(self.root_parameters)
+        hidden_bytes = HIDDEN_COPIES_WITHOUT_GRAD * self.hidden_state_bytes * tokens
 
-    def training(self, tokens: int, resources: Resources) -> dict[str, float]:
-        """What a pass with gradients adds at its peak, from its second pack on."""
-        size, stream = self.size, self.size * self.model.hidden
-        recomputed = ceil(resources.recomputed_share(tokens) * len(self.blocks))
-        kept = sum(self.saved[recomputed:])
-        saved = (kept + stream * recomputed) * self.packs_in_flight
-        again = max(0.0, max(self.saved) - kept) if recomputed else 0.0  # in the room of those that were kept
-        whole = resources.keep_gathered and self.gathers
+        in_a_block = PassMemory(self._copy_bytes(parameters), hidden_bytes + self.transient_bytes * tokens)
+        gathering_root = PassMemory(2 * root_bytes)  # the weights, and the buffer in which they arrive
+        at_head = PassMemory(root_bytes, hidden_bytes + self._logit_bytes(tokens))
+        return max(in_a_block, gathering_root, at_head, key=attrgetter("total"))
+
+    def training_peak(self, tokens: int, resources: Resources) -> PassMemory:
+        """Returns the peak of a pass with gradients, from its second pack on, when gradients exist."""
+        at_head_bytes, in_last_block_bytes = self._backward_activation_bytes(tokens, resources)
+        stays_gathered = resources.keep_gathered and self.gathers
         if self.frozen:
-            held = self.gathered_count if whole else self.root_count + 3 * self.block_count
-            activations = max(
-                (saved + 5 * stream) * tokens + self._logits(tokens),
-                (saved + again + stream + self.passing / 2) * tokens,
-            )
-            return {
-                "gradients": self.gradients,
-                "gathered": size * held * self.gathers,
-                "activations": activations,
-            }
-        held = (size + FLOAT32) * self.gathered_count if whole else size * self.root_count * self.gathers
-        head = size * self.head_count  # its gradient
-        ends = size * (self.embedding_count + self.head_count)
-        # FSDP2 holds a block, its gradient, the next block, and the last gradient until it is reduced.
-        per_block = (3 * size + FLOAT32) * self.block_count if self.gathers and not whole else 0
-        reducing = (size + FLOAT32 + FLOAT32 / self.shards) * self.root_count if self.gathers else 0
-        if not self.gathers and not self.tied:
-            head, ends = 0, max(head, size * self.embedding_count)  # each is added to the sum at once
-        moments = [  # the backward pass is at the head, the last block, the embedding, the last reduction
-            (held + size * self.head_count, (saved + 5 * stream) * tokens + self._logits(tokens)),
-            (held + head + per_block, (saved + again + stream + self.passing / 2) * tokens),
-            (held + ends + (size * self.head_count if self.tied else 0), 0.0),
-            (0.0 if whole else reducing, 0.0),
-        ]
-        gathered, activations = max(moments, key=sum)
-        gradients = 0 if whole or self.on_host else self.gradients
-        return {"gradients": gradients, "gathered": gathered, "activations": activations}
+            parameters = self.root_parameters + BLOCKS_IN_FLIGHT * self.largest_block_parameters
+            if stays_gathered:
+                parameters = self.gathered_parameters
+            activation_bytes = max(at_head_bytes, in_last_block_bytes)
+            return PassMemory(self._copy_bytes(parameters), activation_bytes, self.gradient_bytes)
 
-    def _gathered_count(self, block: Block) -> float:
-        return block.whole + (block.split + block.experts / self.parallel.expert) / self.parallel.tensor
+        moments = self._backward_moments(stays_gathered, at_head_bytes, in_last_block_bytes)
+        peak = max(moments, key=attrgetter("total"))
+        if stays_gathered or self.on_host:  # No sharded gradients are on the device during such a pass.
+            return peak
+        return peak._replace(gradients=self.gradient_bytes)
 
-    def _logits(self, tokens: int) -> float:
-        """A block of logits and their exponentials."""
-        everything = tokens * self.head_count / self.model.hidden
-        if not self.model.capabilities.plain_head:  # the model's own code makes all of them
-            return 4 * FLOAT32 * everything
-        return 2 * FLOAT32 * min(self.kind.logits_at_once, everything)
+    def _backward_activation_bytes(self, tokens: int, resources: Resources) -> tuple[float, float]:
+        """Returns the activations while the backward pass is at the head, and in the last block."""
+        num_recomputed = ceil(resources.recomputed_share(tokens) * len(self.blocks))
+        # These are bytes per token. A recomputed block saves only its input.
+        saved_in_full = sum(self.saved[num_recomputed:])
+        saved = (saved_in_full + self.hidden_state_bytes * num_recomputed) * self.packs_in_flight
+        # By the time that a block is recomputed, the later blocks have freed what they saved.
+        recomputing = max(0.0, max(self.saved) - saved_in_full) if num_recomputed else 0.0
 
-    def attention_widths(self, block: Block) -> tuple[float, float]:
-        """Numbers per token in the queries, and in the keys."""
-        width = block.heads.width / (self.parallel.tensor if self.model.splits_attention else 1)
-        return block.heads.queries * width, block.heads.kv * width
+        at_head = saved + HIDDEN_COPIES_AT_HEAD * self.hidden_state_bytes
+        in_last_block = saved + recomputing + self.hidden_state_bytes + self.transient_bytes / 2
+        return at_head * tokens + self._logit_bytes(tokens), in_last_block * tokens
 
-    def _saved(self, block: Block) -> float:
-        """What a block keeps of each token for its backward pass."""
-        size, hidden, sequence = self.size, self.model.hidden, self.parallel.sequence
-        queries, keys = self.attention_widths(block)
-        norms = (FLOAT32 + 2 * size) * block.norms + (FLOAT32 + size) * (queries + keys) * block.norms_heads
-        if self.fused:  # only the inputs of norms and activations
-            norms = size * (block.norms + (queries + keys) * block.norms_heads)
-        # Ulysses gives each rank one KV head at least, and each response has a copy of its prompt's keys.
-        keys = max(keys, sequence * block.heads.width)
-        prompt, response = self.config.data.max_prompt_tokens, self.config.response_tokens
-        group = self.config.rollout.samples_per_prompt
-        copies = 1 + group * prompt / (prompt + group * response) + (sequence > 1)
-        outputs = 1 if self.kind.fast_path and sequence == 1 and not self.model.latent else 2
-        attention = size * ((1 + outputs) * queries + 2 * copies * keys)
-        routed = size * (hidden + 4 * block.expert_mlp) + 2 * FLOAT32 * hidden if block.experts else 0
-        mlp = (2 if self.fused else 4) * size * block.mlp + self.model.experts_per_token * routed
-        return norms + attention + FLOAT32 * block.mixer + mlp / self.parallel.tensor
+    def _backward_moments(
+        self, stays_gathered: bool, at_head_bytes: float, in_last_block_bytes: float
+    ) -> list[PassMemory]:
+        """Lists the moments at which the backward pass of a model with trained weights can peak."""
+        element_bytes = self.element_bytes
+        block_bytes = 0.0
+        reduction_bytes = 0.0
+        if stays_gathered:  # All weights stay, each with a float32 gradient.
+            held_bytes = (element_bytes + FLOAT32_BYTES) * self.gathered_parameters
+        else:
+            held_bytes = self._copy_bytes(self.root_parameters)
+        if self.gathers and not stays_gathered:
+            # FSDP2 holds a block, its gradient, the next block, and the last gradient until it is reduced.
+            block_bytes = (3 * element_bytes + FLOAT32_BYTES) * self.largest_block_parameters
+            # The root's gradient, its float32 copy, and the shard that the reduction returns.
+            reduction_bytes = (
+                element_bytes + FLOAT32_BYTES + FLOAT32_BYTES / self.num_shards
+            ) * self.root_parameters
 
-    def _passing(self, block: Block) -> float:
-        """The most that a block holds of each token at one time, if it keeps nothing."""
-        queries, keys = self.attention_widths(block)
-        rows = self.size * self.model.hidden
-        routed = max(rows + 4 * self.size * block.expert_mlp, rows + 2 * FLOAT32 * self.model.hidden)
-        mlp = max(3 * self.size * block.mlp, self.model.experts_per_token * routed * bool(block.experts))
-        return max(mlp / self.parallel.tensor, 4 * self.size * (queries + keys), FLOAT32 * block.mixer / 2)
+        head_gradient_bytes = element_bytes * self.head_parameters
+        embedding_gradient_bytes = element_bytes * self.embedding_parameters
+        if self.gathers or self.tied:  # The head's gradient waits for the embedding's.
+            waiting_bytes = head_gradient_bytes
+            root_gradient_bytes = embedding_gradient_bytes + head_gradient_bytes
+        else:  # Each gradient is added to the accumulated one at once.
+            waiting_bytes = 0
+            root_gradient_bytes = max(embedding_gradient_bytes, head_gradient_bytes)
+        tied_sum_bytes = head_gradient_bytes if self.tied else 0
+
+        at_head = PassMemory(held_bytes + head_gradient_bytes, at_head_bytes)
+        in_last_block = PassMemory(held_bytes + waiting_bytes + block_bytes, in_last_block_bytes)
+        at_embedding = PassMemory(held_bytes + root_gradient_bytes + tied_sum_bytes)
+        return [at_head, in_last_block, at_embedding, PassMemory(reduction_bytes)]
+
+    def _copy_bytes(self, parameters: float) -> float:
+        """Returns the size of FSDP2's gathered copy of these parameters, or 0 if it makes no copy."""
+        return self.element_bytes * parameters if self.gathers else 0
+
+    def _logit_bytes(self, tokens: int) -> float:
+        all_logits = tokens * self.head_parameters / self.model.hidden_size
+        if not self.model.capabilities.plain_head:  # The model's own code computes all logits at once.
+            return 4 * FLOAT32_BYTES * all_logits
+        # One block of logits, and their exponentials.
+        return 2 * FLOAT32_BYTES * min(self.kind.logits_at_once, all_logits)
+
+
+def _runs_under_fsdp_alone(model: Anatomy, parallel: ParallelConfig) -> bool:
+    """Whether this is a reward model that cannot follow the run's layout, and so is only sharded."""
+    if model.spec.head != "classes":
+        return False
+    if not model.capabilities.supports_packing:
+        return True
+    return bool(layout_problem(model.parts, model.capabilities, parallel))

@@ -1,0 +1,86 @@
+"""The parts of the text that `--plan` prints. Each function returns a list of lines."""
+
+from shardline.config.checks import SIZES
+from shardline.config.resources import Resources
+from shardline.plan.estimate import Estimate, Phases, total
+from shardline.plan.gpus import Gpu
+from shardline.plan.speed import Time
+
+GB = 2**30
+PURPOSES = ("weights", "optimizer", "gradients", "gathered", "activations", "KV cache")
+
+
+def heading(estimate: Estimate) -> list[str]:
+    """Names the devices, the sequence lengths and the models."""
+    group = estimate.group
+    lines = [
+        f"Plan for {estimate.ranks} x {estimate.device_bytes / GB:.3g} GB ({estimate.kind.name}), with "
+        f"prompts of {group.prompt_tokens} and responses of {group.response_tokens} tokens"
+    ]
+    for role, model in estimate.models.items():
+        line = f"  {role}: {model.spec.path}, {model.parameters / 1e9:.3g}B parameters"
+        if model.spec.shares_base_with:
+            line += f", shared with the {model.spec.shares_base_with}"
+        if model.adapter_parameters:
+            line += f", and {model.adapter_parameters / 1e6:.3g}M in an adapter"
+        lines.append(line)
+    return lines
+
+
+def memory_table(phases: Phases) -> list[str]:
+    """Has one row for each phase and owner. The last row of a phase also shows the phase's total."""
+    lines = ["Estimated GB on the fullest rank:", _memory_row("phase", "model", [*PURPOSES, "total"])]
+    for name, usage in phases.items():
+        owners = list(dict.fromkeys(owner for (owner, _), num_bytes in usage.items() if num_bytes))
+        for owner in owners:
+            sizes = [usage.get((owner, purpose), 0) for purpose in PURPOSES]
+            if owner == owners[-1]:
+                sizes.append(total(usage))
+            cells = [f"{num_bytes / GB:.2f}" if num_bytes else "" for num_bytes in sizes]
+            lines.append(_memory_row(name if owner == owners[0] else "", owner, cells))
+    return lines
+
+
+def _memory_row(phase: str, owner: str, cells: list[str]) -> str:
+    columns = "".join(f"{cell:>12}" for cell in cells)
+    return f"  {phase:<16}{owner:<10}{columns}".rstrip()
+
+
+def overrides(estimate: Estimate, resources: Resources) -> list[str]:
+    """Lists the layout and the memory settings in a form that can be pasted into a command."""
+    config = estimate.config
+    recompute = "auto" if resources.fitting_tokens else resources.recompute
+    memory = f"memory.offload={resources.offload} memory.recompute={recompute}"
+    memory += f" memory.keep_gathered={resources.keep_gathered}"
+    return [
+        "  " + " ".join(f"parallel.{size}={getattr(config.parallel, size)}" for size in SIZES),
+        f"  train.max_tokens_per_rank={resources.max_tokens}"
+        f" train.max_tokens_no_grad={resources.max_tokens_no_grad}",
+        f"  {memory.lower()}",
+        f"  rollout.tensor_parallel={config.rollout.tensor_parallel}"
+        f" rollout.memory_fraction={resources.engine_fraction:.3g}",
+    ]
+
+
+def recomputation(estimate: Estimate, resources: Resources) -> list[str]:
+    """Says which packs recompute blocks, if that depends on their length."""
+    if not resources.fitting_tokens:
+        return []
+    longest_pack = max(estimate.sequence_tokens, min(resources.max_tokens, estimate.update_tokens))
+    return [
+        f"Packs of over {resources.fitting_tokens[0]} tokens per rank recompute blocks: "
+        f"{resources.recomputed_share(longest_pack):.0%} of them at {longest_pack} tokens."
+    ]
+
+
+def speed_table(phases: dict[str, Time], gpu: Gpu) -> list[str]:
+    lines = [
+        f"Predicted for {gpu.name}, not measured: counted FLOPs at {gpu.matmul_rate / 1e12:.0f} TFLOP/s, "
+        f"counted bytes at {gpu.memory_rate / 1e12:.2g} TB/s.",
+        f"  {'phase':<16}{'seconds':>10}{'MFU':>8}",
+    ]
+    for name, time in phases.items():
+        lines.append(f"  {name:<16}{time.seconds:>10.1f}{time.mfu(gpu):>8.0%}")
+    step_seconds = sum(time.seconds for time in phases.values())
+    lines.append(f"  {'step':<16}{step_seconds:>10.1f}")
+    return lines
