@@ -1,4 +1,4 @@
-"""Rewrites the tables of config.md and verl.md from the source: python docs/write_config.py"""
+"""Rewrites the tables of config.md and verl.md from the source. Run it as `python docs/write_config.py`."""
 
 import json
 from itertools import groupby
@@ -10,50 +10,60 @@ from shardline.config.fields import FIELDS
 MARK = "<!-- The rest is written by docs/write_config.py. -->\n"
 
 
-def table(header, rows):
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+def titled_table(title, header, rows):
+    lines = [f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows]]
+    return f"\n### {title}\n\n{''.join(lines)}"
 
 
-def code(names):
+def as_code(names):
+    """Formats names that are separated by spaces as a list of code spans."""
     return ", ".join(f"`{name}`" for name in names.split())
 
 
-def settings():
+def setting_row(key):
+    field = FIELDS[key]
+    default = field.default if isinstance(field.default, str) else json.dumps(field.default)
+    return [f"`{key}`", f"`{default}`", field.describe(), field.meaning]
+
+
+def setting_tables():
     text = ""
     for section, keys in groupby(FIELDS, lambda key: key.rpartition(".")[0]):
-        rows = []
-        for key in keys:
-            field = FIELDS[key]
-            default = field.default if isinstance(field.default, str) else json.dumps(field.default)
-            rows.append([f"`{key}`", f"`{default}`", field.describe(), field.meaning])
-        text += f"\n### {section or 'Top level'}\n\n" + table(["Key", "Default", "Values", "Meaning"], rows)
+        rows = [setting_row(key) for key in keys]
+        text += titled_table(section or "Top level", ["Key", "Default", "Values", "Meaning"], rows)
     return text
 
 
-def verl_keys():
-    mapped = []
-    for key, entry in MAPPED.items():
-        ours = code(entry.get("to", "")) or "checked only"
-        if "equals" in entry:
-            ours = f"must equal `{entry['equals']}`"
-        if "read_by" in entry:
-            ours = f"see `{entry['read_by']}`"
-        conditions = " and ".join(f"`{switch}={value}`" for switch, value in entry.get("when", {}).items())
-        ours += f", with {conditions}" if conditions else ""
-        mapped.append([f"`{key}`", ours, code(entry.get("default", ""))])
-    refused = [[feature, code(entry["keys"])] for feature, entry in TABLE["unsupported"].items()]
-    ignored = [[reason, code(keys)] for reason, keys in TABLE["ignored"].items()]
+def mapped_row(key, entry):
+    if "read_by" in entry:
+        effect = f"see `{entry['read_by']}`"
+    elif "equals" in entry:
+        effect = f"must equal `{entry['equals']}`"
+    else:
+        effect = as_code(entry.get("to", "")) or "checked only"
+    if "when" in entry:
+        conditions = [f"`{switch}={value}`" for switch, value in entry["when"].items()]
+        effect += f", with {' and '.join(conditions)}"
+    return [f"`{key}`", effect, as_code(entry.get("default", ""))]
+
+
+def verl_tables():
+    mapped = [mapped_row(key, entry) for key, entry in MAPPED.items()]
+    refused = [[feature, as_code(entry["keys"])] for feature, entry in TABLE["unsupported"].items()]
+    ignored = [[reason, as_code(keys)] for reason, keys in TABLE["ignored"].items()]
     return (
-        f"\n### Mapped\n\n{table(['verl', 'shardline', 'Default'], mapped)}"
-        f"\n### Refused when turned on\n\n{table(['Feature', 'Keys'], refused)}"
-        f"\n### Reported as ignored\n\n{table(['Because', 'Keys'], ignored)}"
+        titled_table("Mapped", ["verl", "shardline", "Default"], mapped)
+        + titled_table("Refused when turned on", ["Feature", "Keys"], refused)
+        + titled_table("Reported as ignored", ["Because", "Keys"], ignored)
     )
 
 
 def pages():
-    for name, tables in (("config.md", settings), ("verl.md", verl_keys)):
+    """Yields the path of each page, and the text that it should have."""
+    for name, tables in (("config.md", setting_tables()), ("verl.md", verl_tables())):
         path = Path(__file__).with_name(name)
-        yield path, path.read_text(encoding="utf-8").partition(MARK)[0] + MARK + tables()
+        introduction = path.read_text(encoding="utf-8").partition(MARK)[0]
+        yield path, introduction + MARK + tables
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+"""The command line: its messages, its exit status, and every command on a real run."""
+
 import os
 import subprocess
 import sys
@@ -21,7 +23,7 @@ def python(*arguments, **environment):
 
 
 @pytest.mark.parametrize(
-    "arguments, status, said",
+    "arguments, status, expected",
     [
         ("", 0, "ppo.yaml"),
         ("--version", 0, f"shardline {shardline.__version__}"),
@@ -37,12 +39,12 @@ def python(*arguments, **environment):
         ("ppo.yaml", 2, "--config ppo.yaml"),
     ],
 )
-def test_answers_and_refusals(capsys, arguments, status, said):
+def test_answers_and_refusals(capsys, arguments, status, expected):
     with pytest.raises(SystemExit) as leaving:
         main(arguments.split())
     output = capsys.readouterr()
     assert leaving.value.code == status
-    assert said in (output.err if status else output.out)
+    assert expected in (output.err if status else output.out)
 
 
 def test_the_printed_config_loads_again_and_needs_no_torch(tmp_path):

@@ -1,3 +1,5 @@
+"""Reading, checking and writing configs."""
+
 import re
 import runpy
 from operator import attrgetter
@@ -160,7 +162,7 @@ def test_a_bad_override_says_what_is_valid(overrides, message):
         load_config(None, overrides.split())
 
 
-def test_an_idle_setting_of_a_recipe_is_reported_and_does_not_stop_a_change_of_algorithm(caplog):
+def test_an_unused_setting_of_a_recipe_is_reported_and_does_not_stop_a_change_of_algorithm(caplog):
     load_config("ppo", ["algorithm.advantage=grpo", "rollout.samples_per_prompt=4", "kl.coef=0"])
     assert "critic.lr has no effect, because algorithm.advantage is grpo" in caplog.text
     assert "kl.halt has no effect" in caplog.text
@@ -211,7 +213,7 @@ def test_a_layout_that_does_not_fit_names_the_nearest():
 
 @seeded
 @given(st.integers(1, 48), st.lists(st.sampled_from([1, 1, 2, 3, 4, 8]), min_size=5, max_size=5))
-def test_a_layout_is_accepted_or_mended_exactly_when_the_mesh_needs_it(ranks, sizes):
+def test_a_layout_is_accepted_or_corrected_exactly_when_the_mesh_needs_it(ranks, sizes):
     def fits(p):
         stage = ranks / (p.pipeline * p.tensor)
         return stage % p.sequence == 0 and stage % p.shard == 0 and p.shard % p.expert == 0

@@ -1,4 +1,4 @@
-"""The command line. It loads torch only once the config is known to be good."""
+"""The command line. It imports torch only once the config has passed its checks, so mistakes show at once."""
 
 import argparse
 import json
@@ -13,11 +13,13 @@ from typing import NoReturn
 from shardline import __version__
 from shardline.config.checks import check_layout, check_run
 from shardline.config.load import load_config, recipes, to_yaml
-from shardline.config.schema import ParallelConfig
+from shardline.config.schema import Config, ParallelConfig
 from shardline.errors import UserError
 from shardline.plan import gpus
 from shardline.text import escape_control_codes
 
+EXIT_BAD_INPUT = 2
+MAX_PLAN_VALUE = 1e6  # for --ranks and --device-gb
 EPILOG = """\
 other commands:
   shardline export CHECKPOINT OUT   turn a checkpoint into a Hugging Face folder
@@ -32,87 +34,125 @@ recipes:
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises `UserError` for bad arguments, so that only one rank of a node prints the message."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command that the first argument names. Without such a name, the command is `train`."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     commands = {"train": _train, "export": _export, "report": _report}
-    command = commands[arguments.pop(0)] if arguments and arguments[0] in commands else _train
+    name = "train"
+    if arguments and arguments[0] in commands:
+        name = arguments.pop(0)
     try:
-        command(arguments)
+        commands[name](arguments)
     except SystemExit:
-        raise  # also a UserError that the run has printed already
+        raise  # This includes a UserError that the run has already printed.
     except UserError as error:
-        _fail(error)
+        _exit_with_error(error)
 
 
-def _train(arguments: list[str]) -> None:
+def _train_parser() -> Parser:
     parser = Parser(
         prog="shardline",
-        description="Trains a language model by reinforcement learning. The same command again resumes.",
+        description="Trains a language model by reinforcement learning. To resume, run the same command.",
         epilog=EPILOG.format(recipes=" ".join(recipes())),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add, instead = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("overrides", nargs="*", metavar="key.path=value", help="a setting, ours or verl's")
-    add("--config", action="append", metavar="FILE", help="a YAML file or a recipe; a later one wins")
-    instead("--print-config", action="store_true", help="print every setting as YAML, and stop")
-    instead("--validate", action="store_true", help="score model.path on data.validation, and stop")
-    instead(
+    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="a shardline or verl setting")
+    parser.add_argument(
+        "--config", action="append", metavar="FILE", help="a YAML file or a recipe; a later one wins"
+    )
+
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--print-config", action="store_true", help="print every setting as YAML, and stop")
+    modes.add_argument(
+        "--validate", action="store_true", help="score model.path on data.validation, and stop"
+    )
+    modes.add_argument(
         "--preview", action="store_true", help="show the first prompts and a trial of the reward, and stop"
     )
-    instead("--plan", action="store_true", help="print the memory and time that the run needs, and stop")
-    add("--ranks", type=int, metavar="N", help="with --plan: the rank count")
-    add("--device-gb", type=float, metavar="G", help="with --plan: the memory of one device")
-    add("--gpu", metavar="NAME", help=f"with --plan: predict the speed on {', '.join(gpus.NAMES)}")
-    add("--version", action="version", version=f"shardline {__version__}")
+    modes.add_argument(
+        "--plan", action="store_true", help="print the memory and time that the run needs, and stop"
+    )
+
+    parser.add_argument("--ranks", type=int, metavar="N", help="with --plan: the rank count")
+    parser.add_argument("--device-gb", type=float, metavar="G", help="with --plan: the memory of one device")
+    parser.add_argument(
+        "--gpu", metavar="NAME", help=f"with --plan: predict the speed on {', '.join(gpus.NAMES)}"
+    )
+    parser.add_argument("--version", action="version", version=f"shardline {__version__}")
+    return parser
+
+
+def _parse_train_arguments(arguments: list[str]) -> argparse.Namespace:
+    parser = _train_parser()
     options = parser.parse_intermixed_args(arguments or ["--help"])
     for flag, value in (("--ranks", options.ranks), ("--device-gb", options.device_gb)):
-        if value is not None and not (options.plan and 0 < value < 1e6):
+        if value is not None and not (options.plan and 0 < value < MAX_PLAN_VALUE):
             parser.error(f"{flag} goes with --plan, and must be above 0")
     if options.gpu is not None and not options.plan:
         parser.error("--gpu goes with --plan")
-    gpu = None if options.gpu is None else gpus.named(options.gpu)
+    return options
 
+
+def _train(arguments: list[str]) -> None:
+    options = _parse_train_arguments(arguments)
+    gpu = None if options.gpu is None else gpus.named(options.gpu)
     config = load_config(options.config, options.overrides)
     ranks = options.ranks or int(os.environ.get("WORLD_SIZE", "1"))
+
     if options.print_config:
-        _show(to_yaml(config).rstrip("\n"))
+        _print_on_rank0(to_yaml(config).rstrip("\n"))
     elif options.plan:
-        check_layout(config, ranks)
-        from shardline.plan.planner import describe_plan
-
-        _show(describe_plan(config, ranks, options.device_gb and int(options.device_gb * 2**30), gpu))
+        _plan(config, ranks, options.device_gb, gpu)
     elif options.preview:
-        check_run(
-            replace(config, parallel=ParallelConfig(), rollout=replace(config.rollout, tensor_parallel=1)),
-            ranks,
-        )
-        from shardline.trials import preview
+        _preview(config, ranks)
+    elif options.validate:
+        check_run(config, ranks, training=False)
+        from shardline.trials import validate
 
-        _show(preview(config))
+        validate(config)
     else:
-        check_run(config, ranks, training=not options.validate)
-        from shardline import trainer, trials
+        check_run(config, ranks)
+        from shardline.trainer import train
 
-        (trials.validate if options.validate else trainer.train)(config)
+        train(config)
+
+
+def _plan(config: Config, ranks: int, device_gb: float | None, gpu: gpus.Gpu | None) -> None:
+    check_layout(config, ranks)
+    from shardline.plan.planner import GB, describe_plan
+
+    device_bytes = int(device_gb * GB) if device_gb else None
+    _print_on_rank0(describe_plan(config, ranks, device_bytes, gpu))
+
+
+def _preview(config: Config, ranks: int) -> None:
+    # A preview needs no layout, so a recipe for many ranks can be previewed on one.
+    rollout = replace(config.rollout, tensor_parallel=1)
+    check_run(replace(config, parallel=ParallelConfig(), rollout=rollout), ranks)
+    from shardline.trials import preview
+
+    _print_on_rank0(preview(config))
 
 
 def _export(arguments: list[str]) -> None:
     parser = Parser(prog="shardline export", description="Turns a checkpoint into a Hugging Face folder.")
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder for its newest")
+    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder to take the newest from")
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--role", choices=["actor", "critic"], default="actor")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the run's compute type")
-    parser.add_argument("--adapter", action="store_true", help="of a run with LoRA: a PEFT folder, unmerged")
+    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, for PEFT")
     options = parser.parse_args(arguments)
     from shardline.checkpoint.export import export_checkpoint
 
     export_checkpoint(options.checkpoint, options.out, options.role, options.dtype, options.adapter)
-    _show(f"Wrote {options.out}")
+    _print_on_rank0(f"Wrote {options.out}")
 
 
 def _report(arguments: list[str]) -> None:
@@ -123,22 +163,24 @@ def _report(arguments: list[str]) -> None:
     from shardline.monitor.report import write_report
 
     write_report(options.runs, options.out)
-    _show(f"Wrote {options.out}")
+    _print_on_rank0(f"Wrote {options.out}")
 
 
-def _show(text: str) -> None:
+def _print_on_rank0(text: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         sys.stdout.flush()
-        sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))  # a config is UTF-8 in any locale
+        # A printed config has to be UTF-8 in every locale, so that it can be loaded again.
+        sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))
 
 
-def _fail(error: UserError) -> NoReturn:
-    """The ranks of a node all find the same fault, so the first speaks for them."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+def _exit_with_error(error: UserError) -> NoReturn:
+    """All ranks of a node find the same mistake, so only the first one prints it."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # set by torchrun
     if os.environ.get("LOCAL_RANK", "0") != "0":
-        sys.exit(0 if error_file else 2)  # or torchrun would end the first rank before it has spoken
+        # If this rank failed, torchrun could end the first rank before it has printed the message.
+        sys.exit(0 if error_file else EXIT_BAD_INPUT)
     print(escape_control_codes(f"shardline: {error}"), file=sys.stderr, flush=True)
-    if error_file:
+    if error_file:  # torchrun shows this in its summary, in place of a traceback.
         cause = {"py_callstack": "none: see shardline's message above", "timestamp": str(int(time.time()))}
         Path(error_file).write_text(json.dumps({"message": {"message": "bad input", "extraInfo": cause}}))
-    sys.exit(2)
+    sys.exit(EXIT_BAD_INPUT)

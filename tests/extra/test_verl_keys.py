@@ -1,10 +1,11 @@
-"""Every config key in the notes on verl has a case in test_verl_config.py."""
+"""Every config key in the notes on verl has a case in support/verl_cases.py."""
 
 import re
 from pathlib import Path
 
 import pytest
-from test_verl_config import BASE, CASES, REFUSED, REPORTED
+
+from support.verl_cases import BASE, CASES, REFUSED, REPORTED
 
 NOTES = Path(__file__).parents[3] / "shared/verl.md"
 

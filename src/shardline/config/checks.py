@@ -1,246 +1,249 @@
-"""Checks of settings against each other and against the rank count. None needs a model."""
+"""The checks that a config has to pass before a run starts. None of them needs a model.
 
-import math
+Each public function reports all the problems that it finds in one `UserError`. Each `_check_*` function takes
+the sections that it reads, and yields one message for each problem.
+"""
+
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 
 from shardline.config.engines import beyond_vllm
 from shardline.config.fields import FIELDS
-from shardline.config.schema import Config, ParallelConfig
+from shardline.config.layout import SIZES, nearest_engine_size, nearest_layout, why_invalid
+from shardline.config.schema import (
+    AgentConfig,
+    AlgorithmConfig,
+    Config,
+    DataConfig,
+    KlConfig,
+    ModelConfig,
+    OutputConfig,
+    RewardConfig,
+    RolloutConfig,
+    TeacherConfig,
+    TrainConfig,
+)
 from shardline.config.syntax import COMMAND_LINE
+from shardline.config.unused import Unused, of_other_algorithms, switched_off
 from shardline.errors import UserError
 from shardline.text import did_you_mean, warn_rank0
 
-BY_GROUP = ("grpo", "rloo", "gdpo", "gpg", "reinforce_plus_plus_baseline")
-WIDEST_MASK = 4096  # SGLang's limit
+GROUP_ADVANTAGES = ("grpo", "rloo", "gdpo", "gpg", "reinforce_plus_plus_baseline")
+ADVANTAGES_WITHOUT_CRITIC = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "none")
+# The names that these settings accept besides a user's file.py:name or module:name.
 BUILT_IN = {
-    "algorithm.advantage": ("gae", *BY_GROUP, "reinforce_plus_plus", "none"),
+    "algorithm.advantage": ("gae", *ADVANTAGES_WITHOUT_CRITIC),
     "algorithm.loss": ("ppo", "gspo", "cispo", "sapo", "plain", "kl_cov", "clip_cov"),
     "reward.function": ("gsm8k", "math", "dapo", "numina", "qa", "auto"),
 }
-SIZES = ("pipeline", "tensor", "sequence", "shard", "expert")
+MAX_SAMPLING_MASK_IDS = 4096  # SGLang's limit
 ONE_RANK = "rollout.tensor_parallel needs rollout.engine=sglang or vllm: the torch engine runs on one rank."
-NEEDS = {  # a switch, and the keys that do nothing while it is off
-    "kl.coef": "kl.target kl.warn kl.halt kl.reference",
-    "kl.target": "kl.horizon",
-    "teacher.path": "teacher.coef teacher.clamp",
-    "agent.enabled": "agent.concurrency agent.max_calls agent.max_turns agent.max_tokens agent.timeout "
-    "agent.max_output_tokens",
-    "actor.lora.enabled": "actor.lora.alpha actor.lora.targets actor.lora.exclude",
-    "critic.lora.enabled": "critic.lora.alpha critic.lora.targets critic.lora.exclude",
-    "actor.schedule": "actor.min_lr_ratio",
-    "critic.schedule": "critic.min_lr_ratio",
-    "data.validation": "output.validate_every",
-    "data.template": "data.template_args",
-    "reward.model": "reward.label",
-    "reward.overlong_tokens": "reward.overlong_penalty",
-    "output.profile_steps": "output.profile_ranks",
-    "algorithm.filter_groups": "algorithm.filter_rounds algorithm.filter_prompts",
-    "algorithm.importance": "algorithm.importance_cap algorithm.importance_normalize",
-    "rollout.validation.temperature": "rollout.validation.top_p rollout.validation.top_k",
-}
-# For a choice: keys, and the only built-in values that read them.
-READ_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
-    "algorithm.advantage": {
-        "algorithm.gamma": ("gae", "reinforce_plus_plus"),
-        "algorithm.lam": ("gae",),
-        "algorithm.divide_by_std": ("grpo", "gdpo"),
-        "algorithm.gdpo_keys algorithm.gdpo_weights": ("gdpo",),
-    },
-    "algorithm.loss": {
-        "algorithm.dual_clip": ("ppo",),
-        "algorithm.cov_ratio": ("kl_cov", "clip_cov"),
-        "algorithm.kl_cov_coef": ("kl_cov",),
-        "algorithm.clip_cov_min algorithm.clip_cov_max": ("clip_cov",),
-        "algorithm.clip_low algorithm.clip_high algorithm.clip_final": ("ppo", "gspo", "cispo", "clip_cov"),
-        "algorithm.sapo_tau": ("sapo",),
-    },
-    "algorithm.importance": {"algorithm.importance_floor": ("token_mask", "sequence_mask", "geometric_mask")},
-    "algorithm.aggregation": {"algorithm.loss_scale": ("seq-mean-token-sum-norm",)},
-    "rollout.engine": {
-        "rollout.sglang rollout.sglang_process": ("sglang", "auto"),
-        "rollout.vllm": ("vllm", "auto"),
-    },
-}
 
 
 def check_combinations(config: Config, origins: Mapping[str, str]) -> None:
-    """`origins` says where each key was set.
+    """Checks the settings against each other. `origins` says where each key was set.
 
-    A setting without effect is refused if it was typed for this run. It is only reported if it comes
-    from a file or belongs to another algorithm, so that one recipe or sweep can serve several.
+    A setting of a feature that is off is refused if it was typed on the command line. It only causes a
+    warning if it comes from a file, and so does a setting of another algorithm. That way, one recipe or
+    sweep can serve several algorithms.
     """
-    problems = list(_conflicts(config))
-    for refuse, rules in ((True, _switched_off(config)), (False, _other_algorithms(config))):
-        for reason, keys in rules:
-            for key in keys.split():
-                if attrgetter(key)(config) == FIELDS[key].default:
-                    continue
-                report = problems.append if refuse and origins.get(key) == COMMAND_LINE else warn_rank0
-                report(f"{key} has no effect, because {reason}.")
-    for number, problem in enumerate(problems):
-        named = dict.fromkeys(re.findall(r"\w+\.[\w.]*\w", problem))
-        if sources := [f"{key}: {origins[key]}" for key in named if ", " in origins.get(key, "")]:
-            problems[number] += f" ({'; '.join(sources)})"  # a file's line, or verl's name for the key
-    _refuse(problems)
+    problems = list(_find_conflicts(config))
+    for key, message in _changed_without_effect(config, switched_off(config)):
+        if origins.get(key) == COMMAND_LINE:
+            problems.append(message)
+        else:
+            warn_rank0(message)
+    for _, message in _changed_without_effect(config, of_other_algorithms(config)):
+        warn_rank0(message)
+    _refuse([_with_origins(problem, origins) for problem in problems])
 
 
 def check_run(config: Config, ranks: int, has_reward: bool = False, training: bool = True) -> None:
-    """What a run needs besides a consistent config. `has_reward`: a function was passed in from Python."""
+    """Checks that the run has prompts, a reward and a layout that suits its ranks.
+
+    `has_reward` says that a reward function was passed in from Python. Without `training`, the run only
+    validates.
+    """
     problems = []
-    needed = "train" if training else "validation"
-    if not getattr(config.data, needed):
-        problems.append(f"There are no prompts: set data.{needed} to a file.")
-    playing = config.agent.environment or config.agent.function
-    taught = training and config.algorithm.advantage == "none"
-    if not (has_reward or taught or config.reward.function or config.reward.model or playing):
-        problems.append("There is no reward: set reward.function, reward.model or both.")
-        if training and config.teacher.path:
-            problems.append("To learn from the teacher alone, set algorithm.advantage=none.")
-    if training and config.data.weights and len(config.data.weights) != len(config.data.train):
-        problems.append(
-            f"data.weights has {len(config.data.weights)} entries, and data.train {len(config.data.train)}."
-        )
-    if training and config.output.best and not config.data.validation:
-        problems.append("output.best names a validation metric, so it needs data.validation.")
+    split = "train" if training else "validation"
+    if not getattr(config.data, split):
+        problems.append(f"There are no prompts: set data.{split} to a file.")
+    if not has_reward:
+        problems += _check_reward_source(config, training)
+    if training:
+        problems += _check_training_data(config.data, config.output)
     _refuse(problems)
-    if (validation := config.rollout.validation).samples_per_prompt > 1 and validation.temperature == 0:
+
+    validation = config.rollout.validation
+    if validation.samples_per_prompt > 1 and validation.temperature == 0:
         warn_rank0(
             f"Validation is greedy, so its {validation.samples_per_prompt} responses to a prompt are all the "
-            "same, and pass@k is pass@1. Set rollout.validation.temperature."
+            "same, and pass@k equals pass@1. Set rollout.validation.temperature."
         )
     check_layout(config, ranks)
 
 
 def check_layout(config: Config, ranks: int) -> None:
+    """Checks that the trainer's and the engine's layouts divide the rank count."""
     problems = []
-    if fault := _layout_fault(config.parallel, ranks):
-        nearest = _nearest_layout(config.parallel, ranks)
+    reason = why_invalid(config.parallel, ranks)
+    if reason:
+        nearest = nearest_layout(config.parallel, ranks)
         changed = [size for size in SIZES if getattr(nearest, size) != getattr(config.parallel, size)]
-        changes = " ".join(f"parallel.{size}={getattr(nearest, size)}" for size in changed)
-        problems.append(f"{fault}. The nearest layout that works: {changes}")
-    if ranks % (engine := config.rollout.tensor_parallel):
-        nearest_size = min(_divisors(ranks), key=lambda size: abs(math.log(size / engine)))
+        overrides = " ".join(f"parallel.{size}={getattr(nearest, size)}" for size in changed)
+        problems.append(f"{reason}. The nearest layout that works: {overrides}")
+    engine_size = config.rollout.tensor_parallel
+    if ranks % engine_size:
         problems.append(
-            f"rollout.tensor_parallel={engine} does not divide the rank count, {ranks}. "
-            f"The nearest that works: rollout.tensor_parallel={nearest_size}"
+            f"rollout.tensor_parallel={engine_size} does not divide the rank count, {ranks}. "
+            f"The nearest size that works: rollout.tensor_parallel={nearest_engine_size(engine_size, ranks)}"
         )
     _refuse(problems)
 
 
-def _refuse(problems: list[str]) -> None:
-    if problems:
-        raise UserError("\n".join(problems))
+def _find_conflicts(config: Config) -> Iterator[str]:
+    """Finds values that their types allow but that cannot work, alone or together with other settings."""
+    algorithm = config.algorithm
+    rollout = config.rollout
+    yield from _check_function_name("algorithm.advantage", algorithm.advantage)
+    yield from _check_function_name("algorithm.loss", algorithm.loss)
+    for name in config.reward.functions:
+        yield from _check_function_name("reward.function", name)
+    yield from _check_not_empty("model.path", config.model.path)
+    yield from _check_not_empty("output.dir", config.output.dir)
+    yield from _check_not_empty("data.prompt_key", config.data.prompt_key)
+    yield from _check_data(config.data)
+    yield from _check_fused_kernels(config.model)
+    yield from _check_response_limits(rollout, config.reward, algorithm)
+    yield from _check_group_size(algorithm, rollout)
+    yield from _check_loss(algorithm)
+    yield from _check_advantage(algorithm, config.teacher, config.kl)
+    yield from _check_importance(algorithm)
+    yield from _check_sampling_mask(algorithm, rollout)
+    yield from _check_engine(rollout)
+    yield from _check_agent(config.agent)
+    yield from _check_batch_sizes(config.train)
+    yield from _check_kl_limits(config.kl)
+    if rollout.engine == "vllm":
+        reason = beyond_vllm(config)
+        if reason:
+            yield f"rollout.engine=vllm cannot run this: {reason}."
 
 
-def _layout_fault(layout: ParallelConfig, ranks: int) -> str | None:
-    if ranks % (product_ := layout.pipeline * layout.tensor * layout.sequence):
-        sizes = [
-            f"parallel.{size}={getattr(layout, size)}" for size in SIZES[:3] if getattr(layout, size) > 1
-        ]
-        total = f" ({product_})" if len(sizes) > 1 else ""
-        return f"{' times '.join(sizes)}{total} does not divide the rank count, {ranks}"
-    stage = ranks // (layout.pipeline * layout.tensor)
-    shard = stage if layout.shard == "auto" else layout.shard
-    if stage % shard:
-        among = "the rank count" if stage == ranks else "the ranks left by parallel.pipeline and .tensor"
-        return f"parallel.shard={shard} does not divide {among}, {stage}"
-    if shard % layout.expert:
-        return f"parallel.expert={layout.expert} does not divide the ranks of an FSDP2 group, {shard}"
-    return None
+def _check_function_name(key: str, name: str) -> Iterator[str]:
+    built_in = BUILT_IN[key]
+    if name in built_in or ":" in name:
+        return
+    hint = f" Did you mean {name}:compute_score?" if name.endswith(".py") else did_you_mean(name, built_in)
+    yield f"{key} must be {', '.join(built_in)}, file.py:name or module:name, not {name!r}.{hint}"
 
 
-def _nearest_layout(wanted: ParallelConfig, ranks: int) -> ParallelConfig:
-    """Changes the fewest sizes by the smallest factor, and turns on nothing that was off."""
-    given = {size: value for size in SIZES if (value := getattr(wanted, size)) not in (1, "auto")}
-    options = [dict(zip(given, sizes, strict=True)) for sizes in product(_divisors(ranks), repeat=len(given))]
-    options.sort(key=lambda new: sum(abs(math.log(new[s] / given[s])) + (new[s] != given[s]) for s in given))
-    layouts = (replace(wanted, **sizes) for sizes in options)  # type: ignore[arg-type]
-    return next(layout for layout in layouts if not _layout_fault(layout, ranks))
+def _check_not_empty(key: str, text: str) -> Iterator[str]:
+    if not text.strip():
+        yield f"{key} must not be empty."
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-def _conflicts(config: Config) -> Iterator[str]:
-    algorithm, rollout, train, kl = config.algorithm, config.rollout, config.train, config.kl
-    for key, names in BUILT_IN.items():
-        for name in config.reward.functions if key == "reward.function" else [attrgetter(key)(config)]:
-            if name not in names and ":" not in name:
-                hint = (
-                    f" Did you mean {name}:compute_score?"
-                    if name.endswith(".py")
-                    else did_you_mean(name, names)
-                )
-                yield f"{key} must be {', '.join(names)}, file.py:name or module:name, not {name!r}.{hint}"
-    data = config.data
+def _check_data(data: DataConfig) -> Iterator[str]:
     if data.template not in ("auto", "chat", "none") and not data.template.endswith(".jinja"):
         yield f"data.template must be auto, chat, none or a .jinja file, not {data.template!r}."
     if data.weights is not None and not any(data.weights):
-        yield "data.weights must give some entry a share above 0."
-    for key in ("model.path", "output.dir", "data.prompt_key"):
-        if not attrgetter(key)(config).strip():
-            yield f"{key} must not be empty."
-    if config.model.compile and config.model.fused is False:
-        yield "model.compile=true turns on what model.fused=false turns off. Set only model.fused."
+        yield "data.weights must have at least one entry above 0."
+    if "{prompt}" not in data.format:
+        yield f"data.format must contain {{prompt}}, but it is {data.format!r}."
     try:
-        "".encode(config.data.encoding or "utf-8")
+        "".encode(data.encoding or "utf-8")
     except (LookupError, ValueError):
-        yield f"data.encoding={config.data.encoding} is no encoding that Python knows, such as shift_jis."
+        yield f"data.encoding={data.encoding} is unknown. Use one of Python's encodings, such as shift_jis."
+
+
+def _check_fused_kernels(model: ModelConfig) -> Iterator[str]:
+    if model.compile and model.fused is False:
+        yield "model.compile=true contradicts model.fused=false. Set only model.fused."
+
+
+def _check_response_limits(
+    rollout: RolloutConfig, reward: RewardConfig, algorithm: AlgorithmConfig
+) -> Iterator[str]:
     if "" in rollout.stop:
-        yield "rollout.stop must not hold an empty string."
-    if "{prompt}" not in config.data.format:
-        yield f"data.format must contain {{prompt}}, which {config.data.format!r} does not."
-    if rollout.samples_per_prompt == 1 and algorithm.advantage in BY_GROUP:
+        yield "rollout.stop must not contain an empty string."
+    if algorithm.mask_truncated and rollout.ignore_eos and not rollout.stop:
         yield (
-            f"algorithm.advantage={algorithm.advantage} compares the responses to one prompt: "
-            "set rollout.samples_per_prompt to 2 or more."
+            "algorithm.mask_truncated would mask every response, because with rollout.ignore_eos "
+            "all of them reach the length limit. Turn one of the two off."
         )
+    if reward.overlong_tokens > rollout.max_new_tokens:
+        yield (
+            f"reward.overlong_tokens={reward.overlong_tokens} must be at most "
+            f"rollout.max_new_tokens={rollout.max_new_tokens}."
+        )
+
+
+def _check_group_size(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> Iterator[str]:
+    if rollout.samples_per_prompt > 1:
+        return
+    explanation = "compares the responses to one prompt. Set rollout.samples_per_prompt to 2 or more."
+    if algorithm.advantage in GROUP_ADVANTAGES:
+        yield f"algorithm.advantage={algorithm.advantage} {explanation}"
+    if algorithm.filter_groups:
+        yield f"algorithm.filter_groups {explanation}"
+
+
+def _check_loss(algorithm: AlgorithmConfig) -> Iterator[str]:
     if len(algorithm.sapo_tau) != 2:
-        yield "algorithm.sapo_tau must be two numbers, for positive and negative advantages."
+        yield "algorithm.sapo_tau must be two numbers, one for positive and one for negative advantages."
+    if algorithm.clip_cov_min >= algorithm.clip_cov_max:
+        yield "algorithm.clip_cov_min must be below algorithm.clip_cov_max."
+    if algorithm.clip_final is not None and algorithm.clip_low == 0:
+        yield "algorithm.clip_final scales the clip range, so algorithm.clip_low must be above 0."
+
+
+def _check_advantage(algorithm: AlgorithmConfig, teacher: TeacherConfig, kl: KlConfig) -> Iterator[str]:
     if algorithm.gdpo_weights and len(algorithm.gdpo_weights) != len(algorithm.gdpo_keys):
         yield "algorithm.gdpo_weights needs one entry for each of algorithm.gdpo_keys."
+    if algorithm.critic and algorithm.advantage in ADVANTAGES_WITHOUT_CRITIC:
+        yield f"algorithm.critic=true trains a critic that {algorithm.advantage} never reads. Turn it off."
+    if algorithm.advantage != "none":
+        return
+    if not teacher.path:
+        yield "With algorithm.advantage=none, the run can learn only from a teacher. Set teacher.path."
+    if kl.coef and kl.placement == "reward":
+        yield (
+            "algorithm.advantage=none reads no reward, so a KL penalty in the reward would do nothing. "
+            "Set kl.coef=0 or kl.placement=loss."
+        )
+
+
+def _check_importance(algorithm: AlgorithmConfig) -> Iterator[str]:
     if (algorithm.importance_floor or 0) >= algorithm.importance_cap:
         yield "algorithm.importance_floor must be below algorithm.importance_cap."
     if algorithm.old_logprobs == "engine" and algorithm.importance != "none":
-        yield "algorithm.old_logprobs=engine leaves algorithm.importance nothing to correct. Set only one."
-    if algorithm.mask_truncated and rollout.ignore_eos and not rollout.stop:
-        yield "algorithm.mask_truncated would mask every response: rollout.ignore_eos cuts them all off."
-    if algorithm.sampling_mask and not 1 < rollout.top_k <= WIDEST_MASK:
         yield (
-            "algorithm.sampling_mask keeps rollout.top_k ids for each token, so that must be from 2 to "
-            f"{WIDEST_MASK}, also with rollout.top_p."
+            "With algorithm.old_logprobs=engine, algorithm.importance has nothing to correct. "
+            "Set only one of the two."
         )
-    in_child = rollout.sglang_process == "child" and rollout.engine in ("sglang", "auto")
-    if rollout.engine == "vllm" and (why := beyond_vllm(config)):
-        yield f"rollout.engine=vllm cannot run this: {why}."
-    if algorithm.sampling_mask and in_child:
-        yield "algorithm.sampling_mask needs masks that rollout.sglang_process=child does not return."
-    agent = config.agent
-    if agent.function and (agent.tools or agent.environment or agent.servers):
-        yield "agent.function brings its own tools, so agent.tools, .environment and .servers cannot be set."
-    if isinstance(agent.environment, dict) and not all(
-        isinstance(x, str) for x in agent.environment.values()
-    ):
-        yield "agent.environment must map each data source to a class, as file.py:Name."
-    if rollout.carry_over and in_child:
-        yield "rollout.carry_over pauses responses, which rollout.sglang_process=child cannot."
-    if algorithm.advantage == "none" and not config.teacher.path:
-        yield "algorithm.advantage=none leaves nothing to learn from: set teacher.path."
-    if algorithm.advantage == "none" and kl.coef and kl.placement == "reward":
-        yield "algorithm.advantage=none reads no reward, nor a KL in it: set kl.coef=0 or kl.placement=loss."
-    if algorithm.critic and algorithm.advantage in BUILT_IN["algorithm.advantage"][1:]:
-        yield f"algorithm.critic=true would train a critic that {algorithm.advantage} never reads."
-    if rollout.samples_per_prompt == 1 and algorithm.filter_groups:
-        yield "algorithm.filter_groups needs groups: set rollout.samples_per_prompt to 2 or more."
-    if (train.prompts_per_update or 0) > train.prompts_per_step:
+
+
+def _check_sampling_mask(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> Iterator[str]:
+    if not algorithm.sampling_mask:
+        return
+    if not 1 < rollout.top_k <= MAX_SAMPLING_MASK_IDS:
         yield (
-            f"train.prompts_per_update={train.prompts_per_update} must be at most "
-            f"train.prompts_per_step={train.prompts_per_step}, or null."
+            "algorithm.sampling_mask stores the top k ids of each token, so rollout.top_k must be from 2 to "
+            f"{MAX_SAMPLING_MASK_IDS}, even if rollout.top_p is set."
+        )
+    if _may_use_child_process(rollout):
+        yield (
+            "algorithm.sampling_mask needs masks that SGLang does not return with "
+            "rollout.sglang_process=child. Set it to same."
+        )
+
+
+def _check_engine(rollout: RolloutConfig) -> Iterator[str]:
+    if rollout.carry_over and _may_use_child_process(rollout):
+        yield (
+            "rollout.carry_over pauses responses, which SGLang cannot do with "
+            "rollout.sglang_process=child. Set it to same."
         )
     if rollout.engine == "torch" and rollout.tensor_parallel > 1:
         yield ONE_RANK
@@ -249,49 +252,75 @@ def _conflicts(config: Config) -> Iterator[str]:
             f"rollout.expert_parallel={rollout.expert_parallel} must divide "
             f"rollout.tensor_parallel={rollout.tensor_parallel}."
         )
-    if config.reward.overlong_tokens > rollout.max_new_tokens:
+
+
+def _may_use_child_process(rollout: RolloutConfig) -> bool:
+    return rollout.sglang_process == "child" and rollout.engine in ("sglang", "auto")
+
+
+def _check_agent(agent: AgentConfig) -> Iterator[str]:
+    if agent.function and (agent.tools or agent.environment or agent.servers):
         yield (
-            f"reward.overlong_tokens={config.reward.overlong_tokens} must be at most "
-            f"rollout.max_new_tokens={rollout.max_new_tokens}."
+            "agent.function brings its own tools, so agent.tools, agent.environment and agent.servers "
+            "cannot be set with it."
         )
-    if algorithm.clip_cov_min >= algorithm.clip_cov_max:
-        yield "algorithm.clip_cov_min must be below algorithm.clip_cov_max."
-    if algorithm.clip_final is not None and algorithm.clip_low == 0:
-        yield "algorithm.clip_final scales the clip range, so algorithm.clip_low must be above 0."
+    if isinstance(agent.environment, dict):
+        classes = agent.environment.values()
+        if not all(isinstance(name, str) for name in classes):
+            yield "agent.environment must map each data source to a class, as file.py:Name."
+
+
+def _check_batch_sizes(train: TrainConfig) -> Iterator[str]:
+    if train.prompts_per_update and train.prompts_per_update > train.prompts_per_step:
+        yield (
+            f"train.prompts_per_update={train.prompts_per_update} must be at most "
+            f"train.prompts_per_step={train.prompts_per_step}, or null."
+        )
+
+
+def _check_kl_limits(kl: KlConfig) -> Iterator[str]:
     if kl.target and kl.halt and kl.halt <= kl.target:
-        yield f"kl.halt={kl.halt} would stop a run that holds kl.target={kl.target}: set it higher."
+        yield f"kl.halt={kl.halt} would stop a run that reaches kl.target={kl.target}, so set it higher."
 
 
-def _switched_off(config: Config) -> Iterator[tuple[str, str]]:
-    """Each reason that applies, and the keys that then do nothing."""
-    for key, keys in NEEDS.items():
-        value = attrgetter(key)(config)
-        if key == "algorithm.importance" and config.rollout.carry_over:  # carried tokens have the cap too
-            keys = "algorithm.importance_normalize"
-        if value in (None, (), "", 0, "none", "constant"):
-            reason = (
-                f"{key.replace('lora.enabled', 'lora.rank')} is {0 if value == 0 else value or 'not set'}"
-            )
-            yield "the run has no tools, environment or agent" if key == "agent.enabled" else reason, keys
-    for role in ("actor", "critic"):
-        if getattr(config, role).warmup:
-            yield f"{role}.warmup is set", f"{role}.warmup_ratio"
+def _check_reward_source(config: Config, training: bool) -> Iterator[str]:
+    episodes_give_scores = config.agent.environment or config.agent.function
+    only_distils = training and config.algorithm.advantage == "none"
+    if config.reward.function or config.reward.model or episodes_give_scores or only_distils:
+        return
+    yield "There is no reward: set reward.function, reward.model or both."
+    if training and config.teacher.path:
+        yield "To learn from the teacher alone, set algorithm.advantage=none."
 
 
-def _other_algorithms(config: Config) -> Iterator[tuple[str, str]]:
-    for key, readers in READ_ONLY_BY.items():
-        chosen = attrgetter(key)(config)
-        if ":" not in chosen:  # a user's function may read any setting
-            yield from (
-                (f"{key} is {chosen}", keys) for keys, names in readers.items() if chosen not in names
-            )
-    if not config.uses_critic:
-        critic = " ".join(key for key in FIELDS if key.startswith("critic."))
+def _check_training_data(data: DataConfig, output: OutputConfig) -> Iterator[str]:
+    if data.weights and len(data.weights) != len(data.train):
         yield (
-            f"algorithm.advantage is {config.algorithm.advantage}",
-            f"{critic} algorithm.value_clip algorithm.critic_warmup",
+            f"data.weights has {len(data.weights)} entries, and data.train has {len(data.train)}. "
+            "Give one weight for each entry."
         )
-    if config.updates_per_step == 1:
-        yield "a step has only one update", "kl.early_stop"
-    if not config.uses_reference:
-        yield "kl.coef is 0", "kl.placement kl.estimator"
+    if output.best and not data.validation:
+        yield "output.best names a validation metric, so it needs data.validation."
+
+
+def _changed_without_effect(config: Config, groups: Iterable[Unused]) -> Iterator[tuple[str, str]]:
+    """Yields the key and a message for each unused setting that differs from its default."""
+    for unused in groups:
+        for key in unused.keys:
+            if attrgetter(key)(config) != FIELDS[key].default:
+                yield key, f"{key} has no effect, because {unused.reason}."
+
+
+def _with_origins(problem: str, origins: Mapping[str, str]) -> str:
+    """Adds to a message where each key that it names was set."""
+    sources = []
+    for key in dict.fromkeys(re.findall(r"\w+\.[\w.]*\w", problem)):
+        origin = origins.get(key, "")
+        if ", " in origin:  # Only such origins tell the user something: a file's line, or verl's key.
+            sources.append(f"{key}: {origin}")
+    return f"{problem} ({'; '.join(sources)})" if sources else problem
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise UserError("\n".join(problems))

@@ -1,4 +1,4 @@
-"""The schema as a flat table, and the check of one value against it."""
+"""Lists the schema's settings by their dotted keys, and converts a user's value to a setting's type."""
 
 import math
 import numbers
@@ -10,117 +10,176 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from shardline.config.schema import Config
-from shardline.config.syntax import NULLS, Bare, guess, unfold
+from shardline.config.syntax import NULL_WORDS, QUOTES, infer_types, parse_inline
+from shardline.config.yaml_document import Unquoted
 
-TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
-BOUNDS = {"least": "at least", "above": "above", "most": "at most"}
+BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 
 
 @dataclass(frozen=True)
 class Field:
-    kind: Any
+    """One setting of the schema. The bounds apply to a number, or to each number in a list."""
+
+    annotation: Any  # the declared type, such as `int | Literal["auto"]`
     default: Any
     meaning: str
-    least: float | None
-    above: float | None
-    most: float | None
+    minimum: float | None  # inclusive
+    above: float | None  # an exclusive minimum
+    maximum: float | None  # inclusive
 
-    def describe(self, kind: Any = None) -> str:
-        """What is valid, in words."""
-        kind = kind or self.kind
-        origin, arguments = get_origin(kind), get_args(kind)
+    @property
+    def takes_mapping(self) -> bool:
+        return _has_mapping([self.annotation, *get_args(self.annotation)])
+
+    def describe(self) -> str:
+        """Returns the valid values in words, such as "a number (at least 0), or null"."""
+        return self._describe(self.annotation)
+
+    def convert(self, value: Any) -> Any:
+        """Returns the value as this setting's type. Raises ValueError if the value is not valid."""
+        return self._convert(value, self.annotation)
+
+    def _describe(self, annotation: Any) -> str:
+        origin = get_origin(annotation)
+        arguments = get_args(annotation)
         if origin in (Union, UnionType):
-            return ", or ".join(map(self.describe, arguments))
+            return ", or ".join(map(self._describe, arguments))
         if origin is Literal:
-            return " or ".join(filter(None, [", ".join(arguments[:-1]), arguments[-1]]))
+            *others, last = arguments
+            return f"{', '.join(others)} or {last}" if others else last
         if origin is tuple:
-            return f"a list, each {self.describe(arguments[0])}"
+            return f"a list, each {self._describe(arguments[0])}"
         if origin is dict:
             return "a mapping"
-        limits = [
-            f"{word} {getattr(self, at):g}" for at, word in BOUNDS.items() if getattr(self, at) is not None
-        ]
-        return KINDS[kind] + (f" ({', '.join(limits)})" if limits and kind in (int, float) else "")
+        bounds = {"at least": self.minimum, "above": self.above, "at most": self.maximum}
+        limits = [f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None]
+        if limits and annotation in (int, float):
+            return f"{TYPE_NAMES[annotation]} ({', '.join(limits)})"
+        return TYPE_NAMES[annotation]
 
-    def convert(self, value: Any, kind: Any = None) -> Any:
-        """The value as this field's type. Raises ValueError if it is none."""
-        kind = kind or self.kind
-        origin, arguments = get_origin(kind), get_args(kind)
+    def _convert(self, value: Any, annotation: Any) -> Any:
+        origin = get_origin(annotation)
+        arguments = get_args(annotation)
         if origin in (Union, UnionType):
-            if NoneType in arguments and _is_null(value):
-                return None
-            if any(get_origin(each) is dict for each in arguments) and isinstance(
-                unfold(value, "{"), Mapping
-            ):
-                return self.convert(value, dict[str, Any])
-            listed = isinstance(unfold(value, "["), list | tuple)
-            for option in sorted(arguments, key=lambda option: listed != (get_origin(option) is tuple)):
-                with suppress(ValueError):
-                    return self.convert(value, option)
-        elif origin is tuple:
-            return tuple(self.convert(item, arguments[0]) for item in _as_list(value, arguments[0]))
-        elif origin is dict:
-            if _is_null(value) or isinstance(value := unfold(value), Mapping):
-                return guess(value) or {}
-        elif kind is str:
-            value = unfold(value, "\"'")
-            if isinstance(value, str | os.PathLike) or type(value) is int:
-                return str(value)
-        elif origin is Literal or kind is bool:
-            word = str(unfold(value)).strip().lower()
-            if kind is bool and word in TRUTHS:
-                return TRUTHS[word]
-            if word in arguments:
-                return word
-        elif kind is not NoneType:
-            return self._number(value, kind)
+            return self._to_one_of(value, arguments)
+        if origin is tuple:
+            item_type = arguments[0]
+            return tuple(self._convert(item, item_type) for item in _to_list(value, item_type))
+        if origin is dict:
+            return _to_mapping(value)
+        if origin is Literal:
+            return _to_choice(value, {word: word for word in arguments})
+        if annotation is bool:
+            return _to_choice(value, BOOLEAN_WORDS)
+        if annotation is str:
+            return _to_text(value)
+        if annotation is NoneType:  # `_to_one_of` has already returned every null.
+            raise ValueError
+        return self._to_number(value, annotation)
+
+    def _to_one_of(self, value: Any, options: tuple[Any, ...]) -> Any:
+        """Converts to the first type of a union that accepts the value."""
+        if NoneType in options and _is_null(value):
+            return None
+        if _has_mapping(options) and isinstance(parse_inline(value, "{"), Mapping):
+            return _to_mapping(value)
+        # A list type also accepts one item, and text also accepts "[a, b]", so the value's shape goes first.
+        is_list = isinstance(parse_inline(value, "["), list | tuple)
+        for option in sorted(options, key=lambda option: is_list != (get_origin(option) is tuple)):
+            with suppress(ValueError):
+                return self._convert(value, option)
         raise ValueError
 
-    def _number(self, value: Any, kind: type) -> Any:
-        number = guess(Bare(unfold(value, "\"'").strip())) if isinstance(value, str) else value
+    def _to_number(self, value: Any, number_type: type) -> Any:
+        number = value
+        if isinstance(value, str):  # A number is accepted in quotes too.
+            number = infer_types(Unquoted(parse_inline(value, QUOTES).strip()))
         if isinstance(number, bool) or not isinstance(number, numbers.Real):
             raise ValueError
-        real = float(str(number))  # too large an integer becomes infinite
-        if (
-            not math.isfinite(real)
-            or (kind is int and not real.is_integer())
-            or (self.least is not None and real < self.least)
-            or (self.above is not None and real <= self.above)
-            or (self.most is not None and real > self.most)
-        ):
+        real = float(str(number))  # By way of text, a huge integer becomes infinite and does not overflow.
+        if not math.isfinite(real) or not self._is_within_bounds(real):
             raise ValueError
-        return kind(number)
+        if number_type is int and not real.is_integer():
+            raise ValueError
+        return number_type(number)
+
+    def _is_within_bounds(self, number: float) -> bool:
+        if self.minimum is not None and number < self.minimum:
+            return False
+        if self.above is not None and number <= self.above:
+            return False
+        return self.maximum is None or number <= self.maximum
+
+
+def _has_mapping(annotations: Any) -> bool:
+    return any(get_origin(annotation) is dict for annotation in annotations)
 
 
 def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, Bare) and value in (*NULLS, "None"))
+    return value is None or (isinstance(value, Unquoted) and value in NULL_WORDS)
 
 
-def _as_list(value: Any, item_kind: Any) -> list[Any]:
-    value = [] if _is_null(value) else unfold(value, "[")
-    if isinstance(value, Bare) and item_kind is not str:
-        return [Bare(item) for item in value.split(",")]
-    return list(value) if isinstance(value, list | tuple) else [value]
+def _to_list(value: Any, item_type: Any) -> list[Any]:
+    if _is_null(value):
+        return []
+    value = parse_inline(value, "[")
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, Unquoted) and item_type is not str:  # In text, a comma may be part of the item.
+        return [Unquoted(item) for item in value.split(",")]
+    return [value]
 
 
-def _walk(section: Any, prefix: str) -> Iterator[tuple[str, Field]]:
-    for entry in fields(section):
-        default = getattr(section, entry.name)
+def _to_mapping(value: Any) -> dict[str, Any]:
+    if _is_null(value):
+        return {}
+    value = parse_inline(value)
+    if not isinstance(value, Mapping):
+        raise ValueError
+    return infer_types(value)
+
+
+def _to_choice(value: Any, choices: Mapping[str, Any]) -> Any:
+    word = str(parse_inline(value)).strip().lower()
+    if word not in choices:
+        raise ValueError
+    return choices[word]
+
+
+def _to_text(value: Any) -> str:
+    value = parse_inline(value, QUOTES)
+    if isinstance(value, str | os.PathLike) or type(value) is int:
+        return str(value)
+    raise ValueError
+
+
+def _list_fields(section: Any, prefix: str) -> Iterator[tuple[str, Field]]:
+    for declared in fields(section):
+        key = prefix + declared.name
+        default = getattr(section, declared.name)
         if is_dataclass(default):
-            yield from _walk(default, f"{prefix}{entry.name}.")
+            yield from _list_fields(default, f"{key}.")
         else:
-            yield prefix + entry.name, Field(entry.type, default, **entry.metadata)
+            metadata = declared.metadata
+            bounds = {"minimum": metadata["least"], "above": metadata["above"], "maximum": metadata["most"]}
+            yield key, Field(declared.type, default, metadata["meaning"], **bounds)
 
 
-FIELDS = dict(_walk(Config(), ""))
-MAPPINGS = tuple(
-    key
-    for key, field in FIELDS.items()
-    if any(get_origin(each) is dict for each in (field.kind, *get_args(field.kind)))
-)
-SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
+FIELDS = dict(_list_fields(Config(), ""))  # every setting, by its dotted key
+SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}  # such as "actor" and "actor.lora"
+# The settings that hold a mapping. Their entries can be set one by one, as in reward.kwargs.scale=2.
+MAPPINGS = tuple(key for key, field in FIELDS.items() if field.takes_mapping)
+
+
+def enclosing_mapping(key: str) -> str | None:
+    """Returns the setting of which `key` names an entry, or None."""
+    for mapping in MAPPINGS:
+        if key.startswith(f"{mapping}."):
+            return mapping
+    return None
 
 
 def is_native(key: str) -> bool:
-    return key in FIELDS or key.startswith(tuple(f"{mapping}." for mapping in MAPPINGS))
+    """Whether the key is one of shardline's, as opposed to one of verl's or an unknown one."""
+    return key in FIELDS or enclosing_mapping(key) is not None

@@ -1,6 +1,5 @@
-"""From files, recipes and overrides to a checked `Config`, and back."""
+"""Builds a checked `Config` from files, recipes and overrides, and writes one back as a dict or as YAML."""
 
-import glob
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -14,88 +13,68 @@ from shardline.compat.verl_config.table import MAPPED
 from shardline.compat.verl_config.translate import translate
 from shardline.config.checks import check_combinations
 from shardline.config.engines import on_vllm_or_sglang
-from shardline.config.fields import FIELDS, MAPPINGS, SECTIONS, is_native
+from shardline.config.fields import FIELDS, SECTIONS, enclosing_mapping
+from shardline.config.paths import resolve_paths
 from shardline.config.schema import Config
-from shardline.config.syntax import REAL, Bare, Setting, flatten, guess, read_file, read_override, unfold
+from shardline.config.syntax import (
+    REAL,
+    Setting,
+    flatten,
+    infer_types,
+    parse_inline,
+    read_file,
+    read_override,
+)
+from shardline.config.yaml_document import Unquoted
 from shardline.errors import UserError
 from shardline.text import did_you_mean, short_repr
 
-Source = str | os.PathLike[str]
+Source = str | os.PathLike[str]  # a YAML file, or the name of a recipe
 
 PACKAGE = Path(__file__).resolve().parents[1]
+# An installed package carries the recipes inside it. A checkout has them in yaml/.
 RECIPES = PACKAGE / "recipes" if (PACKAGE / "recipes").is_dir() else PACKAGE.parents[1] / "yaml"
-PATH_KEYS = (
-    "teacher.path",
-    "actor.lora.path",
-    "critic.lora.path",
-    "data.train",
-    "data.validation",
-    "model.path",
-    "critic.path",
-    "kl.reference",
-    "reward.model",
-)
-FILES = (".py", ".yaml", ".yml")  # of verl's tools
-FUNCTION_KEYS = (
-    "agent.tools",
-    "agent.environment",
-    "agent.function",
-    "reward.function",
-    "algorithm.advantage",
-    "algorithm.loss",
-)
 
 
 def load_config(source: Source | Sequence[Source] | None = None, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a YAML file, a recipe's name, or several, of which the later ones win."""
+    """Reads and checks a config.
+
+    Args:
+        source: A YAML file, the name of a recipe, or a list of them, in which a later one wins.
+        overrides: Strings of the form `key.path=value`, which win over the files.
+    """
     return from_source(source, {}, overrides)
 
 
-def from_source(source: Any, replaced: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """`source` may also be a mapping. The keys in `replaced` win over all."""
-    if isinstance(source, Mapping):
-        paths, settings = [], [Setting(key, value, "Config") for key, value in flatten(source, FIELDS)]
-    else:
-        paths = list(map(find_config, [source] if isinstance(source, str | os.PathLike) else source or []))
-        settings = [setting for path in paths for setting in read_file(path, FIELDS)]
-    settings += [*map(read_override, overrides), *(Setting(*pair, "Script") for pair in replaced.items())]
-    return _build(settings, [path.parent for path in paths])
-
-
 def from_dict(tree: Mapping[str, Any]) -> Config:
-    """Keys may be nested, dotted or both."""
+    """Builds a checked config from a mapping whose keys are nested, dotted or both."""
     return from_source(tree, {})
 
 
-def to_dict(config: Any) -> dict[str, Any]:
-    values = {entry.name: getattr(config, entry.name) for entry in fields(config)}
-    return {name: to_dict(value) if is_dataclass(value) else guess(value) for name, value in values.items()}
-
-
-def dotted(config: Config) -> dict[str, Any]:
-    """Each setting under its dotted key, as JSON gives it back."""
-    return dict(flatten(json.loads(json.dumps(asdict(config), default=str)), ()))
-
-
-def to_yaml(config: Config) -> str:
-    return yaml.dump(to_dict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.Node:
-        """Quotes whatever our reader could take for anything but this text."""
-        plain = text.isprintable() and guess(Bare(text)) == text and not REAL.fullmatch(text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
+def from_source(source: Any, replaced: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Like `load_config`, but `source` may also be a mapping, and the values in `replaced` win over all."""
+    paths: list[Path] = []
+    settings: list[Setting] = []
+    if isinstance(source, Mapping):
+        settings += [Setting(key, value, "Config") for key, value in flatten(source, FIELDS)]
+    elif isinstance(source, str | os.PathLike):
+        paths = [find_config(source)]
+    elif source:
+        paths = [find_config(name) for name in source]
+    for path in paths:
+        settings += read_file(path, FIELDS)
+    settings += [read_override(override) for override in overrides]
+    settings += [Setting(key, value, "Script") for key, value in replaced.items()]
+    return _build(settings, [path.parent for path in paths])
 
 
 def recipes() -> list[str]:
+    """Returns the file names of the recipes that come with shardline."""
     return sorted(path.name for path in RECIPES.glob("*.yaml"))
 
 
 def find_config(name: Source) -> Path:
+    """Returns the file of that name, or else the recipe."""
     path = Path(os.path.expanduser(name))
     if path.is_file():
         return path
@@ -107,109 +86,130 @@ def find_config(name: Source) -> Path:
     raise UserError(f"There is no config file {path}.{hint} The recipes are: {', '.join(recipes())}.")
 
 
-def _build(settings: list[Setting], folders: list[Path]) -> Config:
+def to_dict(config: Any) -> dict[str, Any]:
+    """Returns a config, or one of its sections, as nested dicts and lists."""
+    tree = {}
+    for declared in fields(config):
+        value = getattr(config, declared.name)
+        tree[declared.name] = to_dict(value) if is_dataclass(value) else infer_types(value)
+    return tree
+
+
+def dotted(config: Config) -> dict[str, Any]:
+    """Returns every setting under its dotted key, with the values that a JSON file would give back."""
+    tree = json.loads(json.dumps(asdict(config), default=str))
+    return dict(flatten(tree, whole=()))
+
+
+def to_yaml(config: Config) -> str:
+    """Returns YAML that loads as the same config."""
+    return yaml.dump(to_dict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.Node:
+        """Quotes any text that could be read back as something else, such as "1e3" or "None"."""
+        reads_as_text = infer_types(Unquoted(text)) == text and not REAL.fullmatch(text)
+        style = None if reads_as_text and text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _build(settings: list[Setting], config_folders: list[Path]) -> Config:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     problems = []
     for setting in translate(settings):
         try:
-            origins[_assign(values, setting)] = setting.origin
+            key = _assign(values, setting.key, setting.value)
+            origins[key] = setting.origin
         except UserError as problem:
             problems.append(f"{setting.origin}: {problem}")
     if problems:
         raise UserError("\n".join(problems))
-    _locate_files(values, folders)
-    config = _fill(Config(), values, "")
-    native = {origin for key, _, origin in settings if key == "rollout.engine"}
-    if config.rollout.engine == "vllm" and origins["rollout.engine"] not in native:
+
+    values = {key: resolve_paths(key, value, config_folders) for key, value in values.items()}
+    config = _fill_section(Config(), values, prefix="")
+
+    # Only verl's rollout.name=vllm may fall back to SGLang. Our own rollout.engine=vllm is binding.
+    native_origins = {setting.origin for setting in settings if setting.key == "rollout.engine"}
+    if config.rollout.engine == "vllm" and origins["rollout.engine"] not in native_origins:
         config = on_vllm_or_sglang(config)
     check_combinations(config, origins)
     return config
 
 
-def _assign(values: dict[str, Any], setting: Setting) -> str:
-    key, value, _ = setting
+def _assign(values: dict[str, Any], key: str, value: Any) -> str:
+    """Stores a converted value in `values`, and returns the key of the setting that it belongs to."""
     if key in FIELDS:
-        try:
-            values[key] = FIELDS[key].convert(value)
-        except ValueError:
-            quote = " Put it in quotes." if FIELDS[key].kind is str and isinstance(value, list | dict) else ""
-            raise UserError(
-                f"{key} must be {FIELDS[key].describe()}, not {short_repr(value)}.{quote}"
-            ) from None
-        if key == "train.steps":  # the later of the two ways to give the run's length wins
+        values[key] = _convert(key, value)
+        if key == "train.steps":  # Of the two ways to give the run's length, the later one wins.
             values.pop("train.data_passes", None)
-    elif is_native(key):  # one entry of a mapping
-        key = next(mapping for mapping in MAPPINGS if key.startswith(f"{mapping}."))
-        *parents, name = setting.key.removeprefix(f"{key}.").split(".")
-        entries = values[key] = values[key] if isinstance(values.get(key), dict) else {}
-        for parent in parents:
-            if not isinstance(entries.get(parent), dict):
-                entries[parent] = {}
-            entries = entries[parent]
-        entries[name] = guess(unfold(value))
-    elif key not in SECTIONS:
-        raise UserError(f"unknown key {key}.{_suggest(key)}")
-    elif guess(value) is not None:
-        raise UserError(f"{key} is a section, so it cannot be {short_repr(value)}. {_keys_of(key)}")
+        return key
+
+    mapping_key = enclosing_mapping(key)
+    if mapping_key:
+        entry_path = key.removeprefix(f"{mapping_key}.").split(".")
+        _set_nested(values, [mapping_key, *entry_path], infer_types(parse_inline(value)))
+        return mapping_key
+
+    if key not in SECTIONS:
+        raise UserError(f"unknown key {key}.{_suggest_key(key)}")
+    if infer_types(value) is not None:  # An empty section is harmless.
+        raise UserError(f"{key} is a section, so it cannot be {short_repr(value)}. {_list_keys(key)}")
     return key
 
 
-def _suggest(key: str) -> str:
-    if ours := MAPPED.get(key, {}).get("to"):
-        return f" Did you mean {ours.split()[0]}?"
-    section, _, name = key.lower().rpartition(".")
-    namesakes = [known for known in FIELDS if known.rpartition(".")[2] == name]
-    if namesakes:
-        return did_you_mean(key.lower(), namesakes) or f" Did you mean {' or '.join(namesakes)}?"
+def _convert(key: str, value: Any) -> Any:
+    field = FIELDS[key]
+    try:
+        return field.convert(value)
+    except ValueError:
+        message = f"{key} must be {field.describe()}, not {short_repr(value)}."
+        if field.annotation is str and isinstance(value, list | dict):  # YAML reads {prompt} as a mapping.
+            message += " Put it in quotes."
+        raise UserError(message) from None
+
+
+def _set_nested(tree: dict[str, Any], path: list[str], value: Any) -> None:
+    *parents, name = path
+    for parent in parents:
+        if not isinstance(tree.get(parent), dict):
+            tree[parent] = {}
+        tree = tree[parent]
+    tree[name] = value
+
+
+def _fill_section(section: Any, values: dict[str, Any], prefix: str) -> Any:
+    changes = {}
+    for declared in fields(section):
+        key = prefix + declared.name
+        if key in SECTIONS:
+            changes[declared.name] = _fill_section(getattr(section, declared.name), values, f"{key}.")
+        elif key in values:
+            changes[declared.name] = values[key]
+    return replace(section, **changes)
+
+
+def _suggest_key(key: str) -> str:
+    """Returns a sentence with a leading space that helps with an unknown key, or an empty string."""
+    if key in MAPPED and "to" in MAPPED[key]:  # verl's name, without its prefix actor_rollout_ref
+        return f" Did you mean {MAPPED[key]['to'].split()[0]}?"
+
+    key = key.lower()
+    section, _, name = key.rpartition(".")
+    in_other_sections = [known for known in FIELDS if known.rpartition(".")[2] == name]
+    if in_other_sections:
+        return did_you_mean(key, in_other_sections) or f" Did you mean {' or '.join(in_other_sections)}?"
     if section in SECTIONS:
         names = [known.rpartition(".")[2] for known in FIELDS if known.rpartition(".")[0] == section]
-        nearest = did_you_mean(name, names).replace("mean ", f"mean {section}.")
-        return nearest or f" {_keys_of(section)}"
-    return did_you_mean(key.lower(), [*FIELDS, *SECTIONS])
+        hint = did_you_mean(name, names).replace("mean ", f"mean {section}.")
+        return hint or f" {_list_keys(section)}"
+    return did_you_mean(key, [*FIELDS, *SECTIONS])
 
 
-def _keys_of(section: str) -> str:
+def _list_keys(section: str) -> str:
     names = [key.removeprefix(f"{section}.") for key in FIELDS if key.startswith(f"{section}.")]
     return f"The keys of {section} are: {', '.join(names)}."
-
-
-def _locate_files(values: dict[str, Any], folders: list[Path]) -> None:
-    def locate(name: str) -> str:
-        name = os.path.expanduser(name)
-        places = [name, *(os.path.abspath(folder / name) for folder in reversed(folders))]
-        return next((place for place in places if os.path.exists(place) or glob.glob(place)), name)
-
-    def locate_function(spec: str) -> str:
-        file, _, function = spec.rpartition(":")
-        return (
-            f"{locate(file)}:{function}"
-            if file.endswith(".py")
-            else locate(spec)
-            if spec.endswith(FILES)
-            else spec
-        )
-
-    for key, value in values.items():
-        if value and (
-            key in PATH_KEYS + FUNCTION_KEYS or (key == "data.template" and value.endswith(".jinja"))
-        ):
-            find = locate_function if key in FUNCTION_KEYS else locate
-            if isinstance(value, dict):
-                values[key] = {
-                    name: find(each) if isinstance(each, str) else each for name, each in value.items()
-                }
-            else:
-                values[key] = find(value) if isinstance(value, str) else tuple(map(find, value))
-        elif key == "output.dir":
-            values[key] = os.path.expanduser(value)
-
-
-def _fill(section: Any, values: dict[str, Any], prefix: str) -> Any:
-    changes = {}
-    for entry in fields(section):
-        key, default = prefix + entry.name, getattr(section, entry.name)
-        changes[entry.name] = (
-            _fill(default, values, f"{key}.") if key in SECTIONS else values.get(key, default)
-        )
-    return replace(section, **changes)

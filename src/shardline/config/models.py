@@ -1,20 +1,22 @@
-"""The models of a run: the one list that loading, the plan, offloading and checkpoints read."""
+"""Lists the models of a run. Loading, the plan, offloading and checkpoints all read this one list."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from shardline.config.schema import Config, LoraConfig, OptimizerConfig, Role
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Where one model comes from, and what of it is trained."""
+
     role: Role
-    path: str
-    key: str  # the setting that gave the path
-    head: Literal["tokens", "values", "classes"] = "tokens"
-    optimizer: OptimizerConfig | None = None  # None: frozen
-    adapter: LoraConfig | None = None  # with one, the weights are frozen
-    shares_base_with: Role | None = None  # whose frozen weights it shares
+    path: str  # a folder, or a name on the Hub
+    key: str  # the setting that gave the path, for messages
+    head: Literal["tokens", "values", "classes"] = "tokens"  # what the model predicts
+    optimizer: OptimizerConfig | None = None  # None for a model that is not trained
+    adapter: LoraConfig | None = None  # With an adapter, the base weights are frozen.
+    shares_base_with: Role | None = None  # the model whose frozen weights this one uses
 
     @property
     def trains_weights(self) -> bool:
@@ -22,59 +24,63 @@ class ModelSpec:
 
 
 def model_specs(config: Config, training: bool = True) -> dict[Role, ModelSpec]:
-    """Without training, only a frozen actor and the reward model."""
-    path, actor, critic = config.model.path, config.actor, config.critic
-    start = actor.lora if actor.lora.path else None  # the adapter as the run found it
-
-    def other(role: Role, key: str, given: str | None, frozen: bool, **rest: Any) -> ModelSpec:
-        shares = frozen and actor.lora.enabled and given in (None, path)
-        return ModelSpec(
-            role,
-            given or path,
-            key if given else "model.path",
-            shares_base_with="actor" if shares else None,
-            **rest,
-        )
-
-    if not training:
-        specs = [ModelSpec("actor", path, "model.path", adapter=start)]
+    """Returns the run's models. Without training, these are only a frozen actor and the reward model."""
+    actor = ModelSpec("actor", config.model.path, "model.path")
+    if training:
+        specs = [replace(actor, optimizer=config.actor, adapter=_if_enabled(config.actor.lora))]
+        for spec in _supporting_models(config):
+            # Under LoRA the actor's base weights never change, so other frozen models can use them too.
+            shares_base = config.actor.lora.enabled and not spec.trains_weights and spec.path == actor.path
+            specs.append(replace(spec, shares_base_with="actor") if shares_base else spec)
     else:
-        specs = [
-            ModelSpec(
-                "actor", path, "model.path", "tokens", actor, actor.lora if actor.lora.enabled else None
-            )
-        ]
-    if training and config.uses_critic:
-        adapter = critic.lora if critic.lora.enabled else None
-        specs.append(
-            other(
-                "critic",
-                "critic.path",
-                critic.path,
-                bool(adapter),
-                head="values",
-                optimizer=critic,
-                adapter=adapter,
-            )
-        )
-    if training and config.uses_reference:
-        given = config.kl.reference
-        specs.append(other("reference", "kl.reference", given, True, adapter=None if given else start))
-    if training and config.teacher.path:
-        specs.append(other("teacher", "teacher.path", config.teacher.path, True))
+        specs = [replace(actor, adapter=_initial_adapter(config.actor.lora))]
     if config.reward.model:
-        specs.append(ModelSpec("reward", config.reward.model, "reward.model", "classes"))
+        specs.append(ModelSpec("reward", config.reward.model, "reward.model", head="classes"))
     return {spec.role: spec for spec in specs}
 
 
+def _supporting_models(config: Config) -> list[ModelSpec]:
+    """Returns the critic, the reference and the teacher, as far as the run has them."""
+    specs = []
+    if config.uses_critic:
+        critic = config.critic
+        specs.append(
+            ModelSpec(
+                "critic",
+                path=critic.path or config.model.path,
+                key="critic.path" if critic.path else "model.path",
+                head="values",
+                optimizer=critic,
+                adapter=_if_enabled(critic.lora),
+            )
+        )
+    if config.uses_reference and config.kl.reference:
+        specs.append(ModelSpec("reference", config.kl.reference, "kl.reference"))
+    elif config.uses_reference:
+        adapter = _initial_adapter(config.actor.lora)
+        specs.append(ModelSpec("reference", config.model.path, "model.path", adapter=adapter))
+    if config.teacher.path:
+        specs.append(ModelSpec("teacher", config.teacher.path, "teacher.path"))
+    return specs
+
+
+def _if_enabled(lora: LoraConfig) -> LoraConfig | None:
+    return lora if lora.enabled else None
+
+
+def _initial_adapter(lora: LoraConfig) -> LoraConfig | None:
+    """Returns the adapter that the run starts from. A new adapter changes nothing, so it is left out."""
+    return lora if lora.path else None
+
+
 def engine_shares_base(config: Config, ranks: int) -> bool:
-    """Whether the torch engine can sample with the trainer's own frozen weights: each rank has them whole."""
+    """Whether the torch engine samples with the trainer's frozen weights, which each rank must hold whole."""
     parallel = config.parallel
-    whole = ranks == 1 or parallel.shard == parallel.tensor == parallel.pipeline == 1
-    on_device = "actor" not in config.memory.offload_layers
-    return config.rollout.engine == "torch" and config.actor.lora.enabled and whole and on_device
+    is_unsharded = ranks == 1 or parallel.shard == parallel.tensor == parallel.pipeline == 1
+    is_on_device = "actor" not in config.memory.offload_layers
+    return config.rollout.engine == "torch" and config.actor.lora.enabled and is_unsharded and is_on_device
 
 
 def stays_on_device(spec: ModelSpec, config: Config, ranks: int) -> bool:
-    """Those that are needed while the engine is awake are not offloaded."""
+    """Whether the model is needed while the engine is awake, so that it cannot be offloaded."""
     return spec.role == "reward" or (spec.role == "actor" and engine_shares_base(config, ranks))

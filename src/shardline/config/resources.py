@@ -1,26 +1,33 @@
-"""How a run spends its memory, with every `auto` resolved."""
+"""The memory settings of a run, after the plan has resolved every `auto`."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Resources:
-    """The defaults suit a model for which memory is ample."""
+    """How a run spends its memory. The defaults suit a model for which memory is ample."""
 
-    max_tokens: int = 4096  # per rank, in a pass with gradients; a pack holds parallel.sequence times as many
-    max_tokens_no_grad: int = 4096
+    # Tokens per rank in a pass with gradients. A pack holds `parallel.sequence` times as many.
+    max_tokens: int = 4096
+    max_tokens_no_grad: int = 4096  # the same for a pass without gradients
     recompute: bool = False  # activation checkpointing of every block, in every pack
-    keep_gathered: bool = False  # gather weights and reduce gradients once per pass, not once per pack
-    offload: bool = False  # idle models wait in host memory
-    engine_fraction: float = 0.5  # the share of the device for the engine's weights and KV cache
-    # The longest pack on a rank that fits with no block recomputed, and with all. None: any pack fits.
+    keep_gathered: bool = False  # Gather weights and reduce gradients once per pass, not once per pack.
+    offload: bool = False  # Idle models wait in host memory.
+    engine_fraction: float = 0.5  # of the device, for the engine's weights and KV cache
+    # The most tokens per rank that fit when no block is recomputed, and when every block is.
+    # None means that every pack fits as it is.
     fitting_tokens: tuple[int, int] | None = None
 
     def recomputed_share(self, tokens: int) -> float:
-        """Of the blocks, for a pack of so many tokens on a rank. Memory per token is linear in it."""
-        if self.recompute or not self.fitting_tokens:
-            return float(self.recompute)
-        none, every = self.fitting_tokens
-        if tokens <= none or tokens >= every:
-            return float(tokens > none)
-        return (1 - none / tokens) / (1 - none / every)
+        """Returns the fraction of the blocks to recompute in a pack with `tokens` tokens on a rank."""
+        if self.recompute:
+            return 1.0
+        if not self.fitting_tokens:
+            return 0.0
+        tokens_saving_all, tokens_recomputing_all = self.fitting_tokens
+        if tokens <= tokens_saving_all:
+            return 0.0
+        if tokens >= tokens_recomputing_all:
+            return 1.0
+        # The memory per token falls linearly with the fraction, so this interpolates in 1 / tokens.
+        return (1 - tokens_saving_all / tokens) / (1 - tokens_saving_all / tokens_recomputing_all)

@@ -1,4 +1,4 @@
-"""What a script hands to `train` besides its config, and what it gets back. It imports no torch."""
+"""What a script passes to `train` besides its config, and what it gets back. Imports no torch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +7,16 @@ from typing import Any
 
 from shardline.errors import UserError
 
-Callback = Callable[[int, dict[str, float]], Any]
+Callback = Callable[[int, dict[str, float]], Any]  # called with a step's number and its metrics
 
 
 @dataclass(frozen=True)
 class UserObjects:
+    """The Python objects of a run, which a config cannot hold."""
+
     rewards: Sequence[Callable[..., Any]] = ()
-    rows: Mapping[str, Iterable[Any]] = field(default_factory=dict)  # by the name that stands in the config
+    # Datasets, by the placeholder that stands for each in the config, such as "<data>".
+    rows: Mapping[str, Iterable[Any]] = field(default_factory=dict)
     callbacks: Sequence[Callback] = ()
     tools: Sequence[Callable[..., Any]] = ()
     environment: Any = None  # a class, or a mapping from data source to class
@@ -24,37 +27,46 @@ NO_USER_OBJECTS = UserObjects()
 
 @dataclass(frozen=True)
 class Result:
-    model: Path  # the final model's folder
+    """What `train` returns."""
+
+    model: Path  # the folder of the final model
     folder: Path  # the run folder
-    metrics: dict[str, Any]  # the last step's
+    metrics: dict[str, Any]  # the metrics of the last step
 
 
 def callables(name: str, given: Any) -> list[Callable[..., Any]]:
-    """One, or a list of them."""
-    listed = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    for item in listed:
-        if not callable(item):
-            raise UserError(f"{name} takes a function or a list of them, not {item!r}.")
-    return listed
+    """Returns the argument `name` as a list. The user may give None, one function, or several."""
+    if given is None:
+        return []
+    functions = list(given) if isinstance(given, list | tuple) else [given]
+    for function in functions:
+        if not callable(function):
+            raise UserError(f"{name} takes a function or a list of functions, not {function!r}.")
+    return functions
 
 
 def named_rows(name: str, given: Any) -> dict[str, Iterable[Any]]:
-    """`given` is a dataset, a list of rows, or a list of either for a mix."""
+    """Returns the datasets in the argument `name`, each under a placeholder for the config.
+
+    The user may give a dataset, a list of rows, or a list of several of those to mix them.
+    """
     if isinstance(given, Mapping):
-        raise UserError(
-            f"{name} takes rows, not a mapping. Pass one of the splits: {', '.join(map(str, given))}."
-        )
+        splits = ", ".join(map(str, given))
+        raise UserError(f"{name} takes rows, not a mapping. Pass one of the splits: {splits}.")
     if isinstance(given, str | Path) or not isinstance(given, Iterable):
-        raise UserError(f"{name} takes a dataset or a list of dicts. Files are named in the config.")
-    if hasattr(given, "to_dict") and hasattr(given, "iloc"):  # iterating a pandas table gives its columns
+        raise UserError(f"{name} takes a dataset or a list of dicts. To read a file, name it in the config.")
+    if hasattr(given, "to_dict") and hasattr(given, "iloc"):  # Iterating a pandas table yields its columns.
         return {f"<{name}>": given.to_dict("records")}
-    if isinstance(given, list | tuple) and given and all(map(_is_table, given)):
+    if isinstance(given, list | tuple) and given and all(map(_is_dataset, given)):
         return {f"<{name} {number}>": rows for number, rows in enumerate(given, 1)}
     return {f"<{name}>": given}
 
 
-def _is_table(item: Any) -> bool:
-    """As opposed to a row, which is text, a dict or a list of messages."""
-    if isinstance(item, list | tuple):
-        return bool(item) and not (isinstance(item[0], Mapping) and "role" in item[0])
-    return hasattr(item, "column_names")
+def _is_dataset(item: Any) -> bool:
+    """Tells a dataset from a single row, which is text, a dict or a list of chat messages."""
+    if not isinstance(item, list | tuple):
+        return hasattr(item, "column_names")
+    if not item:
+        return False
+    is_conversation = isinstance(item[0], Mapping) and "role" in item[0]
+    return not is_conversation

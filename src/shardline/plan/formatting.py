@@ -1,6 +1,6 @@
 """The parts of the text that `--plan` prints. Each function returns a list of lines."""
 
-from shardline.config.checks import SIZES
+from shardline.config.layout import SIZES
 from shardline.config.resources import Resources
 from shardline.plan.estimate import Estimate, Phases, total
 from shardline.plan.gpus import Gpu

@@ -1,4 +1,9 @@
-"""The table in verl.yaml, and a run's verl settings under the names that it has for them."""
+"""Loads the table in verl.yaml, and looks up a run's verl settings by their names in that table.
+
+A key has three forms. The user may write any of verl's spellings. `table_name` turns it into the one name
+that the table uses, such as `actor.optim.lr`. `full_name` gives the form for messages,
+`actor_rollout_ref.actor.optim.lr`.
+"""
 
 import os
 import re
@@ -7,64 +12,90 @@ from typing import Any
 
 import yaml
 
-from shardline.config.syntax import Bare, guess, unfold
+from shardline.config.syntax import QUOTES, infer_types, parse_inline
+from shardline.config.yaml_document import Unquoted
 from shardline.errors import UserError
 
-TABLE = yaml.load(Path(__file__).with_name("verl.yaml").read_text(), yaml.CBaseLoader)  # all values stay text
+# The base loader leaves every value as text. The top of verl.yaml explains the fields of an entry.
+TABLE = yaml.load(Path(__file__).with_name("verl.yaml").read_text(), yaml.CBaseLoader)
 MAPPED: dict[str, Any] = {
     key: {"to": entry} if isinstance(entry, str) else entry for key, entry in TABLE["mapped"].items()
 }
 
+# OmegaConf's ${key}, ${oc.select:key,default} and ${oc.env:NAME}
+INTERPOLATION = re.compile(
+    r"\$\{(?P<resolver>oc\.select:|oc\.env:)?(?P<name>[\w.]+)(?:,(?P<default>[^}]*))?\}"
+)
+MAX_INTERPOLATION_DEPTH = 4  # This also ends a value that refers to itself.
+FEATURE_IS_OFF = "they belong to features that are off"
+
 
 class Ignored(Exception):
-    """Says why a key does nothing here."""
+    """Raised for a key that has no effect. The message completes "Ignored, because"."""
 
 
-class Values(dict[str, Any]):
-    """All of a run's verl settings, by their names in the table. Calling it gives one as plain Python."""
+class VerlSettings:
+    """All of a run's verl settings, by their names in the table."""
 
-    def __call__(self, key: str, default: Any = None) -> Any:
-        return guess(unfold(self.resolve(key))) if key in self else default
+    def __init__(self, raw: dict[str, Any]) -> None:
+        self.raw = raw  # the values as the user wrote them
 
-    def resolve(self, key: str, depth: int = 0) -> Any:
-        """The value, with OmegaConf's ${key}, ${oc.select:key,default} and ${oc.env:NAME} filled in."""
+    def __contains__(self, key: str) -> bool:
+        return key in self.raw
 
-        def fill(match: re.Match[str]) -> str:
-            kind, name, default = match.groups()
-            name = key.rpartition(".")[0] + name if name.startswith(".") else respell(name)
-            if kind == "oc.env:" and name in os.environ:
-                return os.environ[name]
-            if name in self and depth < 4:
-                return str(unfold(self.resolve(name, depth + 1), "\"'"))
-            if default is None:
-                raise UserError(f"nothing is known of {match[0]}.")
+    def get(self, key: str, default: Any = None) -> Any:
+        """Returns a value as plain Python, or `default` if the key is not set."""
+        if key not in self:
             return default
+        return infer_types(parse_inline(self.interpolated(key)))
 
-        value = self[key]
-        if not isinstance(value, str) or "${" not in value:
-            return value
-        return Bare(re.sub(r"\$\{(oc\.select:|oc\.env:)?([\w.]+)(?:,([^}]*))?\}", fill, value))
-
-    def checked(self, key: str, kind: type) -> Any:
-        if type(value := self(key, kind())) is not kind:
-            raise UserError(
-                f"{full_name(key)} must be {'true or false' if kind is bool else 'a whole number'}."
-            )
+    def get_bool(self, key: str) -> bool:
+        value = self.get(key, False)
+        if type(value) is not bool:
+            raise UserError(f"{full_name(key)} must be true or false.")
         return value
 
+    def get_int(self, key: str) -> int:
+        value = self.get(key, 0)
+        if type(value) is not int:
+            raise UserError(f"{full_name(key)} must be a whole number.")
+        return value
 
-def our_word(key: str, verl: Values) -> Bare:
-    words = MAPPED[key]["words"]
-    if (word := words.get(str(verl(key)).lower())) is None:
-        raise UserError(f"the supported values are {', '.join(words)}.")
-    return Bare(word)
+    def get_choice(self, key: str) -> Unquoted:
+        """Returns shardline's word for the value of a key whose entry has `words`."""
+        words = MAPPED[key]["words"]
+        verl_word = str(self.get(key)).lower()
+        if verl_word not in words:
+            raise UserError(f"the supported values are {', '.join(words)}.")
+        return Unquoted(words[verl_word])
+
+    def interpolated(self, key: str, depth: int = 0) -> Any:
+        """Returns the value as it was written, but with OmegaConf's interpolations filled in."""
+        value = self.raw[key]
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        return Unquoted(INTERPOLATION.sub(lambda match: self._substitute(match, key, depth), value))
+
+    def _substitute(self, match: re.Match[str], key: str, depth: int) -> str:
+        name = match["name"]
+        is_relative = name.startswith(".")
+        name = key.rpartition(".")[0] + name if is_relative else table_name(name)
+        if match["resolver"] == "oc.env:" and name in os.environ:
+            return os.environ[name]
+        if name in self and depth < MAX_INTERPOLATION_DEPTH:
+            return str(parse_inline(self.interpolated(name, depth + 1), QUOTES))
+        if match["default"] is None:
+            raise UserError(f"{match[0]} has no value. Set it, or write the value in its place.")
+        return match["default"]
 
 
-def respell(key: str) -> str:
+def table_name(key: str) -> str:
     for pattern, replacement in TABLE["spellings"].items():
         key = re.sub(pattern, replacement, key)
     return key
 
 
 def full_name(key: str) -> str:
-    return f"actor_rollout_ref.{key}" if key.startswith(("actor.", "rollout.", "ref.", "model.")) else key
+    if key.startswith(("actor.", "rollout.", "ref.", "model.")):
+        return f"actor_rollout_ref.{key}"
+    return key

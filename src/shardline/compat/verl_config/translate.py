@@ -1,6 +1,7 @@
-"""Translates verl's settings into ours, by the table in verl.yaml. Nothing else knows verl's keys.
+"""Translates verl's settings into shardline's, by the table in verl.yaml. Nothing else knows verl's keys.
 
-Every key is mapped, reported as ignored, or refused. A key that the table lacks is refused.
+Every verl key is mapped, reported as ignored, or refused. For example, `data.train_batch_size=512` becomes
+`train.prompts_per_step=512`, and `trainer.nnodes=2` is ignored. A key that the table lacks is refused.
 """
 
 from collections import defaultdict
@@ -9,117 +10,180 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from shardline.compat.verl_config import rules
-from shardline.compat.verl_config.table import MAPPED, TABLE, Ignored, Values, full_name, our_word, respell
+from shardline.compat.verl_config.table import (
+    FEATURE_IS_OFF,
+    MAPPED,
+    TABLE,
+    Ignored,
+    VerlSettings,
+    full_name,
+    table_name,
+)
 from shardline.config.fields import FIELDS, MAPPINGS, SECTIONS, is_native
-from shardline.config.syntax import COMMAND_LINE, Bare, Setting, flatten, guess, unfold
+from shardline.config.syntax import COMMAND_LINE, Setting, flatten, infer_types, parse_inline
+from shardline.config.yaml_document import Unquoted
 from shardline.errors import UserError
 from shardline.text import did_you_mean, short_repr, warn_rank0
 
-DEFAULT = "verl's default"
+VERL_DEFAULT = "verl's default"  # the origin of a setting that the user did not give
+HYDRA_MISSING = "???"  # Hydra's placeholder for a value that has to be set elsewhere
+VERL_ONLY_SECTIONS = ("trainer.", "reward_model.", "custom_reward_function.", "ppo.")
 
 
 def translate(settings: list[Setting]) -> list[Setting]:
-    """Puts our settings in the place of each of verl's."""
-    settings = list(_opened(settings))
-    verl = Values({respell(key): value for key, value, _ in settings if _is_verl(key)})
-    forgot_kl = "algorithm.kl_ctrl.kl_coef" in verl and "algorithm.use_kl_in_reward" not in verl
-    # A run that names its model only in verl's way has verl's defaults. Otherwise it is over a recipe.
-    if "model.path" in verl and not any(s.key == "model.path" and s.origin != COMMAND_LINE for s in settings):
-        defaults = {
-            key: Bare(it["default"]) for key, it in MAPPED.items() if "default" in it and key not in verl
-        }
-        settings = [Setting(full_name(key), value, DEFAULT) for key, value in defaults.items()] + settings
-        verl.update(defaults)
+    """Replaces each of verl's settings with shardline's, and keeps the order, so that later ones win."""
+    settings = list(_split_mappings(settings))
+    verl = VerlSettings({table_name(key): value for key, value, _ in settings if _is_verl_key(key)})
+    gave_only_kl_coef = "algorithm.kl_ctrl.kl_coef" in verl and "algorithm.use_kl_in_reward" not in verl
+    if _uses_verl_defaults(settings, verl):
+        settings = _add_defaults(verl) + settings
 
-    ours, ignored, problems = [], defaultdict(list), []
-    for key, value, origin in settings:
-        try:
-            if origin != DEFAULT and not _is_verl(key):
-                ours.append(Setting(key, value, origin))
-            elif verl[respell(key)] is value and value != "???":  # not overridden, nor Hydra's blank
-                ours += [Setting(*pair, f"{origin}, {key}") for pair in _apply(respell(key), verl).items()]
-        except Ignored as reason:
-            if origin != DEFAULT:
-                ignored[str(reason)].append(key)
-        except UserError as problem:
-            problems.append(f"{origin}: cannot use {key}={short_repr(guess(value))}: {problem}")
-    if problems:
-        raise UserError("\n".join(problems))
-    for why, keys in ignored.items():
-        warn_rank0(f"Ignored, because {why}: {', '.join(keys)}")
-    if forgot_kl and verl("algorithm.kl_ctrl.kl_coef") and verl("actor.use_kl_loss") is False:
+    translated = _translate_all(settings, verl)
+    if gave_only_kl_coef and verl.get("algorithm.kl_ctrl.kl_coef") and verl.get("actor.use_kl_loss") is False:
         warn_rank0(
             "This run trains without a KL penalty: as in today's verl, algorithm.kl_ctrl.kl_coef alone does "
             "not turn it on. To get it back, add algorithm.use_kl_in_reward=true."
         )
-    return ours
+    return translated
 
 
-def _apply(key: str, verl: Values) -> dict[str, Any]:
+def _split_mappings(settings: list[Setting]) -> Iterator[Setting]:
+    """Splits a value that holds several of verl's keys, such as mixed_precision={param_dtype: bf16}."""
+    for setting in settings:
+        tree = parse_inline(setting.value, "{")
+        # algorithm.filter_groups is one setting in shardline, and a section in verl.
+        may_be_section = setting.key == "algorithm.filter_groups" or not is_native(setting.key)
+        if isinstance(tree, dict) and may_be_section:
+            for key, value in flatten(tree, FIELDS, f"{setting.key}."):
+                yield Setting(key, value, setting.origin)
+        else:
+            yield setting
+
+
+def _uses_verl_defaults(settings: list[Setting], verl: VerlSettings) -> bool:
+    """verl's defaults apply if the model is named in verl's way, unless a recipe of ours names one too."""
+    has_recipe = any(setting.key == "model.path" and setting.origin != COMMAND_LINE for setting in settings)
+    return "model.path" in verl and not has_recipe
+
+
+def _add_defaults(verl: VerlSettings) -> list[Setting]:
+    """Adds verl's defaults for the keys that the user did not set, and returns them."""
+    defaults = []
+    for key, entry in MAPPED.items():
+        if "default" in entry and key not in verl:
+            verl.raw[key] = Unquoted(entry["default"])
+            defaults.append(Setting(full_name(key), verl.raw[key], VERL_DEFAULT))
+    return defaults
+
+
+def _translate_all(settings: list[Setting], verl: VerlSettings) -> list[Setting]:
+    translated = []
+    ignored_keys = defaultdict(list)  # by reason
+    problems = []
+    for setting in settings:
+        try:
+            translated += _translate_setting(setting, verl)
+        except Ignored as reason:
+            if setting.origin != VERL_DEFAULT:
+                ignored_keys[str(reason)].append(setting.key)
+        except UserError as problem:
+            value = short_repr(infer_types(setting.value))
+            problems.append(f"{setting.origin}: cannot use {setting.key}={value}: {problem}")
+    if problems:
+        raise UserError("\n".join(problems))
+    for explanation, keys in ignored_keys.items():
+        warn_rank0(f"Ignored, because {explanation}: {', '.join(keys)}")
+    return translated
+
+
+def _translate_setting(setting: Setting, verl: VerlSettings) -> list[Setting]:
+    if setting.origin != VERL_DEFAULT and not _is_verl_key(setting.key):
+        return [setting]
+    key = table_name(setting.key)
+    is_overridden = verl.raw[key] is not setting.value
+    if is_overridden or setting.value == HYDRA_MISSING:
+        return []
+    origin = f"{setting.origin}, {setting.key}"
+    return [Setting(native_key, value, origin) for native_key, value in _native_values(key, verl).items()]
+
+
+def _native_values(key: str, verl: VerlSettings) -> dict[str, Any]:
+    """Returns shardline's keys and values for one of verl's keys. Raises `Ignored` or `UserError` if none."""
     if key in MAPPED:
-        return _map(key, MAPPED[key], verl)
-    if mapping := _mapping_of(key):
-        ours = MAPPED[mapping]["to"] + key.removeprefix(mapping)
-        return {} if verl(key) is None and ours.startswith("rollout.") else {ours: verl.resolve(key)}
+        return _apply_entry(key, MAPPED[key], verl)
+
+    mapping = _enclosing_mapping(key)
+    if mapping:
+        native_key = MAPPED[mapping]["to"] + key.removeprefix(mapping)
+        if verl.get(key) is None and native_key.startswith("rollout."):  # It leaves the engine's default.
+            return {}
+        return {native_key: verl.interpolated(key)}
+
     for feature, entry in TABLE["unsupported"].items():
         if _matches(key, entry["keys"]):
-            if verl(key) not in [
-                None,
-                *(guess(v if isinstance(v, list) else Bare(v)) for v in entry.get("off", [])),
-            ]:
+            if not _is_off(verl.get(key), entry):
                 raise UserError(f"{feature} is not supported.")
-            raise Ignored("they belong to features that are off")
+            raise Ignored(FEATURE_IS_OFF)
     for reason, patterns in TABLE["ignored"].items():
         if _matches(key, patterns):
             raise Ignored(reason)
     hint = did_you_mean(full_name(key), map(full_name, MAPPED))
-    raise UserError(f"the key is unknown, and could change the training.{hint}")
+    raise UserError(f"the key is unknown, and ignoring it could change the training.{hint}")
 
 
-def _map(key: str, entry: dict[str, Any], verl: Values) -> dict[str, Any]:
-    for switch, wanted in entry.get("when", {}).items():
-        if switch in verl and verl(switch) != guess(Bare(wanted)):
-            raise Ignored(f"{full_name(switch)} is {str(verl(switch)).lower()}")
-    targets, value = entry.get("to", "").split(), verl(key)
+def _is_off(value: Any, entry: dict[str, Any]) -> bool:
+    """Whether the value leaves an unsupported feature turned off."""
+    off_values = [off if isinstance(off, list) else Unquoted(off) for off in entry.get("off", [])]
+    return value is None or value in infer_types(off_values)
+
+
+def _apply_entry(key: str, entry: dict[str, Any], verl: VerlSettings) -> dict[str, Any]:
+    _check_conditions(entry.get("when", {}), verl)
+    native_keys = entry.get("to", "").split()
+    value = verl.get(key)
     if "rule" in entry:
         results = getattr(rules, entry["rule"])(verl, key)
-        return {target: result for target, result in zip(targets, results, strict=True) if result is not ...}
-    if (twin := entry.get("equals")) and value not in (None, verl(twin)):
-        raise UserError(f"it must equal {full_name(twin)}, as one setting serves both.")
+        pairs = zip(native_keys, results, strict=True)
+        return {native_key: result for native_key, result in pairs if result is not rules.UNCHANGED}
+    if "equals" in entry and value not in (None, verl.get(entry["equals"])):
+        raise UserError(f"it must equal {full_name(entry['equals'])}, because one setting serves both.")
     if "words" in entry:
-        word = our_word(key, verl)
-        return dict.fromkeys(targets, word) if word else {}
+        word = verl.get_choice(key)
+        return dict.fromkeys(native_keys, word) if word else {}
     if "none" in entry and value in (None, 0, -1):
-        return dict.fromkeys(targets, Bare(entry["none"]))
-    return {} if value is None else dict.fromkeys(targets, verl.resolve(key))
+        return dict.fromkeys(native_keys, Unquoted(entry["none"]))
+    if value is None:
+        return {}
+    return dict.fromkeys(native_keys, verl.interpolated(key))
 
 
-def _opened(settings: list[Setting]) -> Iterator[Setting]:
-    """One value may hold several of verl's keys: mixed_precision={param_dtype: bf16}, or filter_groups."""
-    for key, value, origin in settings:
-        tree = unfold(value, "{")
-        if isinstance(tree, dict) and (key == "algorithm.filter_groups" or not is_native(key)):
-            yield from (Setting(*pair, origin) for pair in flatten(tree, FIELDS, f"{key}."))
-        else:
-            yield Setting(key, value, origin)
+def _check_conditions(conditions: dict[str, str], verl: VerlSettings) -> None:
+    for switch, required in conditions.items():
+        if switch in verl and verl.get(switch) != infer_types(Unquoted(required)):
+            raise Ignored(f"{full_name(switch)} is {str(verl.get(switch)).lower()}")
 
 
-def _is_verl(key: str) -> bool:
+def _is_verl_key(key: str) -> bool:
     if is_native(key) or key in SECTIONS:
         return False
-    if respell(key) != key or key.startswith(
-        ("trainer.", "reward_model.", "custom_reward_function.", "ppo.")
-    ):
+    if table_name(key) != key or key.startswith(VERL_ONLY_SECTIONS):
         return True
-    patterns = [*TABLE["ignored"].values(), *(entry["keys"] for entry in TABLE["unsupported"].values())]
-    known = key in MAPPED or _mapping_of(key) or _matches(key, " ".join(patterns))
-    return bool(known) and full_name(key) == key  # without its prefix, rollout.n is a slip in our section
+    if full_name(key) != key:  # Without verl's prefix, rollout.n is a mistake in shardline's own section.
+        return False
+    if key in MAPPED or _enclosing_mapping(key):
+        return True
+    unsupported = [entry["keys"] for entry in TABLE["unsupported"].values()]
+    return any(_matches(key, patterns) for patterns in [*TABLE["ignored"].values(), *unsupported])
 
 
-def _mapping_of(key: str) -> str | None:
-    mappings = (theirs for theirs, entry in MAPPED.items() if entry.get("to") in MAPPINGS)
-    return next((mapping for mapping in mappings if key.startswith(f"{mapping}.")), None)
+def _enclosing_mapping(key: str) -> str | None:
+    """Returns the verl key of which `key` is an entry, if that key becomes one of shardline's mappings."""
+    for verl_key, entry in MAPPED.items():
+        if entry.get("to") in MAPPINGS and key.startswith(f"{verl_key}."):
+            return verl_key
+    return None
 
 
 def _matches(key: str, patterns: str) -> bool:
+    """`patterns` holds shell-style patterns, separated by spaces."""
     return any(fnmatchcase(key, pattern) for pattern in patterns.split())

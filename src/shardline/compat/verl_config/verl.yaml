@@ -1,4 +1,4 @@
-# verl's keys, for verl.py. actor., rollout., ref. and model. stand for actor_rollout_ref.actor. and so on.
+# verl's keys, for translate.py. actor., rollout., ref. and model. stand for actor_rollout_ref.actor. and so on.
 
 # A key that is mapped gives the name of ours, or some of these:
 #   to       the keys of ours that it sets
@@ -6,7 +6,7 @@
 #   none     our value for verl's null, 0 and -1
 #   when     the settings without which it is reported as ignored
 #   equals   a key that it must agree with, as we have one setting for both
-#   rule     the function of verl_rules.py that works out the value
+#   rule     the function in rules.py that works out the value
 #   read_by  the key whose entry uses it
 #   default  verl's default, where it shapes the run and differs from ours
 mapped:
