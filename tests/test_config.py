@@ -154,6 +154,11 @@ def test_an_override_is_read_as_its_keys_type(override, value):
         ("kl.coef=0 kl.halt=2", "kl.halt has no effect, because kl.coef is 0"),
         ("actor.min_lr_ratio=0.1", "no effect, because actor.schedule is constant"),
         ("actor.warmup=2 actor.warmup_ratio=0.1", "actor.warmup_ratio has no effect"),
+        ("agent.on_error=score", "agent.on_error has no effect, because the run has no tools"),
+        ("agent.failure_score=-1", "agent.failure_score has no effect, because the run has no tools"),
+        ("agent.max_failures=1", "agent.max_failures has no effect, because the run has no tools"),
+        ("agent.episodes_per_process=4", "per_process has no effect, because the run has no tools"),
+        ("agent.tools=a.py:f agent.max_failures=1", "no effect, because agent.on_error is stop"),
         ("output.validate_every=5", "no effect, because data.validation is not set"),
     ],
 )
@@ -166,6 +171,16 @@ def test_an_unused_setting_of_a_recipe_is_reported_and_does_not_stop_a_change_of
     load_config("ppo", ["algorithm.advantage=grpo", "rollout.samples_per_prompt=4", "kl.coef=0"])
     assert "critic.lr has no effect, because algorithm.advantage is grpo" in caplog.text
     assert "kl.halt has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["agent.failure_score=-1 agent.episodes_per_process=4", "agent.on_error=score agent.max_failures=1"],
+)
+def test_a_run_with_tools_takes_the_settings_for_episodes(overrides, caplog):
+    config = load_config(None, ["agent.tools=a.py:f", *overrides.split()])
+    assert config.agent != load_config(None, ["agent.tools=a.py:f"]).agent
+    assert not caplog.text
 
 
 def test_later_settings_win_and_mappings_merge(tmp_path):

@@ -28,6 +28,10 @@ DEPENDENT_KEYS = {
         "agent.max_tokens",
         "agent.timeout",
         "agent.max_output_tokens",
+        "agent.on_error",
+        "agent.failure_score",
+        "agent.max_failures",
+        "agent.episodes_per_process",
     ],
     "actor.lora.enabled": ["actor.lora.alpha", "actor.lora.targets", "actor.lora.exclude"],
     "critic.lora.enabled": ["critic.lora.alpha", "critic.lora.targets", "critic.lora.exclude"],
@@ -91,6 +95,8 @@ def switched_off(config: Config) -> Iterator[Unused]:
                 "algorithm.importance_normalize"
             ]  # The cap still applies to tokens that are carried over.
         yield Unused(keys, _describe_switch(switch, value))
+    if config.agent.enabled and config.agent.on_error == "stop":
+        yield Unused(["agent.max_failures"], "agent.on_error is stop")
     for role in ("actor", "critic"):
         if getattr(config, role).warmup:
             yield Unused([f"{role}.warmup_ratio"], f"{role}.warmup is set")
