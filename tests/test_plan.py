@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch.distributed as dist
 from hypothesis import given, settings
@@ -250,3 +251,42 @@ def test_lora_is_suggested_where_nothing_else_fits_these_ranks(big):
 )
 def test_the_probe_finds_the_capabilities_of_a_real_config(big, recipe, capabilities):
     assert str(probe_model(model_config(big[recipe]))) == capabilities
+
+
+@pytest.mark.parametrize(
+    ("overrides", "episodes", "processes"),
+    [
+        ("", 2000, 2000),
+        ("agent.episodes_per_process=10", 2000, 200),
+        # 2,048 episodes are carried over, and each of 2 engines starts 4,096.
+        ("rollout.carry_over=0.25", 6144, 6144),
+        ("rollout.carry_over=0.25 algorithm.filter_groups=score algorithm.filter_prompts=2048", 12288, 12288),
+    ],
+)
+def test_the_plan_counts_the_host_memory_of_live_episodes(tiny, overrides, episodes, processes):
+    task = (
+        "agent.environment=game.py:Game agent.concurrency=2000 agent.max_tokens=100 "
+        "data.max_prompt_tokens=100 train.prompts_per_step=1024 "
+        "rollout.samples_per_prompt=8 rollout.tensor_parallel=2"
+    )
+    plan = describe_plan(config_of(tiny(), f"{task} {overrides}"), 4, 80 * GB)
+    count, size = re.search(r"Up to (\d+) live episodes take another ([\d.]+) GB", plan).groups()
+    assert int(count) == episodes
+    documented_bytes = processes * 6 * 2**20 + episodes * (100 * 2**10 + 200 * 100)
+    assert float(size) == pytest.approx(documented_bytes / GB, abs=0.05)
+
+
+def test_a_run_warns_if_its_episodes_do_not_fit_the_node(tiny, caplog, monkeypatch):
+    def warnings_for(overrides):
+        caplog.clear()
+        task = f"agent.environment=game.py:Game agent.max_tokens=8 agent.concurrency={episodes} {overrides}"
+        plan_resources(config_of(tiny(), task), 8, 80 * GB, device.GPU)
+        return caplog.text
+
+    # At 6 MB for each process, one engine's episodes take about a third of this machine.
+    episodes = psutil.virtual_memory().total // (18 * 2**20)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert "Raise agent.episodes_per_process or lower agent.concurrency" in warnings_for("")
+    assert not warnings_for("agent.episodes_per_process=16")
+    assert not warnings_for("rollout.tensor_parallel=2")
+    assert "episodes" not in describe_plan(config_of(tiny()), 1, 80 * GB)

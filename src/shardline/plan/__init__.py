@@ -5,6 +5,7 @@ Each module builds on the ones before it:
 - `anatomy` reads the sizes of a model.
 - `activations` and `footprint` turn those sizes into the bytes of one model on one rank.
 - `estimate` adds up all models and the engine for each phase of a step.
+- `host_memory` adds the host memory of live episodes.
 - `fitting` resolves the `auto` settings, and `layout_search` looks for a layout that fits.
 - `pass_speed` and `speed` predict the time of each phase on one of the GPUs in `gpus`.
 - `planner` holds the entry points, and `formatting` the text that `--plan` prints.

@@ -4,6 +4,7 @@ from shardline.config.layout import SIZES
 from shardline.config.resources import Resources
 from shardline.plan.estimate import Estimate, Phases, total
 from shardline.plan.gpus import Gpu
+from shardline.plan.host_memory import live_episodes
 from shardline.plan.speed import Time
 
 GB = 2**30
@@ -71,6 +72,21 @@ def recomputation(estimate: Estimate, resources: Resources) -> list[str]:
         f"Packs of over {resources.fitting_tokens[0]} tokens per rank recompute blocks: "
         f"{resources.recomputed_share(longest_pack):.0%} of them at {longest_pack} tokens."
     ]
+
+
+def host_memory(estimate: Estimate, resources: Resources) -> list[str]:
+    rank_bytes = estimate.host_bytes(resources)
+    lines = [f"Offloading and saving take {rank_bytes / GB:.1f} GB of host memory per rank."]
+    agent = estimate.config.agent
+    if agent.enabled:
+        episodes = live_episodes(estimate)
+        lines += [
+            f"Up to {episodes.num_episodes} live episodes take another {episodes.host_bytes / GB:.1f} GB "
+            "of host memory per engine, with",
+            f"  agent.concurrency={agent.concurrency}"
+            f" agent.episodes_per_process={agent.episodes_per_process}",
+        ]
+    return lines
 
 
 def speed_table(phases: dict[str, Time], gpu: Gpu) -> list[str]:

@@ -13,9 +13,10 @@ from shardline.plan.estimate import Estimate, Phases, peak, total
 from shardline.plan.fitting import TARGET_FRACTION, choose
 from shardline.plan.formatting import GB
 from shardline.plan.gpus import Gpu, identify
+from shardline.plan.host_memory import live_episodes, node_bytes
 from shardline.plan.layout_search import MAX_RANKS, SUGGESTED_LORA_RANK, find_layout, find_layout_with_lora
 from shardline.plan.speed import Speed, full_length_samples
-from shardline.runtime.device import CPU, GPU, DeviceKind, capacity
+from shardline.runtime.device import CPU, GPU, DeviceKind, capacity, local_ranks
 
 MAX_FRACTION = 0.92  # A run that needs more of the device than this does not fit.
 
@@ -36,7 +37,29 @@ def plan_resources(
             peak_bytes / GB,
             device_bytes / GB,
         )
+    if config.agent.enabled:
+        _warn_if_episodes_do_not_fit(estimate, resources, training)
     return resources
+
+
+def _warn_if_episodes_do_not_fit(estimate: Estimate, resources: Resources, training: bool) -> None:
+    episodes = live_episodes(estimate, training)
+    needed_bytes = node_bytes(estimate, resources, episodes, local_ranks())
+    available_bytes = capacity(torch.device("cpu")) * local_ranks()
+    if needed_bytes <= available_bytes:
+        return
+    remedy = "Raise agent.episodes_per_process or lower agent.concurrency."
+    if training and estimate.config.rollout.carry_over:
+        remedy += " With rollout.carry_over, paused episodes stay alive whatever agent.concurrency is."
+    log.warning(
+        "This run may need %.1f GB of host memory, and this node has %.1f GB. "
+        "Each engine keeps up to %d episodes alive, which take %.1f GB. %s",
+        needed_bytes / GB,
+        available_bytes / GB,
+        episodes.num_episodes,
+        episodes.host_bytes / GB,
+        remedy,
+    )
 
 
 def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu | None = None) -> str:
@@ -57,7 +80,6 @@ def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu
     estimate = Estimate(config, anatomies(config), ranks, device_bytes, kind)
     resources = choose(estimate)
     phases = estimate.phases(resources)
-    host_gb = estimate.host_bytes(resources) / GB
     paragraphs = [
         formatting.heading(estimate),
         formatting.memory_table(phases),
@@ -65,7 +87,7 @@ def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu
             _verdict(phases, device_bytes),
             *formatting.overrides(estimate, resources),
             *formatting.recomputation(estimate, resources),
-            f"Offloading and saving take {host_gb:.1f} GB of host memory per rank.",
+            *formatting.host_memory(estimate, resources),
         ],
     ]
     if gpu:
