@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from shardline.config.checks import check_layout
+from shardline.config.episode_memory import EPISODE_BYTES, PROCESS_BYTES, TOKEN_BYTES
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
 from shardline.errors import UserError
@@ -272,8 +273,8 @@ def test_the_plan_counts_the_host_memory_of_live_episodes(tiny, overrides, episo
     plan = describe_plan(config_of(tiny(), f"{task} {overrides}"), 4, 80 * GB)
     count, size = re.search(r"Up to (\d+) live episodes take another ([\d.]+) GB", plan).groups()
     assert int(count) == episodes
-    documented_bytes = processes * 6 * 2**20 + episodes * (100 * 2**10 + 200 * 100)
-    assert float(size) == pytest.approx(documented_bytes / GB, abs=0.05)
+    expected_bytes = processes * PROCESS_BYTES + episodes * (EPISODE_BYTES + 200 * TOKEN_BYTES)
+    assert float(size) == pytest.approx(expected_bytes / GB, abs=0.05)
 
 
 def test_a_run_warns_if_its_episodes_do_not_fit_the_node(tiny, caplog, monkeypatch):
@@ -283,8 +284,8 @@ def test_a_run_warns_if_its_episodes_do_not_fit_the_node(tiny, caplog, monkeypat
         plan_resources(config_of(tiny(), task), 8, 80 * GB, device.GPU)
         return caplog.text
 
-    # At 6 MB for each process, one engine's episodes take about a third of this machine.
-    episodes = psutil.virtual_memory().total // (18 * 2**20)
+    # With a process each, one engine's episodes take about a third of this machine.
+    episodes = psutil.virtual_memory().total // (3 * PROCESS_BYTES)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert "Raise agent.episodes_per_process or lower agent.concurrency" in warnings_for("")
     assert not warnings_for("agent.episodes_per_process=16")
