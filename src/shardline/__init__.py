@@ -57,6 +57,6 @@ def train(
         config, reward, data, validation, tools, environment, callbacks, needs_reward=True
     )
 
-    from shardline import trainer
+    from shardline import trainer  # This loads torch, so bad arguments are refused first.
 
     return trainer.train(*resolved)

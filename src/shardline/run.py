@@ -57,7 +57,7 @@ class Run:
 
     @classmethod
     def _for_built_in_loop(cls, config: Config, user_objects: UserObjects) -> "Run":
-        """Takes arguments that have been checked already."""
+        """Makes the run of `shardline.train` or the command line, which have checked the arguments."""
         run = cls.__new__(cls)
         run._prepare(config, user_objects, built_in_loop=True)
         return run
@@ -72,11 +72,10 @@ class Run:
         prepare_environment(self._config.rollout)
         with ExitStack() as stack:
             supervisor = stack.enter_context(supervised(self._config))
-            self._loop = StepLoop(
-                TrainingJob(self._config, self._user_objects, supervisor, self._built_in_loop)
-            )
+            job = TrainingJob(self._config, self._user_objects, supervisor, self._built_in_loop)
+            self._loop = StepLoop(job)
             stack.enter_context(keeping_finished_steps(self._loop))
-            self._exit_stack = stack.pop_all()
+            self._exit_stack = stack.pop_all()  # Start-up has succeeded, so both stay open until __exit__.
         return self
 
     def __exit__(
@@ -153,10 +152,11 @@ class Run:
     def steps(self, state: Mapping[str, Any] | None = None) -> Iterator[int]:
         """Yields the numbers of the remaining steps, counted from 1.
 
-        After each step it logs, validates, saves and reacts to signals. After the last step, or a `break`,
-        the actor is exported. `state` names objects of your own that have `state_dict` and
-        `load_state_dict`. They are saved with each checkpoint and restored here, and must be the same on
-        all ranks.
+        After each step it logs, validates, saves and reacts to signals. The actor is exported after the
+        last step. After a `break`, it is exported when the `with` block ends.
+
+        `state` names objects of your own that have `state_dict` and `load_state_dict`. They are saved with
+        each checkpoint and restored when the iteration starts, and must be the same on all ranks.
         """
         return self._step_loop.steps({} if state is None else state)
 

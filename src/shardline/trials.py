@@ -49,8 +49,9 @@ def preview(config: Config) -> str:
         prompts = stream.take(min(PREVIEWED_PROMPTS, len(inputs.train)))
         ids = np.array(inputs.tokenizer.encode(STAND_IN, add_special_tokens=False), np.int32)
         batch = stand_in_batch(prompts, group_size, ids, inputs.agent, config.seed, mesh)
-        # The reward model is not loaded, so its score could not be shown.
-        if inputs.scorer.rewards and (inputs.reward_functions or not config.reward.model):
+        # A preview loads no reward model. If the run relies on one, there is no score to show.
+        relies_on_reward_model = config.reward.model and not inputs.reward_functions
+        if inputs.scorer.rewards and not relies_on_reward_model:
             wait_for_scores = inputs.scorer.start(batch)
             wait_for_scores()
 

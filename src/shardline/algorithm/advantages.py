@@ -49,7 +49,10 @@ def reinforce_plus_plus(
 
 
 def grpo(totals: Tensor, groups: Tensor, lengths: Tensor, divide_by_std: bool) -> Tensor:
-    """Each total minus its group's mean, divided by the group's standard deviation except in Dr. GRPO."""
+    """Each total minus its group's mean, divided by the group's standard deviation.
+
+    With `divide_by_std=False`, this is Dr. GRPO.
+    """
     advantages, group_sizes = centre_in_groups(totals, groups)
     if divide_by_std:
         variances = group_reduce(advantages.square(), groups, "sum") / (group_sizes - 1)

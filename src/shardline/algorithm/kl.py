@@ -16,6 +16,7 @@ def estimate_kl(log_probs: Tensor, other_log_probs: Tensor, estimator: str) -> T
         return difference.abs()
     if estimator == "k2":
         return difference.square() / 2
+    # The clamps are verl's. They keep one unlikely token from overflowing or dominating the estimate.
     log_ratio = (-difference).clamp(-20, 20)
     k3 = (log_ratio.expm1() - log_ratio).clamp(-10, 10)
     if estimator == "k3":
@@ -27,8 +28,12 @@ def estimate_kl(log_probs: Tensor, other_log_probs: Tensor, estimator: str) -> T
 
 
 def adapt_coefficient(coef: float, kl: float, target: float, samples: int, horizon: int) -> float:
-    """Returns the coefficient for the next step, given that a step of `samples` responses had this `kl`."""
+    """Returns the coefficient for the next step, given that a step of `samples` responses had this `kl`.
+
+    This is the controller of Ziegler et al. (2019). It changes the coefficient by up to about 20% for every
+    `horizon` responses.
+    """
     relative_error = min(max(kl / target - 1, -0.2), 0.2)
-    # The cap limits a step's change to a half. A very short horizon would make the coefficient negative.
+    # A very short horizon would make the coefficient negative, so a step changes it by at most 0.2 * 2.5.
     rate = min(samples / horizon, 2.5)
     return coef * (1 + relative_error * rate)

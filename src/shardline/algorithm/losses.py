@@ -3,6 +3,8 @@
 shardline passes a function the model outputs, columns and settings that its parameters name. It then
 weights the tokens by `algorithm.aggregation`. Only `log_probs` and `values` carry a gradient. A loss is
 called on a few whole responses at a time, so it must not take statistics over the batch.
+
+Log-ratios are clamped before `exp` only to prevent an overflow.
 """
 
 from collections.abc import Sequence
@@ -13,7 +15,7 @@ from torch import Tensor
 from shardline.algorithm.advantages import raw_gae
 from shardline.algorithm.ragged import per_token, sequence_means, sequence_sums
 
-Losses = tuple[Tensor, dict[str, Tensor]]
+Losses = tuple[Tensor, dict[str, Tensor]]  # Each token's loss, and per-token metrics by name.
 
 
 def ppo(
@@ -31,10 +33,8 @@ def ppo(
         return losses, {"pg_clipfrac": is_clipped}
     max_losses = -advantages * dual_clip
     is_capped = (advantages < 0) & (losses > max_losses)
-    return torch.where(is_capped, max_losses, losses), {
-        "pg_clipfrac": is_clipped,
-        "pg_clipfrac_lower": is_capped,
-    }
+    metrics = {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_capped}
+    return torch.where(is_capped, max_losses, losses), metrics
 
 
 def gspo(
@@ -97,7 +97,7 @@ def clip_cov(
     return losses.masked_fill(picked, 0), {"pg_clipfrac": picked}
 
 
-# With these losses, a token has no gradient if its advantage is 0 and it is not picked.
+# With these losses, a token has no gradient if its advantage is 0, unless KL-Cov has `picked` it.
 # The trainer skips the backward pass of responses that have only such tokens.
 POLICY_GRADIENT_LOSSES = (ppo, gspo, cispo, sapo, plain, kl_cov, clip_cov)
 
@@ -127,7 +127,10 @@ def gae_value_loss(
     lam: float,
     value_clip: float,
 ) -> Losses:
-    """`value_loss` with the returns computed on the spot. A step's only update then needs no earlier pass."""
+    """`value_loss` that computes its own returns from `old_values`.
+
+    In a step's first update, `old_values` can come from the same pass, which saves `critic.values(batch)`.
+    """
     returns = old_values + raw_gae(rewards, old_values, lengths, gamma, lam)
     return value_loss(values, old_values, returns, value_clip)
 

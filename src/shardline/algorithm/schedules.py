@@ -4,7 +4,10 @@ import math
 
 
 def lr_factor(step: int, steps: int, schedule: str, warmup: int, floor: float) -> float:
-    """Rises to 1 over `warmup` steps. It then decays so that it would reach `floor` after the last step."""
+    """Returns the factor on the peak learning rate.
+
+    It rises to 1 over `warmup` steps, and then decays so that it would reach `floor` after the last step.
+    """
     if step <= warmup:
         return step / warmup
     progress = (step - 1 - warmup) / (steps - warmup)

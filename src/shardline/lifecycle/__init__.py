@@ -1,1 +1,6 @@
-"""What happens around a training loop: start-up, the end of each step, stopping and failures."""
+"""What happens around a training loop: start-up, the end of each step, stopping and failures.
+
+`TrainingJob` (job.py) starts the components (startup.py) and wraps them for the loop (roles.py). `StepLoop`
+(steps.py) runs between the steps, and failures.py runs if the loop ends early. A run *stops* if a signal asks
+it to, and *halts* if it finds that training has gone wrong. Both save a checkpoint and export no model.
+"""

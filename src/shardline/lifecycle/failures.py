@@ -1,7 +1,8 @@
 """Saves the last finished step when a run ends early, on a signal or on any exception.
 
 That step can be saved as long as no model has been updated since. Everything else that the unfinished
-step has changed, such as the position in the prompts, is taken from the checkpoints' snapshot.
+step has changed, such as the position in the prompts, is saved as `Checkpoints.take_snapshot` copied it when
+the last step finished.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from shardline.runtime.heartbeat import Interrupted
 
 @contextmanager
 def keeping_finished_steps(loop: StepLoop) -> Iterator[None]:
-    """Encloses the body of the `with shardline.Run(...)` block."""
+    """Encloses the body of the `with shardline.Run(...)` block, and handles a `break` or an exception."""
     try:
         with _saving_on_errors(loop), loop.step_timer:
             yield
@@ -39,7 +40,7 @@ def _saving_on_errors(loop: StepLoop) -> Iterator[None]:
             ) from None
         loop.stop_requested = job.supervisor.should_stop()
         _save_now(loop)
-        loop.finish_run()
+        loop.finish_run()  # This raises SystemExit, since a stop has been requested.
     except (Exception, SystemExit) as error:
         note = _save_after(error, loop)
         if isinstance(error, StepFailed):
@@ -54,11 +55,13 @@ def _saving_on_errors(loop: StepLoop) -> Iterator[None]:
 def _save_after(error: BaseException, loop: StepLoop) -> str:
     """Saves if that is possible. Returns a sentence about it for the error message, or an empty string."""
     job = loop.job
-    can_save = job.completed_steps > 0 and not job.phases.step.weights_changed and not _device_may_hang(loop)
+    has_last_steps_weights = job.completed_steps > 0 and not job.phases.step.weights_changed
+    can_save = has_last_steps_weights and not _device_may_hang(loop)
     needs_save = can_save and job.completed_steps > job.checkpoints.latest
     if not needs_save and not isinstance(error, StepFailed):
         return ""  # The job can end at once, without waiting for the other ranks.
-    if not job.roll_call.report_failure(error) or not can_save:
+    all_ranks_know = job.roll_call.report_failure(error)  # Saving is collective.
+    if not all_ranks_know or not can_save:
         return ""
     try:
         _save_now(loop)

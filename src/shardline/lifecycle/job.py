@@ -64,10 +64,12 @@ class TrainingJob:
         self.components = components = start_components(inputs, cleanup, self.stream, history.engine)
         self.roll_call = cleanup.enter_context(closing(RollCall(supervisor.heartbeat)))
         self.phases = cleanup.enter_context(closing(Phases(components.timer, self.roll_call)))
-        self.roles = Roles(config, components, self.phases, loss, resumed=bool(self.folder.candidates))
+        has_checkpoint = bool(self.folder.candidates)
+        self.roles = Roles(config, components, self.phases, loss, resumed=has_checkpoint)
         self.advantage = AdvantageEstimator(advantage, config.algorithm, inputs.scorer.weights, self.phases)
         self.health = Health(config)
 
+        # Checkpoints store the states under these keys, so renaming one would break resuming.
         saved: dict[str, Stateful] = {
             "prompts": self.stream,
             "learner": self.roles,

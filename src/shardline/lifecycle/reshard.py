@@ -31,7 +31,7 @@ class RolloutEngine:
     def sleep(self) -> None:
         """Frees the engine's KV cache and weights, so that the models have the device. Collective."""
         if self.is_awake:
-            with self._phases.enter("gen"):
+            with self._phases.enter("gen"):  # The time counts toward generation.
                 self.backend.sleep()
                 self.policy_version = None
 

@@ -55,6 +55,7 @@ class Inputs:
     ) -> None:
         self.config = config
         self.mesh = mesh
+        # A run that began with checkpoint format 1 keeps that release's way of reading the prompts.
         self.format_1 = history is not None and history.first_format == 1
         self.tokenizer = load_tokenizer(config.model.path, config.data.template)
         self.reward_functions = find_functions(config, user_objects.rewards)
@@ -73,6 +74,7 @@ class Inputs:
         self.agent: Agent | None = None
         if config.agent.enabled:
             renderer = Renderer(self.train.encoder, stop_tokens)
+            # A reward function with the parameter `environments` needs a copy of each episode's one.
             copy_environments = any(
                 "environments" in reward.function.wanted for reward in self.scorer.functions
             )
@@ -80,7 +82,7 @@ class Inputs:
             self.agent = cleanup.enter_context(closing(agent))
             records = chain(self.train.records(), self.validation.records())
             agent.check_rows(((record.source, record.extra) for record in records), has_all_rows=training)
-            if agent.scores:
+            if agent.scores:  # The environment gives a reward of its own.
                 self.scorer.rewards.append(agent)
 
     def load_prompts(
@@ -96,7 +98,7 @@ class Inputs:
         return load_prompts(names, self.config.data, self.tokenizer, self.mesh, options)
 
     def require_reward(self) -> None:
-        """Refuses an environment that gives no score if nothing else does."""
+        """Refuses an agent run with nothing to learn from. The config's checks cover the other runs."""
         if self.agent and not (self.scorer.rewards or self.config.reward.model or self.config.teacher.path):
             raise UserError(
                 "There is no reward: give the environment step or get_reward, or set reward.function."

@@ -24,9 +24,11 @@ log = logging.getLogger(__name__)
 
 
 class StepLoop:
+    """Runs `begin_step`, the user's loop body and `_finish_step` for each step, and then `finish_run`."""
+
     def __init__(self, job: TrainingJob) -> None:
         self.job = job
-        self.started = False
+        self.started = False  # Whether the iteration over `run.steps()` has begun.
         self.result: Result | None = None  # Set once the final model has been exported.
         self.halt_reason: str | None = None  # Set if the run stops itself because training has gone wrong.
         self.stop_requested = False  # Set if a signal has asked the job to stop.
@@ -115,9 +117,10 @@ class StepLoop:
             metrics |= model.end_step()
         metrics["training/nonfinite_in_a_row"] = max(model.nonfinite_in_a_row for model in job.roles.trained)
 
+        # This phase's roll call keeps a step from counting if another rank has failed in it.
         with job.phases.enter("adv", interruptible=False):
             batch = _step_batch(record)
-            if len(batch):
+            if len(batch):  # What the loop has logged itself takes precedence.
                 metrics = batch_metrics(batch, job.config.data.max_prompt_tokens) | metrics
             # A loop that filters its rollouts may have computed log-probs only for what it trained on.
             for candidate in (batch, record.first_actor_batch):
@@ -161,7 +164,7 @@ class StepLoop:
         self, step: int, metrics: Metrics, batch: Batch | None, validation_batch: Batch | None
     ) -> None:
         job = self.job
-        # A roll call follows, and not a collective, so that any error on rank 0 still leads to a save.
+        # If rank 0 raises here, the other ranks learn of it in the roll call, and all of them can save.
         if job.mesh.is_rank0:
             with archive.writing(f"the metrics and samples in {job.folder.path}", kind=StepFailed):
                 job.logger.write(step, metrics, batch, validation_batch)
@@ -187,7 +190,7 @@ class StepLoop:
             job.checkpoints.save(job.completed_steps, good_until, self.halt_reason)
 
     def finish_run(self) -> None:
-        """Exports the final model. If the run was stopped or has halted, this raises instead."""
+        """Exports the final model. If the run was stopped or has halted, `supervisor.leave` raises."""
         job = self.job
         job.phases.in_step = False
         job.checkpoints.wait()

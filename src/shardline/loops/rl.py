@@ -1,8 +1,11 @@
 """One step of PPO, GRPO and their relatives. The config decides which of its parts run.
 
-with shardline.Run(config) as run:
-    for step in run.steps():
-        train_step(run, step)
+    with shardline.Run(config) as run:
+        for step in run.steps():
+            train_step(run, step)
+
+A step can have tens of millions of tokens. `batch.by_chunks` computes a per-token column piece by piece, so
+that its temporary tensors stay small.
 """
 
 from collections.abc import Iterator
@@ -26,7 +29,8 @@ def train_step(run: Run, step: int) -> Batch:
     batch = run.rollout()
     run.engine.sleep()
 
-    # Compute the log-probs of the sampled tokens under each model.
+    # Compute the log-probs of the sampled tokens under each model, while the reward functions run. If
+    # nothing reads `old_log_probs` before the actor's only update, that update sets the column.
     if run.reference:
         batch["ref_log_probs"] = run.reference.log_probs(batch)
     if run.teacher:
@@ -49,7 +53,8 @@ def train_step(run: Run, step: int) -> Batch:
     actor.onload()
     if step > config.algorithm.critic_warmup:
         update_actor(run, batch)
-    elif "entropy" not in batch:  # While only the critic learns, this pass is needed for the metrics.
+    elif "entropy" not in batch:
+        # Only the critic learns, and the actor has made no pass yet. The entropy and KL metrics need one.
         batch["old_log_probs"] = actor.log_probs(batch)
     return batch
 
@@ -72,7 +77,7 @@ def update_critic(run: Run, batch: Batch) -> None:
     critic = run.critic
     assert critic is not None
     if run.config.updates_per_step == 1:
-        # A single update computes the same values as a separate pass would, so it sets the column itself.
+        # A single update computes the same values as a separate pass would, so it sets `values` itself.
         run.log(critic.forward_backward(batch, losses.gae_value_loss))
         run.log(critic.optim_step())
         assign_returns(run, batch)
@@ -88,6 +93,7 @@ def update_critic(run: Run, batch: Batch) -> None:
 
 
 def assign_returns(run: Run, batch: Batch) -> None:
+    """Sets the critic's targets, and keeps the unwhitened GAE so that `advantages.gae` can reuse it."""
     gamma = run.config.algorithm.gamma
     lam = run.config.algorithm.lam
     with run.timer("update_critic"):
@@ -100,15 +106,15 @@ def assign_returns(run: Run, batch: Batch) -> None:
 def assign_advantages(run: Run, batch: Batch) -> None:
     """Applies `algorithm.advantage`, and adds the teacher's term if there is a teacher."""
     gamma = run.config.algorithm.gamma
-    if not run.critic and "returns" in run.advantage.inputs:
+    if not run.critic and "returns" in run.advantage.inputs:  # REINFORCE++
         batch["returns"] = batch.by_chunks(
             lambda chunk: discounted_sums(chunk["rewards"], chunk["lengths"], gamma)
         )
     batch["advantages"] = run.advantage(batch)
     if "raw_advantages" in batch:
-        del batch["raw_advantages"]  # A step can have tens of millions of tokens, so each column counts.
+        del batch["raw_advantages"]  # Frees its memory before the actor's update.
     if "returns" not in batch:
-        batch["returns"] = batch["advantages"]  # verl logs them under both names.
+        batch["returns"] = batch["advantages"]  # Without a critic, verl logs the advantages as returns.
     if run.teacher:
         teacher = run.config.teacher
         batch["advantages"] = advantages.with_teacher(
@@ -121,6 +127,7 @@ def assign_advantages(run: Run, batch: Batch) -> None:
 
 
 def update_actor(run: Run, batch: Batch) -> None:
+    """Makes one update per mini-batch, until the policy has moved further than `kl.early_stop` allows."""
     actor = run.actor
     max_kl = EARLY_STOP_MARGIN * (run.config.kl.early_stop or float("inf"))
     stopped_early = False

@@ -41,7 +41,7 @@ class Actor(TrainedModel):
         self._gap_check = gap_check
         # The results of `log_probs` since the last update, by sample. They spare later passes.
         self._current_log_probs: dict[Sample, Tensor] = {}
-        self._policy_described = False  # Whether this step has logged the entropy and the gap to the engine.
+        self._policy_metrics_logged = False  # The entropy and the gap to the engine are logged once a step.
         self._importance_mean: float | None = None  # Computed once a step.
 
     def log_probs(self, batch: Batch) -> Tensor:
@@ -55,7 +55,7 @@ class Actor(TrainedModel):
             output = self.sharded.forward(batch, entropy=True)
             if self._gap_check.is_due(batch, self.version):
                 self._gap_check.run(self.sharded, batch, output.log_probs)
-            self._describe_policy(batch, output)
+            self._log_policy_metrics(batch, output)
             by_sample = output.log_probs.split(batch.lengths.tolist())
             self._current_log_probs.update(zip(batch.samples, by_sample, strict=True))
         return output.log_probs, output.entropy
@@ -75,7 +75,7 @@ class Actor(TrainedModel):
         """
         function = self._configured_loss if loss is None else AlgorithmFunction(loss)
         if self._gap_check.is_due(batch, self.version):
-            with self._phases.enter("gen"):
+            with self._phases.enter("gen"):  # The check's pass must not count toward the update's time.
                 self._offloader.onload(self.sharded)
                 self._gap_check.run(self.sharded, batch)
 
@@ -86,17 +86,19 @@ class Actor(TrainedModel):
             objective = PolicyObjective(
                 function, batch, self._loss_settings, step.number, self._kl.coef, on_policy
             )
-            known_log_probs = self._prepare(objective, batch.old_log_probs if on_policy else None)
+            known_log_probs = batch.old_log_probs if on_policy else None
+            known_log_probs = self._prepare_objective(objective, known_log_probs)
 
             has_gradient = objective.samples_with_gradient()
             output = self._backward(objective, has_gradient, known_log_probs, weight)
             metrics = objective.metrics(_named(output))
 
-            self._describe_policy(batch, output)
+            self._log_policy_metrics(batch, output)
             if on_policy and batch.old_log_probs is None:
                 batch.old_log_probs = output.log_probs
             if step.first_actor_batch is None:
                 step.first_actor_batch = batch
+        # verl logs the clip fractions for every loss, so they default to 0.
         metrics = {"pg_clipfrac": 0.0, "pg_clipfrac_lower": 0.0} | metrics | objective.clip_range
         return self._with_prefix(metrics | {"zero_gradient_ratio": token_mean(~has_gradient)})
 
@@ -106,14 +108,14 @@ class Actor(TrainedModel):
 
     def end_step(self) -> Metrics:
         self._current_log_probs.clear()
-        self._policy_described = False
+        self._policy_metrics_logged = False
         self._importance_mean = None
         return super().end_step()
 
     def _is_on_policy(self, batch: Batch) -> bool:
         """Returns whether the batch's old log-probs are, or would be, those of the current weights."""
         if batch.old_log_probs is None:
-            if batch.policy_version is None:
+            if batch.policy_version is None:  # A hand-made batch is assumed to date from the step's start.
                 return self._counts.applied == 0
             return batch.policy_version == self.version
         # The column may hold anything, such as the engine's log-probs, so it is compared with our own.
@@ -123,7 +125,7 @@ class Actor(TrainedModel):
             for sample, old_log_probs in by_sample
         )
 
-    def _prepare(self, objective: PolicyObjective, known_log_probs: Tensor | None) -> Tensor | None:
+    def _prepare_objective(self, objective: PolicyObjective, known_log_probs: Tensor | None) -> Tensor | None:
         """Computes what the loss needs from the whole batch. Returns the current log-probs, if known."""
         algorithm = self._loss_settings.algorithm
         if algorithm.importance != "none" and algorithm.importance_normalize:
@@ -131,7 +133,8 @@ class Actor(TrainedModel):
         if objective.picks_tokens:
             if known_log_probs is None:
                 known_log_probs = self.sharded.forward(objective.batch).log_probs
-            objective.pick_tokens(known_log_probs, self._counts.applied + self._counts.nonfinite)
+            update_number = self._counts.applied + self._counts.nonfinite
+            objective.pick_tokens(known_log_probs, update_number)
         if objective.loss_is_per_group():
             output = self.sharded.forward(objective.batch, entropy=objective.needs_entropy)
             objective.differentiate_group_loss(_named(output))
@@ -159,32 +162,34 @@ class Actor(TrainedModel):
         log-probs for the metrics, which come from `known_log_probs` or from a pass without gradients.
         """
         batch = objective.batch
-        entropy = objective.needs_entropy or not self._policy_described
+        entropy = objective.needs_entropy or not self._policy_metrics_logged
         # One sample is always trained: AdamW must see a zero gradient, since its momentum and decay go on.
         trained = has_gradient.nonzero().flatten().tolist() or [int(batch.lengths.argmax())]
         skipped = sorted(set(batch.lengths.nonzero().flatten().tolist()) - set(trained))
-        if not skipped:
+        if not skipped:  # The whole batch is passed below, with any samples that have no tokens.
             trained = list(range(len(batch)))
 
         def loss(samples: list[int], output: PolicyOutput) -> Tensor:
-            return weight * objective.micro_batch_loss([trained[index] for index in samples], _named(output))
+            indices_in_batch = [trained[index] for index in samples]
+            return weight * objective.micro_batch_loss(indices_in_batch, _named(output))
 
         if not skipped:
             return self.sharded.backward(batch, loss, entropy, objective.needs_entropy)
 
         combined = PolicyOutput(torch.zeros(batch.tokens), torch.zeros(batch.tokens) if entropy else None)
         if known_log_probs is None or entropy:
-            _scatter(self.sharded.forward(_samples_of(batch, skipped), entropy), combined, batch, skipped)
+            skipped_output = self.sharded.forward(_samples_of(batch, skipped), entropy)
+            _scatter(skipped_output, combined, batch, skipped)
         else:
             combined.log_probs.copy_(known_log_probs)
         output = self.sharded.backward(_samples_of(batch, trained), loss, entropy, objective.needs_entropy)
         _scatter(output, combined, batch, trained)
         return combined
 
-    def _describe_policy(self, batch: Batch, output: PolicyOutput) -> None:
+    def _log_policy_metrics(self, batch: Batch, output: PolicyOutput) -> None:
         """Logs the entropy and the gap to the engine, from the step's first pass."""
-        if not self._policy_described and output.entropy is not None:
-            self._policy_described = True
+        if not self._policy_metrics_logged and output.entropy is not None:
+            self._policy_metrics_logged = True
             self._phases.step.log(policy_metrics(batch, output.log_probs, output.entropy))
 
 

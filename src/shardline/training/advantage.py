@@ -55,10 +55,13 @@ class AdvantageEstimator:
         keys = self._algorithm.gdpo_keys
         if keys:
             weights = self._algorithm.gdpo_weights or [1.0] * len(keys)
-            return {"parts": _table(batch["reward_extras"], keys), "part_weights": torch.tensor(weights)}
+            return {
+                "parts": _score_table(batch["reward_extras"], keys),
+                "part_weights": torch.tensor(weights),
+            }
 
         names = tuple(batch["reward_parts"][0])
-        parts = _table(batch["reward_parts"], names)
+        parts = _score_table(batch["reward_parts"], names)
         part_weights = torch.tensor([float(self._reward_weights[name]) for name in names])
         # Whatever else is in the totals, such as a KL or length penalty, counts as one more reward.
         totals = batch.get("totals", batch.scores)
@@ -70,9 +73,10 @@ class AdvantageEstimator:
         }
 
 
-def _table(rows: list[dict[str, Any]], names: tuple[str, ...]) -> Tensor:
+def _score_table(rows: list[dict[str, Any]], names: tuple[str, ...]) -> Tensor:
     """Returns a tensor of shape [names, rows]. A missing entry counts as 0."""
     for name in names:
         if not any(name in row for row in rows):
             raise StepFailed(f"algorithm.gdpo_keys names {name}, which no reward function returned.")
-    return torch.tensor([[float(row.get(name) or 0) for row in rows] for name in names]).view(-1, len(rows))
+    scores = [[float(row.get(name) or 0) for row in rows] for name in names]
+    return torch.tensor(scores).view(-1, len(rows))  # The view keeps two dimensions if there are no names.

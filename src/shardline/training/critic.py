@@ -42,6 +42,7 @@ class ValueObjective(Objective):
         loss.require_inputs(batch.keys(), supplied)
 
     def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+        # This pass's values stand in for the old ones, unless `inputs` has that column.
         return {"old_values": outputs["values"].detach(), **super().add_outputs(inputs, outputs)}
 
     def metric_terms(self, inputs: Inputs) -> Terms:

@@ -31,7 +31,8 @@ class AlgorithmFunction:
     """An advantage function or a loss, with the names of its inputs.
 
     A parameter with a default is optional. If `optional_inputs` is given, only the optional parameters
-    with those names are passed.
+    with those names are passed. A function that the config names is limited like this, so that a column
+    that the built-in loop uses internally, such as `returns`, cannot replace a parameter's default.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ def load_loss(config: Config) -> AlgorithmFunction:
 
 
 def _load(config: Config, key: str, built_in_module: ModuleType) -> AlgorithmFunction:
+    """Loads the function that `algorithm.<key>` names. `key` is "advantage" or "loss"."""
     spec = getattr(config.algorithm, key)
     title = f"algorithm.{key} {spec}"
     if spec in BUILT_IN[f"algorithm.{key}"]:

@@ -1,6 +1,8 @@
 """Checks, before a run's first update, that the engine and the trainer compute the same log-probs.
 
-An engine that implements a model differently samples from another policy than the one that is trained.
+A token's gap is the absolute difference between its two log-probs. An engine that implements a model
+differently samples from another policy than the one that is trained.
+
 Some differences, such as a missing sliding window, show only late in a sequence. The tokens are therefore
 sorted by position and cut into bands, and the mean gap of every band must be under the limit.
 """
@@ -17,7 +19,7 @@ from shardline.data.batch import Batch, Sample
 from shardline.errors import StepFailed
 from shardline.model.sharded import ShardedModel
 
-# benchmarks/logprob_gap.py measures the gaps of correct and of faulty engines on either side of these.
+# The default limits. Correct engines stay below them and faulty ones above, in benchmarks/logprob_gap.py.
 LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.15}
 BANDS = 8
 MIN_BAND_TOKENS = 32  # The mean of fewer tokens would be noise.
@@ -39,7 +41,11 @@ def positions_of(sample: Sample) -> Tensor:
 
 
 def band_gaps(gaps: Tensor, positions: Tensor) -> list[Band]:
-    """The last band is halved repeatedly, because only the very last tokens may lie beyond a window."""
+    """Cuts the tokens into bands by position, and returns each band's mean gap.
+
+    The last band is split in half repeatedly, because only the very last tokens may lie beyond a sliding
+    window, and a wide band would average their gap away.
+    """
     positions, order = positions.sort(stable=True)
     count = max(1, min(BANDS, len(gaps) // MIN_BAND_TOKENS))
     starts = [len(gaps) * band // count for band in range(count)]
@@ -96,6 +102,7 @@ class GapCheck:
     def _judge(self, bands: list[Band], dtype: torch.dtype) -> None:
         setting = self.rollout.max_logprob_gap
         assert setting is not None
+        # A temperature below 1 magnifies differences between the logits.
         limit = LIMITS[dtype] / min(1.0, self.rollout.temperature) if setting == "auto" else setting
         too_large = [band for band in bands if band.mean_gap > limit]
         if not too_large:

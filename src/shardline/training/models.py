@@ -57,7 +57,7 @@ class UpdateCounts:
 class UpdateSettings:
     total_steps: int
     max_bad_updates: int
-    idle_steps: int = 0  # The learning-rate schedule starts after this many steps.
+    idle_steps: int = 0  # For the actor, `algorithm.critic_warmup`. The lr schedule starts after these.
 
 
 class TrainedModel(Model):
@@ -75,6 +75,7 @@ class TrainedModel(Model):
     @property
     def diverged(self) -> bool:
         """Whether `train.max_bad_updates` gradients in a row were not finite, which halts the run."""
+        # The count in a row survives a resume. The first condition lets a resumed run try an update again.
         return self._counts.nonfinite > 0 and self.nonfinite_in_a_row >= self._update_settings.max_bad_updates
 
     @property

@@ -6,7 +6,8 @@ losses therefore add up to the same number on every layout.
 
 A loss that returns one number per group needs the group's samples together, but they may be computed on
 different ranks. For such a loss, a first pass without gradients computes the model's outputs, and the loss
-is differentiated with respect to them. The second pass then backpropagates those gradients.
+is differentiated with respect to them. The second pass then backpropagates those gradients, by way of the
+surrogate loss `sum(gradient * output)`.
 """
 
 from collections import defaultdict
@@ -31,8 +32,11 @@ Terms = dict[str, Tensor]
 class Objective:
     """The part of a loss computation that the actor and the critic share.
 
-    `sample_weights` has the weight of each token of each sample. `constants` are the inputs that are the
-    same for all samples, such as settings.
+    `sample_weights` [samples] has the weight that each of a sample's tokens has in the loss. `constants` are
+    the inputs that are the same for all samples, such as settings.
+
+    The loss function is called with gradients in `micro_batch_loss`, on this rank's samples. `metrics` calls
+    it again without gradients on all samples, so that the metrics need no communication.
     """
 
     loss_metric: str  # The name under which the loss is logged.
@@ -46,7 +50,7 @@ class Objective:
         self.sample_weights = sample_weights
         self.constants = constants
         self.columns: dict[str, Column] = {"lengths": Column(batch.lengths, "sample")}
-        self.output_gradients: list[str] = []  # For a per-group loss: the outputs that it depends on.
+        self.differentiated_outputs: list[str] = []  # For a per-group loss: names of outputs.
         self.group_metrics: Metrics | None = None  # Set once a per-group loss has been evaluated.
         self.error: Exception | None = None  # What the loss raised during the pass, if anything.
         self.use_columns(*loss.inputs)
@@ -70,8 +74,8 @@ class Objective:
 
     def total_loss(self, inputs: Inputs) -> tuple[Tensor, Terms]:
         """Returns these samples' share of the mini-batch's loss, and the terms to log."""
-        if self.group_metrics is not None:
-            products = [inputs[f"gradient of {name}"] * inputs[name] for name in self.output_gradients]
+        if self.group_metrics is not None:  # The loss is per group, so this is the surrogate loss.
+            products = [inputs[f"gradient of {name}"] * inputs[name] for name in self.differentiated_outputs]
             return torch.stack(products).sum(), {}
         losses, terms = self.token_losses(inputs)
         terms[self.loss_metric] = (inputs["token weights"] * losses).sum()
@@ -83,7 +87,9 @@ class Objective:
     def micro_batch_loss(self, samples: Sequence[int], outputs: Outputs) -> Tensor:
         """The model calls this with the outputs of each micro-batch, and backpropagates the result."""
         main_output = outputs[self.output_names[0]]
-        if not len(main_output) or self.error:  # A user's loss need not handle empty tensors.
+        # A user's loss need not handle empty tensors. The sum is a placeholder that lets the backward pass,
+        # and its collectives, run on this rank too.
+        if not len(main_output) or self.error:
             return main_output.sum()
         inputs = self._slice(samples, self.batch.token_index(samples))
         for name, values in inputs.items():
@@ -135,12 +141,15 @@ class Objective:
         gradients = torch.autograd.grad(mean_loss, list(leaves.values()), materialize_grads=True)
         for name, gradient in zip(leaves, gradients, strict=True):
             self.columns[f"gradient of {name}"] = Column(gradient, "token")
-        self.output_gradients = list(leaves)
+        self.differentiated_outputs = list(leaves)
         metrics = result.metrics | {self.loss_metric: mean_loss}
         self.group_metrics = {name: metric.detach().float().mean().item() for name, metric in metrics.items()}
 
     def _slice(self, samples: Sequence[int], tokens: Tensor | slice) -> Inputs:
-        """Returns these samples' part of each column. Keys with a space cannot collide with a parameter."""
+        """Returns these samples' part of each column.
+
+        Internal inputs have a space in their name, so that no parameter of a loss can have the same name.
+        """
         indices = list(samples)
         inputs: Inputs = {}
         for name, (values, per) in self.columns.items():

@@ -29,18 +29,20 @@ class LossSettings:
 
     def sample_weights(self, batch: Batch, skip_truncated: bool = False) -> Tensor:
         """Returns the weight that each sample's tokens have in the loss."""
-        counts = torch.tensor(
+        is_included = torch.tensor(
             [sample.finish_reason == "stop" or not skip_truncated for sample in batch.samples]
         )
-        weights = aggregation_weights(batch.lengths * counts, self.algorithm.aggregation, self.loss_scale)
-        return weights.float() * counts
+        included_lengths = batch.lengths * is_included
+        weights = aggregation_weights(included_lengths, self.algorithm.aggregation, self.loss_scale)
+        return weights.float() * is_included
 
 
 class PolicyObjective(Objective):
-    """If `on_policy` is set, the actor has not changed since it produced the old log-probs.
+    """The actor's loss on one mini-batch.
 
-    The old log-probs are then taken from the same pass as the new ones. That makes the ratio exactly 1,
-    where a separate pass would leave rounding errors whose sign KL-Cov's penalty would follow.
+    If `on_policy` is set, the actor has not changed since it produced the old log-probs. They are then taken
+    from the same pass as the new ones. That makes the ratio exactly 1, where a separate pass would leave
+    rounding errors whose sign KL-Cov's penalty would follow.
     """
 
     loss_metric = "pg_loss"
@@ -96,6 +98,7 @@ class PolicyObjective(Objective):
                 )
 
     def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+        # This pass's log-probs stand in for the old ones, unless `inputs` has that column.
         return {"old_log_probs": outputs["log_probs"].detach(), **super().add_outputs(inputs, outputs)}
 
     def token_losses(self, inputs: Inputs) -> tuple[Tensor, Terms]:
@@ -174,8 +177,8 @@ def mean_importance_weight(batch: Batch, algorithm: AlgorithmConfig) -> float:
     total = 0.0
     count = 0
     for chunk in map(batch.select, batch.chunks()):
-        per_token = algorithm.importance.startswith("token")
-        size = chunk.tokens if per_token else int(chunk.lengths.count_nonzero())
+        is_per_token = algorithm.importance.startswith("token")
+        size = chunk.tokens if is_per_token else int(chunk.lengths.count_nonzero())
         total += size * float(engine_importance_weights(chunk, algorithm)[1])
         count += size
     return total / max(count, 1) or 1.0  # A mask may have set every weight to zero.

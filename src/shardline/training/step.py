@@ -37,7 +37,11 @@ class StepRecord:
 
 
 class Phases:
-    """Times each public phase, and lets all ranks leave a step together at the start of one."""
+    """Times each phase of a step, such as a rollout or an update.
+
+    A phase starts with a roll call: an all-reduce in which the ranks learn whether one of them has failed or
+    must shut down. All ranks therefore leave a step at the same point, and can save together.
+    """
 
     def __init__(self, timer: PhaseTimer, roll_call: RollCall) -> None:
         self.timer = timer
