@@ -6,6 +6,9 @@ collects new requests and cancellations. An agent can therefore submit its next 
 can stop its long responses, while the other requests keep decoding. `run` returns when no request is active
 and the source has no new one.
 
+To *pause* a response, the source cancels its request. To resume it, the source later sends a new request
+whose `ids` end with the tokens sampled so far, and whose `offset` is their number.
+
 Example:
 
     class SinglePrompt:
@@ -60,7 +63,7 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks for one response. Requests of one poll whose `ids` are the same array share their prefill."""
+    """Asks for one response. Requests of one poll whose `ids` are one array object share a prefill."""
 
     # Identifies the request among the active ones.
     key: int
@@ -84,14 +87,15 @@ class Response:
     key: int
     # Only the new tokens. They include the stop token, or the token that completed a stop string.
     ids: TokenIds
-    # One for each new token, over the whole output layer: after temperature, before top-p and top-k.
+    # One for each new token, after temperature and before top-k and top-p, or after them if there is a
+    # sampling mask. The softmax includes any ids that the model has beyond the tokenizer's.
     log_probs: NDArray[np.float32]
     # "stop", "length", or "abort" if the request was cancelled.
     finish_reason: FinishReason
     # [new tokens, top_k]: the ids that could have been sampled, padded with the id that was.
     sampling_mask: TokenRows | None = None
-    # One row for every token of the request and the response, except the last. The row is zero, meaning
-    # unknown, for a token whose KV cache was kept from an earlier request.
+    # [request tokens + new tokens - 1, layers * experts per token]: the index of each expert, plus 1.
+    # A row is zero, meaning unknown, for a token whose KV cache was kept from an earlier request.
     routed_experts: TokenRows | None = None
 
 

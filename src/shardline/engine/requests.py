@@ -33,7 +33,8 @@ class RequestState:
         self.ids = array("i")
         self.log_probs = array("f")
         self.sampling_mask = array("i")  # [new tokens, top_k], flattened
-        # The routed experts of runs of consecutive tokens, each with the position of its first token.
+        # The routed experts, in chunks of consecutive tokens: (position in the sequence, rows). Chunks
+        # overlap where tokens were recomputed, and the later one counts.
         self.routed: list[tuple[int, TokenRows]] = []
 
         self.stopped = False  # by a stop id or a stop string
@@ -53,7 +54,7 @@ class RequestState:
         self.log_probs.extend(log_probs)
         end = min(len(self.ids), self.limit)
 
-        # Decoding is slow, so look at single tokens only if the new tokens as a whole hold a stop string.
+        # Detokenizing is slow, so check token by token only if the new tokens hold a stop string at all.
         check_strings = sampling.stop and self._has_stop_string(start, end)
         for index in range(start, end):
             is_stop_id = self.ids[index] in sampling.stop_ids
@@ -92,12 +93,12 @@ class RequestState:
         if not self.routed:
             return None
         num_tokens = len(self.request.ids) + len(self.ids) - 1  # the model never reads the last token
-        _, first_run = self.routed[0]
-        routed_experts = np.zeros((num_tokens, first_run.shape[1]), np.int16)
-        for position, run in self.routed:
-            # A run may reach past the end, if the engine decoded tokens after the stop.
-            destination = routed_experts[position : position + len(run)]
-            destination[:] = run[: len(destination)]
+        _, first_chunk = self.routed[0]
+        routed_experts = np.zeros((num_tokens, first_chunk.shape[1]), np.int16)
+        for position, chunk in self.routed:
+            # A chunk may reach past the end, if the engine decoded tokens after the stop.
+            destination = routed_experts[position : position + len(chunk)]
+            destination[:] = chunk[: len(destination)]
         return routed_experts
 
     def _has_stop_string(self, start: int, end: int) -> bool:
@@ -134,9 +135,11 @@ class RequestTracker:
         self.released_keys: list[int] = []
 
     def poll(self, advanced: Iterable[RequestState]) -> list[list[RequestState]]:
-        """Delivers those of the `advanced` requests that are done, and returns the new requests.
+        """Delivers the finished responses to the source, and returns its new requests.
 
-        The new requests come in groups, whose members have the same array of ids and can share a prefill.
+        `advanced` must include every request that has received tokens since the last poll, because only
+        those are checked for being done. The new requests come in groups, whose members have the same array
+        of ids and can share a prefill.
         """
         groups: dict[int, list[RequestState]] = {}
         done = [state for state in advanced if state.done]

@@ -26,6 +26,7 @@ from shardline.weights.building import model_config
 
 log = logging.getLogger(__name__)
 
+# SGLang's attention backends that support float32 on a GPU.
 SGLANG_FLOAT32_BACKENDS = ("triton", "torch_native", "flex_attention")
 
 
@@ -50,14 +51,14 @@ def prepare_environment(rollout: RolloutConfig) -> None:
         os.environ.setdefault(name, str(value))
 
 
-def with_chosen_engine(config: Config, mesh: Mesh, so_far: str | None = None) -> Config:
+def with_chosen_engine(config: Config, mesh: Mesh, previous_engine: str | None = None) -> Config:
     """Return `config` with `rollout.engine=auto` resolved, and check the chosen engine's arguments.
 
-    `so_far` is the engine that a resumed run has used. The run keeps that engine if it can.
+    `previous_engine` is the engine that a resumed run has used. The run keeps that engine if it can.
     """
     rollout = config.rollout
     if rollout.engine == "auto":
-        rollout = replace(rollout, engine=_choose_engine(config, mesh, so_far))  # type: ignore[arg-type]
+        rollout = replace(rollout, engine=_choose_engine(config, mesh, previous_engine))  # type: ignore[arg-type]
         config = replace(config, rollout=rollout)
     if rollout.engine == "sglang":
         refuse_quantization_arguments("sglang", rollout.sglang)

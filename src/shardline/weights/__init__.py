@@ -1,5 +1,8 @@
 """Builds models without weights, and fills them from a checkpoint or from another layout.
 
+Weights are passed around as `Shard`s. A shard is the rectangular part of a named tensor that one rank holds,
+with the shape of the whole tensor, the part's offsets in it, and any LoRA update that is still to be added.
+
 building.py   transformers models on the meta device, and their backbone, blocks and head
 formats.py    how the tensors of a checkpoint map to those of a model
 loading.py    reads each rank's slices of a checkpoint

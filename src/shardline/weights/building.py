@@ -20,7 +20,7 @@ from shardline.errors import UserError
 
 # Matches the names of the sub-configs of towers, which are the encoders for inputs other than text.
 TOWER = re.compile("vision|audio|image|video|speech|vq_")
-GROUPED_MM_ALIGNMENT = 8  # the grouped matrix product of the experts needs sizes that are a multiple
+GROUPED_MM_ALIGNMENT = 8  # the experts' grouped matrix product needs sizes that are a multiple of this
 
 
 def model_config(path: str) -> Any:
@@ -154,7 +154,7 @@ class ModelParts:
         backbone: The module that turns token ids into hidden states.
         config: The backbone's config.
         embedding: The token embedding.
-        blocks: The transformer blocks.
+        blocks: The transformer blocks, taken to be the backbone's `ModuleList` with the most parameters.
         head: The language-model head, or a classifier's score head. It may be None.
         prefix: The backbone's name in the model.
         embedding_name: The embedding's name in the model.

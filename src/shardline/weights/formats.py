@@ -49,7 +49,7 @@ class Recipe:
 
 
 class Format:
-    """The recipe for each tensor of a model.
+    """A checkpoint's format: for each tensor of a model, the `Recipe` that makes it from the checkpoint.
 
     Args:
         model: A transformers model, which needs no weights.
@@ -98,7 +98,7 @@ class Format:
         """
         recipe = self.recipes[shard.name]
         if recipe.converter is None:
-            key = recipe.sources[None][-1]
+            key = recipe.sources[None][-1]  # if several keys are renamed to one name, the last counts
             return [Shard(key, shard.shape, shard.offsets, shard.tensor, shard.update)]
         if len(shard.shape) != 3 or not _only_stacks_experts(recipe.converter):
             return None

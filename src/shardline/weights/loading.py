@@ -63,7 +63,9 @@ def quantization(config: Any) -> dict[str, Any]:
 
 
 class StoredModel:
-    """A model's folder, read as `from_pretrained` would read it, but one slice at a time.
+    """A checkpoint, read as `from_pretrained` would read it, but one slice at a time.
+
+    As in `formats.py`, a tensor has a *key* in the checkpoint and a *name* in the model.
 
     Example:
 
@@ -130,7 +132,7 @@ class StoredModel:
     def empty(self, dtype: torch.dtype, attention: str | None) -> ModelParts:
         """Builds the model on the meta device."""
         parts = ModelParts(empty_model(self.config, dtype, attention, self.classifier))
-        if self.head_apart:
+        if self.head_apart:  # untie the head from the embedding
             parts.head.weight = nn.Parameter(torch.empty_like(parts.head.weight))
         return parts
 
@@ -150,7 +152,7 @@ class StoredModel:
         for name, tensor in tensors.items():
             beat()
             recipe_name = _first_in(self.format.recipes, name, *self.aliases.get(name, ()))
-            # A value head is no part of the language model, so it has no recipe.
+            # A value head is no part of the language model, so it has no recipe. GPT-2 calls it "classifier".
             head_key = _first_in(self.files, name, name.replace("score.", "classifier."))
             if recipe_name is not None:
                 self._fill_by_recipe(shard_of(recipe_name, tensor))

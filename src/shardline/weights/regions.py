@@ -2,6 +2,9 @@
 
 A region is a (start, stop) pair for each dimension of the whole tensor. `((0, 32), (16, 64))` stands for
 `tensor[0:32, 16:64]`.
+
+*Sources* are the shards that hold the values, and *targets* the shards that are to be filled. The *catalog*
+lists the sources of all ranks.
 """
 
 import math
@@ -39,7 +42,7 @@ class CatalogEntry:
 
 
 def region_of(shard: Shard) -> Region:
-    return tuple((side.start, side.stop) for side in shard.slices)
+    return tuple((dim_slice.start, dim_slice.stop) for dim_slice in shard.slices)
 
 
 def region_numel(region: Region) -> int:
@@ -63,8 +66,8 @@ def region_values(shard: Shard, region: Region) -> Tensor:
 
 
 def _local_slices(shard: Shard, region: Region) -> tuple[slice, ...]:
-    sides = zip(region, shard.offsets, strict=True)
-    return tuple(slice(start - offset, stop - offset) for (start, stop), offset in sides)
+    bounds_and_offsets = zip(region, shard.offsets, strict=True)
+    return tuple(slice(start - offset, stop - offset) for (start, stop), offset in bounds_and_offsets)
 
 
 def gather_catalog(sources: list[Shard], mesh: Mesh) -> dict[str, CatalogEntry]:

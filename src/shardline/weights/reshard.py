@@ -135,7 +135,8 @@ def _gather_bucket(
     """
     device = mesh.device if only_rank is None else torch.device("cpu")
     is_receiver = only_rank in (None, mesh.rank)
-    preferred_sender = only_rank or 0
+    # If every rank receives, all plan as if for rank 0, so that they agree on the senders.
+    planned_receiver = only_rank or 0
 
     tensors = {}
     pieces = []
@@ -144,8 +145,8 @@ def _gather_bucket(
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device if is_receiver else "meta")
         tensors[name] = tensor
         target = Shard(name, entry.shape, (0,) * tensor.ndim, tensor)
-        for region, holders in cover_target(target, entry, preferred_sender):
-            sender = choose_sender(holders, preferred_sender, mesh.size)
+        for region, holders in cover_target(target, entry, planned_receiver):
+            sender = choose_sender(holders, planned_receiver, mesh.size)
             destination = region_view(target, region)
             pieces.append(_PackedPiece(sender, segment_sizes[sender], holders[sender], region, destination))
             segment_sizes[sender] += -(-destination.nbytes // BYTE_ALIGNMENT) * BYTE_ALIGNMENT

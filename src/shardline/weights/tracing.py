@@ -243,13 +243,18 @@ class _Tracer(private_api.dispatch_mode()):  # type: ignore[misc]
         writes_parameter = storages[0] in self.parameter_storages
         if writes_parameter and self._record_write(func, names_read, *args[:2]):
             return
-        # The loader computes something, so it has to run on the real tensors.
+        # The loader computes something, so it has to run on the real tensors. The operator may name only a
+        # parameter, so the tensor that is being loaded counts too.
         self.layout.whole.update(names_read)
         if self.current_name is not None:
             self.layout.whole.add(self.current_name)
 
     def _record_write(self, func: Any, names_read: list[str], destination: Tensor, value: Any = 0) -> bool:
-        """Records a write to a parameter. Returns False if it is neither padding nor the copy of a slice."""
+        """Records a write to a parameter. Returns False if it is neither padding nor the copy of a slice.
+
+        `value` is the operator's second argument: the source of `copy_` or the number of `fill_`. `zero_` has
+        none.
+        """
         if func in (aten.zero_.default, aten.fill_.Scalar):
             self.layout.paddings.append(Padding(destination, value))
             return True
@@ -272,6 +277,7 @@ class _Tracer(private_api.dispatch_mode()):  # type: ignore[misc]
         first_element = int(source.storage_offset()) if source.numel() else 0
         offsets = tuple(map(int, np.unravel_index(first_element, whole.shape)))
 
+        # The dimensions of the whole tensor that no dimension of the source has matched yet, by stride.
         unmatched_dims = {stride: dim for dim, stride in enumerate(whole.stride()) if whole.shape[dim] > 1}
         sizes = [1] * whole.ndim
         strides = [1] * whole.ndim

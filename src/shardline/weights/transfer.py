@@ -43,7 +43,8 @@ class _Stream:
     """The elements of some pieces, end to end, cut into one chunk for each round."""
 
     def __init__(self, shards: list[Shard], pieces: list[Piece], num_rounds: int) -> None:
-        # This is lazy because reading a piece that has a LoRA update makes a merged copy.
+        # This is lazy because reading a piece that has a LoRA update makes a merged copy. A target has
+        # no update, so its pieces are views, and writing to them fills it.
         self.tensors = (region_values(shards[piece.shard_index], piece.region) for piece in pieces)
         self.remaining = total_numel(pieces)
         self.chunk_size = -(-self.remaining // num_rounds)

@@ -1,5 +1,8 @@
 """The torch engine: continuous batching over a paged KV cache, on an unmodified transformers model.
 
+There are three kinds of forward pass. *Prefill* computes a prompt from its first token. *Extend* appends
+known tokens, such as a tool's result, to a cached sequence. *Decode* is the only kind that samples.
+
 engine.py          `TorchEngine`: the weights, and the loop that polls for requests
 scheduler.py       which sequences run, wait or are preempted
 sequence.py        a sequence, and the prefix that it shares with the other samples of its prompt

@@ -13,7 +13,8 @@ A page is read once however many queries attend to it. The samples that share a 
 that share a KV head, all become the query "tokens" of that page's attention. With 8 samples per prompt and
 4 query heads per KV head, for example, a prefix page has 32 queries for each KV head.
 
-`page_layout.py` explains rows and readers, and has an example of the index tables.
+In the shapes below, *group* is the number of query heads per KV head. `page_layout.py` explains *rows* and
+*readers*, and has an example of the index tables.
 """
 
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from shardline.runtime.device import is_gpu
 
 # The bias of a masked key. It is finite so that a fully masked page gets a weight of 0 instead of NaN.
 MASKED_BIAS = -1e9
+HEAD_DIM_ALIGNMENT = 8  # the fused GPU kernel needs head sizes that are a multiple of this
 
 
 class PageWidths(NamedTuple):
@@ -190,6 +192,7 @@ class DecodeMode(ForwardMode):
             queries.append(query_indices.flatten())
 
         # A reader's results are ordered [group, KV heads], but the model's heads [KV heads, group].
+        # With 2 KV heads and groups of 3, the model's heads are at the offsets 0 2 4 1 3 5.
         reader_starts = self.row_readers[..., None] * num_query_heads  # [rows, pages per row, 1]
         head_offsets = heads.view(group_size, num_kv_heads).T.flatten()  # [query heads]
         indices = _GatherIndices(queries, results=(reader_starts + head_offsets).flatten())
@@ -205,7 +208,7 @@ def _attention_with_lse(
         key_dim = query.shape[-1]
         value_dim = value.shape[-1]
         if is_gpu(query.device):
-            if key_dim % 8 == 0 and value_dim % 8 == 0:
+            if key_dim % HEAD_DIM_ALIGNMENT == 0 and value_dim % HEAD_DIM_ALIGNMENT == 0:
                 return private_api.efficient_attention(query, key, value, bias, options.scale)
         elif key_dim == value_dim:
             return private_api.cpu_attention(query, key, value, bias, options.scale)

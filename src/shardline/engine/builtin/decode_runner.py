@@ -94,7 +94,7 @@ class DecodeRunner:
         recorder: RoutingRecorder | None,
     ) -> None:
         self.parts = parts
-        self.head = plain_head(parts.config)
+        self.logit_transform = plain_head(parts.config)  # the model's scale and soft cap of the logits
         self.scheduler = scheduler
         self.kv_cache = scheduler.kv_cache
         self.device = scheduler.kv_cache.device
@@ -108,7 +108,7 @@ class DecodeRunner:
         self.layout_rows_per_sequence = 1
 
         self.graphs: Graphs | None = None
-        self.graph_buffers: dict[Hashable, DecodeBuffers] = {}  # by the shape that a graph is for
+        self.graph_buffers: dict[Hashable, DecodeBuffers] = {}  # by the key of their graph
         self.reset_graphs()
 
     def reset_graphs(self) -> None:
@@ -121,7 +121,7 @@ class DecodeRunner:
         affordable_rows = self.max_speculative_rows // len(self.scheduler.running)
         return max(1, min(1 + MAX_DRAFT_TOKENS, affordable_rows))
 
-    # A prefill must not use inference mode: it caches attention masks, which training may use later.
+    # Only decoding can use inference mode. A prefill caches attention masks, which training may use later.
     @torch.inference_mode()
     def decode(self, rows_per_sequence: int) -> None:
         """Runs one burst. Each sequence must have pages for `burst * rows_per_sequence` more tokens."""
@@ -138,11 +138,11 @@ class DecodeRunner:
         rows = self._prepare_rows(sequences, rows_per_sequence)
 
         # Run the steps on the device.
-        shape = (widths, sampler_key(sampling), *(table.shape for table in self.layout))
-        buffers = self._upload(rows, shape)
+        graph_key = (widths, sampler_key(sampling), *(table.shape for table in self.layout))
+        buffers = self._upload(rows, graph_key)
         step = partial(self._step, buffers, widths, sampling)
         if self.graphs:
-            self.graphs.repeat(step, shape, num_steps)
+            self.graphs.repeat(step, graph_key, num_steps)
         else:
             for _ in range(num_steps):
                 step()
@@ -192,9 +192,9 @@ class DecodeRunner:
                     table[row] = table[row - 1]
         return RowInputs(*np.ascontiguousarray(table.T))
 
-    def _upload(self, rows: RowInputs[IndexArray], shape: Hashable) -> DecodeBuffers:
-        """Copies the layout and the rows to the device, into the buffers of this shape's graph if any."""
-        buffers = self.graph_buffers.get(shape)
+    def _upload(self, rows: RowInputs[IndexArray], graph_key: Hashable) -> DecodeBuffers:
+        """Copies the layout and the rows to the device, reusing the graph's buffers if it has any."""
+        buffers = self.graph_buffers.get(graph_key)
         if buffers is not None:
             for tensor, array in zip((*buffers.layout, *buffers.rows), (*self.layout, *rows), strict=True):
                 tensor.copy_(torch.from_numpy(array))
@@ -206,7 +206,7 @@ class DecodeRunner:
         device_rows = RowInputs(*map(to_device, rows))
         buffers = DecodeBuffers(device_layout, device_rows, step_index=device_rows.input_ids.new_zeros(1))
         if self.graphs:
-            self.graph_buffers[shape] = buffers
+            self.graph_buffers[graph_key] = buffers
         return buffers
 
     def _step(self, buffers: DecodeBuffers, widths: PageWidths, sampling: SamplingParams) -> None:
@@ -224,7 +224,7 @@ class DecodeRunner:
                 self.kv_cache, widths, buffers.layout, rows.prefix_lens, rows.suffix_lens
             ),
         ).last_hidden_state[0]
-        logits = self.head.logits(self.parts.head(hidden_states))
+        logits = self.logit_transform.logits(self.parts.head(hidden_states))
         sampled = sample_tokens(logits, rows.seeds, rows.token_indices, sampling)
         routed_experts = None
         if self.recorder and sampling.return_routed_experts:

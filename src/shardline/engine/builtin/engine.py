@@ -65,16 +65,17 @@ class TorchEngine:
         self.paged = capabilities.supports_packing and not capabilities.recurrent
         if not self.paged:
             if capabilities.supports_packing:
-                # The trainer's attention function needs packs, so `generate` uses the model's default.
+                # The probe chose the trainer's attention function, which works only on a `Pack` of
+                # sequences. `generate` makes none, so it gets transformers' default attention.
                 capabilities = replace(capabilities, attention=None)
             self.batching = probe_batching(capabilities)
 
         self.parts = stored.empty(self.dtype, ATTENTION_NAME if self.paged else capabilities.attention)
-        if capabilities.plain_head:
+        if capabilities.plain_head:  # the logits need no weights besides the backbone's and the head's
             self.parts.keep_only(self.parts.prefix, self.parts.head_name)
         self.model: Any = self.parts.model.requires_grad_(False)
         self.parameter_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
-        self._empty_parameters()
+        self._empty_parameters()  # first, so that `materialize` allocates no weights yet
         materialize(self.model, mesh.device)
 
         self.context = _max_model_len(self.parts)  # the most tokens that a sequence may have
@@ -99,8 +100,9 @@ class TorchEngine:
         embedding = next(self.parts.embedding.parameters())
         cpu.use_decoding_kernels(self.model, self.parts.head, embedding, exclusive=self.paged)
         for shard in shared.values():
-            if shard.update:
-                self._attach_lora(self._module_of(shard), *shard.update)
+            if shard.update:  # the reshard has merged LoRA into the copied weights, but not into these
+                lora_b, lora_a = shard.update
+                self._attach_lora(self._module_of(shard), lora_b, lora_a)
         self.awake = True
         return received_bytes
 
@@ -112,8 +114,8 @@ class TorchEngine:
             return False
         if not shard.update:
             return True
-        # A LoRA update can run beside a shared weight only in a plain linear layer. If decoding repacks
-        # the weight, it makes a copy anyway, and merging the update into that costs no memory.
+        # A LoRA update can run beside a shared weight only in a plain linear layer. If the CPU kernels
+        # convert the weight to their own layout, they copy it anyway, and merging costs no more memory.
         return type(self._module_of(shard)) is nn.Linear and not cpu.repacks(shard.tensor)
 
     def _module_of(self, shard: Shard) -> nn.Module:
@@ -244,7 +246,7 @@ class TorchEngine:
 
 
 def _max_model_len(parts: ModelParts) -> int:
-    """RoPE can be computed for any position, but a table of learned positions has an end."""
+    """Returns the model's length limit. Learned position embeddings have one, but RoPE does not."""
     if getattr(parts.config, "rope_parameters", None):
         return sys.maxsize
     return parts.layer_setting(0, "max_position_embeddings") or sys.maxsize

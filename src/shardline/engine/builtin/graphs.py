@@ -16,7 +16,10 @@ class Graphs:
         self.capturable = True  # False once the model has been seen to read a tensor on the host
 
     def repeat(self, step: Callable[[], None], shape: Hashable, times: int) -> None:
-        """Runs `step` `times` times. The step must keep its inputs and outputs at fixed addresses."""
+        """Runs `step` `times` times. The step must keep its inputs and outputs at fixed addresses.
+
+        Steps with an equal `shape` share one graph, so it must include every setting that changes their work.
+        """
         if self.capturable and shape not in self.graphs:
             stream = _side_stream(torch.cuda.current_device())
             stream.wait_stream(torch.cuda.current_stream())

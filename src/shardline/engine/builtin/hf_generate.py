@@ -52,6 +52,7 @@ def probe_batching(capabilities: Capabilities) -> Batching:
 
 
 def _generates_correctly(model: Any, batching: Batching) -> bool:
+    # The ids are arbitrary. The first prompt has 11 tokens, and the second is shorter only to test padding.
     second_length = 3 if batching.left_padding else 11
     prompts = [np.arange(3, 14, dtype=np.int32), np.arange(23, 23 + second_length, dtype=np.int32)]
     states = []

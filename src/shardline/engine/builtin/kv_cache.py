@@ -124,6 +124,7 @@ class PagePool:
             pages.clear()
         num_remaining = len(self) - len(freed)
         sources = [page for page in range(num_remaining, len(self)) if page not in freed]
+        # Freed pages at the end of the pool leave no gap, and `zip` drops them.
         moves = list(zip(sorted(freed), sources, strict=False))
 
         # A page beyond the capacity has no contents yet.
@@ -140,7 +141,7 @@ class PagePool:
         del self.owners[num_remaining:]
 
     def save(self, pages: list[int]) -> list[Tensor]:
-        """Returns a copy of the contents of `pages`."""
+        """Copies `pages` out of each layer's keys and values, as [len(pages), KV heads, page_size, dim]."""
         indices = torch.tensor(pages, device=self.device, dtype=torch.long)
         return [tensor.index_select(0, indices) for tensor in self._tensors()]
 

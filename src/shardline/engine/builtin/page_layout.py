@@ -62,24 +62,25 @@ def build_page_layout(
     """
     prefix_pool, suffix_pool = kv_cache.pools
     num_sequences = len(sequences)
-    max_group_size = max(Counter(sequence.prefix for sequence in sequences).values())
+    max_samples_per_prefix = max(Counter(sequence.prefix for sequence in sequences).values())
     max_pages = max(len(sequence.prefix.pages) + len(sequence.pages) for sequence in sequences)
     max_suffix_pages = max(len(sequence.pages) for sequence in sequences)
     num_prefix_pages = len(prefix_pool)
     num_suffix_pages = len(suffix_pool)
     if pad:
         num_sequences = max(MIN_PADDED_SEQUENCES, _next_power_of_two(num_sequences))
-        max_group_size = _next_power_of_two(max_group_size)
+        max_samples_per_prefix = _next_power_of_two(max_samples_per_prefix)
         max_pages = _next_power_of_two(max_pages)
         max_suffix_pages = _next_power_of_two(max_suffix_pages)
         num_prefix_pages = _padded_page_count(prefix_pool)
         num_suffix_pages = _padded_page_count(suffix_pool)
 
     num_rows = num_sequences * rows_per_sequence
+    readers_per_prefix_page = max_samples_per_prefix * rows_per_sequence
     layout = PageLayout(
         row_readers=np.zeros((num_rows, max_pages), np.int64),
         row_pages=np.zeros((num_rows, max_suffix_pages), np.int64),
-        prefix_reader_rows=np.zeros((num_prefix_pages, max_group_size * rows_per_sequence), np.int64),
+        prefix_reader_rows=np.zeros((num_prefix_pages, readers_per_prefix_page), np.int64),
         prefix_page_starts=_page_starts(prefix_pool, num_prefix_pages),
         suffix_reader_rows=np.zeros((num_suffix_pages, rows_per_sequence), np.int64),
         suffix_page_starts=_page_starts(suffix_pool, num_suffix_pages),
@@ -124,7 +125,10 @@ def _page_starts(pool: PagePool, num_pages: int) -> IndexArray:
 
 
 def _padded_page_count(pool: PagePool) -> int:
-    """Rounds up more finely than to a power of two, because attention reads the padding pages too."""
+    """Rounds up to one of four sizes per doubling, such as 160, 192, 224 and 256.
+
+    A power of two would waste too much time, because attention reads the padding pages too.
+    """
     bucket = max(MIN_PAGE_BUCKET, _next_power_of_two(len(pool)) // 8)
     return min(ceil_div(len(pool), bucket) * bucket, pool.capacity)
 

@@ -45,14 +45,15 @@ class PrefillMode(ForwardMode):
 def _indices_in_pack(pack: Pack, device: torch.device) -> Tensor:
     """Returns the index in the pack of every token of every sequence that it was made from.
 
-    A sequence's tokens are exactly the keys of the segment that holds its last token.
+    A pack is a tree of segments, each of which attends to its ancestors and to itself. A prefix's tokens are
+    therefore exactly the keys of the segment that ends with its last token.
     """
     key_indices = pack.key_indices
     if key_indices is None:
         key_indices = torch.arange(pack.length, device=device)
     segment_ends = accumulate(pack.seqlens_q)
     keys_by_segment_end = dict(zip(segment_ends, key_indices.split(pack.seqlens_k), strict=True))
-    last_tokens = pack.prediction_indices.tolist()
+    last_tokens = pack.prediction_indices.tolist()  # a bare prompt predicts only from its last token
     return torch.cat([keys_by_segment_end[last_token + 1] for last_token in last_tokens])
 
 

@@ -23,7 +23,7 @@ from shardline.engine.requests import RequestState
 
 
 class SchedulerOutput(NamedTuple):
-    """What has just got pages. The model runner has to fill them before the next decode step."""
+    """The prefixes and sequences whose new pages the model runner must fill before the next decode step."""
 
     new_prefixes: list[Prefix]
     new_sequences: list[Sequence]
@@ -115,7 +115,8 @@ class Scheduler:
         """The size of the pages that a waiting sequence needs, with one page to grow into."""
         prefix_pool, suffix_pool = self.kv_cache.pools
         prefix_pages = prefix_pool.num_missing_pages(sequence.prefix.pages, len(sequence.prefix.ids))
-        suffix_pages = suffix_pool.num_missing_pages([], sequence.suffix_len + 1) + 1
+        num_tokens = sequence.suffix_len + 1  # the next decode step caches the last token too
+        suffix_pages = suffix_pool.num_missing_pages([], num_tokens) + 1
         return prefix_pages * prefix_pool.page_bytes + suffix_pages * suffix_pool.page_bytes
 
     def _start(self, sequence: Sequence, output: SchedulerOutput) -> None:
@@ -129,7 +130,10 @@ class Scheduler:
         self.batch_changed = True
 
     def reserve(self, num_tokens: int) -> None:
-        """Allocates pages for the next `num_tokens` tokens of every running sequence, preempting some."""
+        """Allocates pages for the next `num_tokens` tokens of every running sequence.
+
+        If they do not fit, this preempts sequences, but never the only one that is running.
+        """
         pool = self.kv_cache.suffix_pool
         while True:
             lengths = [
@@ -174,6 +178,7 @@ class Scheduler:
 
     def _remove_from_batch(self, sequences: list[Sequence]) -> None:
         self.kv_cache.suffix_pool.free(sequence.pages for sequence in sequences)
+        # `free` has emptied their page lists, and every other running sequence has at least one page.
         self.running = [sequence for sequence in self.running if sequence.pages]
         self.batch_changed = True
 

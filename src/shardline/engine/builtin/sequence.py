@@ -43,7 +43,7 @@ class Sequence:
     num_cached: int = 0
     # Its pages in the suffix pool, in order. The list is empty unless the sequence is running.
     pages: list[int] = field(default_factory=list)
-    # A copy of the contents of its pages, which it holds between two turns.
+    # What `PagePool.save` copied out of its pages, which it holds between two turns.
     saved_pages: list[Tensor] = field(default_factory=list)
 
     @property

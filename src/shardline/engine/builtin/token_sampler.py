@@ -118,7 +118,8 @@ def exponential_noise(seeds: Tensor, token_indices: Tensor, count: int) -> Tenso
     """
     counters = token_indices[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
     bits = _splitmix64(_splitmix64(seeds)[:, None] + counters * SPLITMIX_INCREMENT)
-    uniform = (_unsigned_shift(bits, 12).double() + 0.5) / 2**52  # strictly between 0 and 1
+    top_52_bits = _unsigned_shift(bits, 12)  # few enough that a float64 holds them exactly, with the 0.5
+    uniform = (top_52_bits.double() + 0.5) / 2**52  # strictly between 0 and 1
     return -uniform.log()
 
 

@@ -32,7 +32,7 @@ from shardline.engine.serving.settings import KV_CACHE_ADVICE
 from shardline.errors import UserError
 from shardline.runtime.heartbeat import Interrupted
 
-# A busy backend calls the dispatcher once in this many scheduler steps. An idle one calls it at once.
+# A busy backend calls the dispatcher once in this many steps of its library. An idle one calls it at once.
 STEPS_PER_DISPATCH = 8
 
 
@@ -121,7 +121,7 @@ class Dispatcher:
         return message[0]
 
     def _raise_if_refused(self, output: JobOutput) -> None:
-        """The library also reports an error for a job that we have aborted, and that one is ignored."""
+        """Raise a job's error, unless we have aborted the job, which the library also reports as an error."""
         if output.error and (output.job_id in self._running or output.job_id in self._awaiting_prefill):
             raise UserError(f"{self._engine_name} refused a request: {output.error}")
 
@@ -170,7 +170,7 @@ class Dispatcher:
         return Job(job_id, input_ids, request.seed, sampling)
 
     def _next_job_id(self) -> str:
-        """All ids have the same length, because SGLang aborts every job whose id starts with a given one."""
+        """Return an id of fixed length, because SGLang aborts every job whose id starts with a given one."""
         job_id = f"{self._num_jobs:012}"
         self._num_jobs += 1
         return job_id

@@ -30,6 +30,8 @@ from shardline.runtime.device import empty_cache
 
 UNLIMITED_LENGTH = 1 << 30  # for a model whose config gives no number of positions
 NUM_EXPERTS_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+# Sleeping counts as working if it frees this much, or a quarter of what the engine took.
+MIN_FREED_BYTES = 2**28
 
 
 class MemoryTag(Enum):
@@ -79,7 +81,7 @@ class ServingEngine(ABC):
 
         # `_start_backend` may change these two limits.
         self.max_model_len: int = getattr(self.text_model.config, "max_position_embeddings", UNLIMITED_LENGTH)
-        self.max_open_requests = settings.rollout.max_sequences
+        self.max_active_requests = settings.rollout.max_sequences
         self._sleeping_tags: set[MemoryTag] = set()
         self._has_weights = False
 
@@ -104,7 +106,7 @@ class ServingEngine(ABC):
         """Wake the weights and overwrite them with the actor's shards. Return the bytes received."""
         self._wake_up(MemoryTag.WEIGHTS)
         received_bytes = self.backend.load_weights(self.text_model.to_checkpoint_format(shards))
-        if MemoryTag.KV_CACHE not in self._sleeping_tags:
+        if MemoryTag.KV_CACHE not in self._sleeping_tags:  # otherwise sleeping has emptied the cache
             self.backend.reset_prefix_cache()
         self._has_weights = True
         return received_bytes
@@ -114,7 +116,7 @@ class ServingEngine(ABC):
         if not self._has_weights:
             raise RuntimeError("The engine has no weights. Call update_weights before it generates.")
         self._wake_up(MemoryTag.KV_CACHE)
-        tracker = RequestTracker(feed, self.max_open_requests, self.max_model_len, self.tokenizer)
+        tracker = RequestTracker(feed, self.max_active_requests, self.max_model_len, self.tokenizer)
         self.backend.generate(Dispatcher(tracker, self.name, self.prefill_shared_prompts))
 
     def sleep(self) -> None:
@@ -147,7 +149,7 @@ class ServingEngine(ABC):
 
 def check_memory_freed(engine_name: str, taken_bytes: int, freed_bytes: int, advice: str) -> None:
     """Raise if sleeping freed next to nothing. A library reports success even if its allocator is unused."""
-    if freed_bytes < min(taken_bytes // 4, 2**28):
+    if freed_bytes < min(taken_bytes // 4, MIN_FREED_BYTES):
         raise UserError(
             f"{engine_name} took {taken_bytes / 1e9:.1f} GB of the GPU, but freed only "
             f"{freed_bytes / 1e9:.1f} GB when it went to sleep. "

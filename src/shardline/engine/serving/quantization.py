@@ -80,7 +80,7 @@ def _has_quantization_config(overrides: Any) -> bool:
 def require_unquantized(engine_name: str, model: nn.Module, method: str | None = None) -> None:
     """Raise if the engine has settled on a quantization `method`, or if `model` has a quantized parameter.
 
-    The reshard writes only into parameters, so this covers all of its targets.
+    Buffers need no check, because the reshard of a weight update writes only into parameters.
     """
     remedy = "Remove the engine argument or environment variable that turns quantization on."
     if method and method != NO_QUANTIZATION:

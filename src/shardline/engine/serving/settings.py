@@ -7,7 +7,7 @@ from typing import Any
 from shardline.config.schema import RolloutConfig
 from shardline.errors import UserError
 
-# The tokens of KV cache that a sequence needs beyond its own length: two pages of the largest size.
+# The tokens of KV cache that a sequence needs beyond its own length: two of the libraries' largest pages.
 KV_CACHE_MARGIN = 256
 # The usual size of the KV cache on a CPU. Without a limit, an engine takes most of the host's memory.
 CPU_KV_CACHE_TOKENS = 16384

@@ -35,16 +35,16 @@ class TextModel:
                 f"{engine_name} cannot run {model_path}, because transformers has no text-only class for "
                 "this model. Set rollout.engine=torch."
             )
-        full_parts = stored.empty(torch.float32, None)
+        actor_parts = stored.empty(torch.float32, None)
         self.config = stored.config.get_text_config()
         self.config.architectures = [architecture]
-        self.config.tie_word_embeddings = full_parts.tied
+        self.config.tie_word_embeddings = actor_parts.tied
 
         text_parts = ModelParts(empty_model(self.config, torch.float32, None))
         # For example, "model.language_model." in the actor is "model." in the text-only model.
         self._renamed_prefixes = {
-            f"{full_parts.prefix}.": f"{text_parts.prefix}.",
-            f"{full_parts.head_name}.": f"{text_parts.head_name}.",
+            f"{actor_parts.prefix}.": f"{text_parts.prefix}.",
+            f"{actor_parts.head_name}.": f"{text_parts.head_name}.",
         }
         self._format = Format(text_parts.model)
 
@@ -61,6 +61,7 @@ class TextModel:
         for shard in shards:
             renamed = replace(shard, name=self._rename(shard.name))
             pieces = self._format.pieces(renamed) if renamed.name in self._format.recipes else None
+            # A tensor that views cannot convert goes to the library as it is, under its name in the model.
             converted += [renamed] if pieces is None else pieces
         return converted
 

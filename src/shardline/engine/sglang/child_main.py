@@ -173,7 +173,7 @@ def main(descriptor: int, rank_pid: int, temp_dir: str) -> None:
         unlink_shared_memory(os.getpid())
         os.killpg(0, signal.SIGKILL)
 
-    # A scheduler such as Slurm warns all processes of a job. The ranks still need us to finish their step.
+    # Slurm and the like signal every process before they end a run. The ranks need us to finish their step.
     for signal_number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(signal_number, signal.SIG_IGN)
     signal.signal(signal.SIGQUIT, kill_process_group)  # SGLang sends this when one of its processes dies

@@ -29,6 +29,8 @@ def to_sampling_params(job: Job, has_tokenizer: bool) -> dict[str, Any]:
         "top_k": top_k,
         "top_p": top_p,
         "stop_token_ids": list(sampling.stop_ids),
+        # This flag would turn off `stop_token_ids` too. If SGLang stops at an EOS token that is not among
+        # them, the dispatcher continues the request in a new job.
         "ignore_eos": not sampling.stop_ids,
         "stop": list(sampling.stop) if sampling.stop and has_tokenizer else None,
     }

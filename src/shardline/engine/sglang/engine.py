@@ -22,7 +22,7 @@ from shardline.runtime.device import capacity, local_ranks
 
 # SGLang's implementations of these model types attend to the whole sequence, whatever the config says.
 MODEL_TYPES_WITHOUT_SLIDING_WINDOW = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-# The arguments that `rollout.sglang` may not set, and what decides each of them.
+# The arguments that `rollout.sglang` may not set. Each value completes the message "use ... instead".
 MANAGED_ARGUMENTS = {
     "model_path": "model.path",
     "dtype": "model.dtype",
@@ -42,6 +42,8 @@ class SglangEngine(ServingEngine):
 
     def _create_model_folder(self) -> ModelFolder:
         config_json = self.text_model.config_json() | _legacy_config_entries(self.text_model.config)
+        # SGLang reports tokens only now and then, or in a child process only at the end. With a tokenizer
+        # it finds the stop strings itself, and wastes no steps after them.
         has_stop_strings = bool(self.settings.rollout.stop)
         return ModelFolder(config_json, self.tokenizer if has_stop_strings else None)
 
@@ -62,7 +64,7 @@ class SglangEngine(ServingEngine):
         backend: InProcessBackend | ChildProcessBackend
         if settings.rollout.sglang_process == "child":
             # This backend cannot add requests to a running batch, so it takes all of them at once.
-            self.max_open_requests = sys.maxsize
+            self.max_active_requests = sys.maxsize
             self.sleep_advice = "Reinstall torch-memory-saver"
             backend = ChildProcessBackend(arguments, self.mesh, settings.bucket_bytes)
         else:
@@ -82,7 +84,8 @@ class SglangEngine(ServingEngine):
         # By default, SGLang rounds the states of the convolutions to bfloat16.
         os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", self.settings.dtype)
         if self.mesh.device.type == "cpu":
-            # Without a limit, the recurrent states would take most of the host's memory.
+            # Without a limit, the recurrent states would take most of the host's memory. SGLang reserves
+            # three states for each running request.
             arguments.setdefault("max_mamba_cache_size", 4 * self.settings.rollout.max_sequences)
             arguments.setdefault("mamba_radix_cache_strategy", "no_buffer")
 

@@ -171,6 +171,7 @@ def _to_vllm_request(job: Job) -> Any:
         top_k=sampling.top_k,
         top_p=sampling.top_p,
         stop_token_ids=list(sampling.stop_ids),
+        # The mask is the ids whose top-k log-probs are finite. 0 gives only the sampled token's.
         logprobs=sampling.top_k if sampling.return_sampling_mask else 0,
         detokenize=False,
     )

@@ -12,7 +12,7 @@ from shardline.engine.vllm.backend import VllmBackend
 from shardline.runtime.device import capacity, local_ranks
 
 CPU_BLOCK_SIZE = 16  # tokens in a block of the KV cache
-# The arguments that `rollout.vllm` may not set, and what decides each of them.
+# The arguments that `rollout.vllm` may not set. Each value completes the message "use ... instead".
 MANAGED_ARGUMENTS = {
     "model": "model.path",
     "dtype": "model.dtype",
@@ -65,7 +65,7 @@ def engine_arguments(settings: EngineSettings, device: torch.device, free_bytes:
         "max_num_seqs": rollout.max_sequences,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # ignores the model's own sampling defaults
-        "logprobs_mode": "processed_logprobs",
+        "logprobs_mode": "processed_logprobs",  # from the logits that `patch_sampler` returns
         "seed": 0,
     }
     if device.type == "cuda":
@@ -97,7 +97,7 @@ def environment(device: torch.device, tensor_parallel: int) -> dict[str, str]:
 
     # The user cannot override these.
     variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    variables["VLLM_RELOAD_MODE"] = "direct"
+    variables["VLLM_RELOAD_MODE"] = "direct"  # lets a weight update write straight into the parameters
     if device.type == "cpu":
         variables["PLAIN_CPU_VLLM"] = "1"  # turns on the plugin in tools/vllm-cpu
     return variables

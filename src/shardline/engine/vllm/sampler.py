@@ -33,7 +33,7 @@ def patch_sampler(sampler: Any) -> None:
         """Return the sampled tokens, and the logits from which vLLM will compute their log-probs."""
 
         def filter_and_draw(source: Tensor, k: Tensor | None, p: Tensor | None) -> tuple[Tensor, Tensor]:
-            has_top_p_only_rows = p is not None
+            has_top_p_only_rows = p is not None  # vLLM's flag for top-p without top-k; we never pass both
             # The fused sampler ignores the requests' seeds and does not return the filtered logits.
             return vllm_sample(
                 source, slots, slots_on_host, positions, k, p, has_top_p_only_rows, use_fused_sampler=False
@@ -42,7 +42,8 @@ def patch_sampler(sampler: Any) -> None:
         if top_k is None and top_p is None:
             return filter_and_draw(logits, None, None)
 
-        # Top-p goes first, so that it sees the whole distribution. The last draw is the one that counts.
+        # Top-p goes first, so that it sees the whole distribution. vLLM's method draws after each filter,
+        # and only the last draw counts.
         filtered = logits.clone()  # vLLM filters in place
         if top_p is not None:
             tokens, filtered = filter_and_draw(filtered, None, top_p)
