@@ -257,7 +257,7 @@ def test_a_mismatch_stops_the_run_unless_it_chose_its_gap(tiny, tmp_path):
     choices = [{}, {"algorithm.importance": "token"}, {"rollout.max_logprob_gap": None}]
     configs = [tiny_config(tiny(), tmp_path / str(at), keys | each) for at, each in enumerate(choices)]
     [(refusal, warnings)] = on_ranks(1, with_a_wrong_engine, configs)
-    assert "sliding window" in refusal and "Nothing has been updated" in refusal
+    assert "sliding window" in refusal and "The actor has not been updated" in refusal
     assert len(warnings) == 1 and not read_metrics(configs[0].output.dir)
 
 

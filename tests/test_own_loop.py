@@ -306,6 +306,20 @@ def test_a_loss_per_group_sees_samples_that_different_ranks_compute(tiny, tmp_pa
     )
 
 
+def by_level(completions, level=None):
+    return level or [-1] * len(completions)
+
+
+def scores_of_own_rows(config):
+    with shardline.Run(config, by_level) as run:
+        shardline.reshard(run.actor, run.engine)
+        return run.score(run.rollout([{"prompt": "a", "level": 3}, {"prompt": "b", "level": 5}])).tolist()
+
+
+def test_a_reward_gets_the_columns_of_a_loops_own_rows(tiny, tmp_path):
+    assert on_ranks(1, scores_of_own_rows, tiny_config(tiny(), tmp_path, GRPO)) == [[3, 3, 5, 5]]
+
+
 def refused(message, call, *args):
     with pytest.raises(UserError, match=message):
         call(*args)
@@ -335,7 +349,8 @@ def check_wrong_orders(config):
             refused("asks for 'old_log_probs'", actor.forward_backward, second)  # The actor has moved since.
 
             # Old log-probs and a clip range of the user's own are used as they are.
-            second["old_log_probs"] = actor.log_probs(second) - 0.1
+            second["old_log_probs"] = actor.log_probs(second)
+            second["old_log_probs"] -= 0.1
             assert actor.forward_backward(second)["actor/pg_clipfrac"] == 0
             assert (
                 actor.forward_backward(second, partial(losses.ppo, clip_high=0.01))["actor/pg_clipfrac"] == 1

@@ -12,11 +12,13 @@ import torch
 
 from shardline.algorithm import advantages as advantages_module
 from shardline.algorithm.ragged import per_token
-from shardline.config.schema import Config, ModelConfig, OutputConfig
+from shardline.config.schema import Config, ModelConfig, OutputConfig, ParallelConfig
 from shardline.config.user_objects import UserObjects
 from shardline.data import batch as batch_module
 from shardline.data.batch import Batch, Prompt, Sample
 from shardline.errors import UserError
+from shardline.lifecycle import job
+from shardline.parallel.mesh import Mesh
 from shardline.training.functions import check_functions_of_built_in_loop, load_advantage
 from shardline.training.kl_control import KLController
 from support.plain_learner import PlainLearner
@@ -68,6 +70,7 @@ CASES = {
     },
     "kl_cov": {**GRPO, "algorithm.epochs": 2, "algorithm.loss": "kl_cov", "algorithm.cov_ratio": 0.6},
     "clip_cov": {**GRPO, **CLIP_COV, "algorithm.epochs": 2, "algorithm.cov_ratio": 1},
+    "kl_cov, one update": {**GRPO, "algorithm.loss": "kl_cov", "algorithm.cov_ratio": 0.6},
     "clip_cov, drawn": {**GRPO, **CLIP_COV, "algorithm.cov_ratio": 0.06},
 }
 
@@ -125,6 +128,8 @@ def learn(config, batches, budget=4096):
 
 
 def learn_cases(model, sequence, budget):
+    mesh = Mesh(ParallelConfig(sequence=sequence))
+    job.Mesh = lambda *_: mesh  # Making the process groups anew for each case would take most of the time.
     batch_module.CHUNK_TOKENS = budget
     layout = {"parallel.sequence": sequence}
     return {
@@ -241,6 +246,7 @@ def test_one_update_takes_one_pass_per_model(one_rank):
 def test_samples_without_a_gradient_skip_the_backward_pass(one_rank):
     assert one_rank["dr. grpo"]["passes"]["actor"][:2] == [("forward", 3), ("backward", 8)]
     assert one_rank["dr. grpo"]["metrics"][0]["actor/zero_gradient_ratio"] == pytest.approx(4 / 12)
+    assert one_rank["kl_cov, one update"]["passes"]["actor"][:2] == [("forward", 3), ("backward", 8)]
     assert one_rank["grpo, kl in the loss"]["passes"]["actor"] == [("backward", 12)] * 2
 
 

@@ -178,6 +178,8 @@ class Run:
             if rows is not None:
                 tables = named_rows("run.rollout", rows)
                 own_prompts = job.inputs.load_prompts(tuple(tables), tables)
+                for reward in job.inputs.scorer.functions:
+                    reward.function.add_columns(own_prompts.columns)
         batch = job.components.rollouts.rollout(own_prompts)
         batch.policy_version = self.engine.policy_version
         job.phases.step.rollouts.append(batch)

@@ -76,7 +76,7 @@ class Inputs:
             renderer = Renderer(self.train.encoder, stop_tokens)
             # A reward function with the parameter `environments` needs a copy of each episode's one.
             copy_environments = any(
-                "environments" in reward.function.wanted for reward in self.scorer.functions
+                "environments" in reward.function.argument_names for reward in self.scorer.functions
             )
             agent = Agent(config, user_objects, renderer, max_context_length(config), copy_environments)
             self.agent = cleanup.enter_context(closing(agent))

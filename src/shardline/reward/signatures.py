@@ -64,15 +64,27 @@ class UserFunction:
         accepted = {*parameters, *standard} if takes_kwargs else set(parameters)
         accepted -= self.kwargs.keys()
         offered = dict.fromkeys((*standard, *VERL_ARGUMENTS, *NAMED_ONLY_ARGUMENTS))
-        self.wanted = [argument for argument in offered if argument in accepted]  # The arguments to pass.
+        self.argument_names = [
+            argument for argument in offered if argument in accepted
+        ]  # The arguments to pass.
         try:
-            signature.bind(**dict.fromkeys(self.wanted), **self.kwargs)
+            signature.bind(**dict.fromkeys(self.argument_names), **self.kwargs)
         except TypeError as error:
             raise UserError(
                 f"The reward function {name} cannot be called: {error}. Its arguments are passed by keyword. "
                 f"It may take the keys of reward.kwargs and any of: "
                 f"{', '.join((*standard, *NAMED_ONLY_ARGUMENTS))}."
             ) from None
+
+    def add_columns(self, columns: Collection[str]) -> None:
+        """Also passes these columns from now on, if the function takes them. They come from a user's loop."""
+        if not self.per_group:
+            return
+        parameters = inspect.signature(self.function).parameters
+        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        for name in sorted(set(columns) - {*self.argument_names, *self.kwargs}):
+            if takes_kwargs or name in parameters:
+                self.argument_names.append(name)
 
     def _standard_arguments(self) -> tuple[str, ...]:
         """The arguments of the function's signature style. A function with **kwargs gets all of them."""
@@ -87,9 +99,9 @@ class UserFunction:
         """Builds the call for a whole group, or for a single sample if the function has verl's signature."""
         values = [self._sample_values(sample, text) for sample, text in zip(samples, texts, strict=True)]
         if not self.per_group:
-            return RewardCall(1, {name: values[0][name] for name in self.wanted})
+            return RewardCall(1, {name: values[0][name] for name in self.argument_names})
         arguments: dict[str, Any] = {}
-        for name in self.wanted:
+        for name in self.argument_names:
             arguments[name] = [sample_values.get(name) for sample_values in values]
         if "trainer_state" in arguments:
             arguments["trainer_state"] = self.inputs.trainer_state
@@ -105,7 +117,7 @@ class UserFunction:
             num_turns = 2 * episode.turns  # verl counts the prompt and the turns of both sides.
             extra_info = extra_info | {"num_turns": num_turns, "tool_rewards": episode.tool_rewards}
             completion_messages = episode.messages[len(prompt.messages) :]
-        needs_ids = "response_ids" in self.wanted or "completion_ids" in self.wanted
+        needs_ids = "response_ids" in self.argument_names or "completion_ids" in self.argument_names
         ids = sample.ids.tolist() if needs_ids else None
         values = {
             "data_source": prompt.source,

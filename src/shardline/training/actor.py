@@ -1,5 +1,6 @@
 """The policy that is trained."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +40,9 @@ class Actor(TrainedModel):
         self._configured_loss = configured_loss
         self._kl = kl
         self._gap_check = gap_check
-        # The results of `log_probs` since the last update, by sample. They spare later passes.
-        self._current_log_probs: dict[Sample, Tensor] = {}
+        # A checksum of each sample's result of `log_probs` since the last update. It tells whether a batch's
+        # `old_log_probs` are still those of the current weights.
+        self._log_prob_checksums: dict[Sample, int] = {}
         self._policy_metrics_logged = False  # The entropy and the gap to the engine are logged once a step.
         self._importance_mean: float | None = None  # Computed once a step.
 
@@ -56,8 +58,7 @@ class Actor(TrainedModel):
             if self._gap_check.is_due(batch, self.version):
                 self._gap_check.run(self.sharded, batch, output.log_probs)
             self._log_policy_metrics(batch, output)
-            by_sample = output.log_probs.split(batch.lengths.tolist())
-            self._current_log_probs.update(zip(batch.samples, by_sample, strict=True))
+            self._log_prob_checksums |= _checksums(batch, output.log_probs)
         return output.log_probs, output.entropy
 
     def forward_backward(
@@ -74,14 +75,15 @@ class Actor(TrainedModel):
         pass supplies that column, so a step with a single update needs no separate pass for it.
         """
         function = self._configured_loss if loss is None else AlgorithmFunction(loss)
-        if self._gap_check.is_due(batch, self.version):
+        step = self._phases.step
+        whole_batch = step.rollouts[0] if step.rollouts else batch
+        if self._gap_check.is_due(whole_batch, self.version):
             with self._phases.enter("gen"):  # The check's pass must not count toward the update's time.
                 self._offloader.onload(self.sharded)
-                self._gap_check.run(self.sharded, batch)
+                self._gap_check.run(self.sharded, whole_batch)
 
         with self._phases.enter("update_actor"):
             self._begin_forward_backward(batch)
-            step = self._phases.step
             on_policy = self._is_on_policy(batch)
             objective = PolicyObjective(
                 function, batch, self._loss_settings, step.number, self._kl.coef, on_policy
@@ -103,11 +105,11 @@ class Actor(TrainedModel):
         return self._with_prefix(metrics | {"zero_gradient_ratio": token_mean(~has_gradient)})
 
     def optim_step(self) -> Metrics:
-        self._current_log_probs.clear()
+        self._log_prob_checksums.clear()
         return super().optim_step()
 
     def end_step(self) -> Metrics:
-        self._current_log_probs.clear()
+        self._log_prob_checksums.clear()
         self._policy_metrics_logged = False
         self._importance_mean = None
         return super().end_step()
@@ -119,18 +121,18 @@ class Actor(TrainedModel):
                 return self._counts.applied == 0
             return batch.policy_version == self.version
         # The column may hold anything, such as the engine's log-probs, so it is compared with our own.
-        by_sample = zip(batch.samples, batch.old_log_probs.split(batch.lengths.tolist()), strict=True)
-        return all(
-            sample in self._current_log_probs and torch.equal(self._current_log_probs[sample], old_log_probs)
-            for sample, old_log_probs in by_sample
-        )
+        if not self._log_prob_checksums:
+            return False
+        return _checksums(batch, batch.old_log_probs).items() <= self._log_prob_checksums.items()
 
     def _prepare_objective(self, objective: PolicyObjective, known_log_probs: Tensor | None) -> Tensor | None:
         """Computes what the loss needs from the whole batch. Returns the current log-probs, if known."""
         algorithm = self._loss_settings.algorithm
         if algorithm.importance != "none" and algorithm.importance_normalize:
             objective.importance_mean = self._mean_importance_weight(objective.batch)
-        if objective.picks_tokens:
+        if objective.picks_tokens and objective.picking_has_no_effect():
+            objective.pick_no_tokens()
+        elif objective.picks_tokens:
             if known_log_probs is None:
                 known_log_probs = self.sharded.forward(objective.batch).log_probs
             update_number = self._counts.applied + self._counts.nonfinite
@@ -191,6 +193,14 @@ class Actor(TrainedModel):
         if not self._policy_metrics_logged and output.entropy is not None:
             self._policy_metrics_logged = True
             self._phases.step.log(policy_metrics(batch, output.log_probs, output.entropy))
+
+
+def _checksums(batch: Batch, log_probs: Tensor) -> dict[Sample, int]:
+    by_sample = log_probs.detach().float().contiguous().split(batch.lengths.tolist())
+    return {
+        sample: zlib.crc32(values.numpy().data)
+        for sample, values in zip(batch.samples, by_sample, strict=True)
+    }
 
 
 def _named(output: PolicyOutput) -> Outputs:

@@ -42,7 +42,7 @@ class AdvantageEstimator:
         except UserError as error:
             raise StepFailed(error) from None
         except Exception as error:
-            if self._function.is_built_in:
+            if self._function.built_in:
                 raise
             raise StepFailed(f"{self._function.title} failed.\n{user_traceback(error)}") from None
         self._phases.step.log(

@@ -44,7 +44,10 @@ class AlgorithmFunction:
             )
         self.function = function
         self.title = title or f"The loss {getattr(function, '__name__', repr(function))}"
-        self.is_built_in = getattr(function, "__module__", None) in (advantages.__name__, losses.__name__)
+        # The function of `shardline.algorithm` that this is, also inside a `partial`. Otherwise None.
+        unwrapped = getattr(function, "func", function)
+        is_built_in = getattr(unwrapped, "__module__", None) in (advantages.__name__, losses.__name__)
+        self.built_in: Any = unwrapped if is_built_in else None
         self.inputs: set[str] = set()
         self.required_inputs: list[str] = []
         bound_by_partial = getattr(function, "keywords", {})

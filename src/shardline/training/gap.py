@@ -126,6 +126,6 @@ class GapCheck:
             return
         remedy = "Try model.dtype=float32" if self.rollout.engine == "torch" else "Set rollout.engine=torch"
         raise StepFailed(
-            f"{message} Nothing has been updated.\n{remedy}, or accept the gap with "
+            f"{message} The actor has not been updated.\n{remedy}, or accept the gap with "
             "algorithm.importance=token or a larger rollout.max_logprob_gap."
         )

@@ -90,7 +90,7 @@ class Objective:
         # A user's loss need not handle empty tensors. The sum is a placeholder that lets the backward pass,
         # and its collectives, run on this rank too.
         if not len(main_output) or self.error:
-            return main_output.sum()
+            return 0 * main_output.sum()
         inputs = self._slice(samples, self.batch.token_index(samples))
         for name, values in inputs.items():
             if isinstance(values, Tensor):
@@ -102,7 +102,7 @@ class Objective:
                 raise
             # The other ranks need this one for the rest of the pass. `metrics` raises the error after it.
             self.error = error
-            return main_output.sum()
+            return 0 * main_output.sum()
 
     def metrics(self, outputs: Outputs) -> Metrics:
         """Computes the logged terms from the whole mini-batch's outputs, which every rank has."""
@@ -121,7 +121,7 @@ class Objective:
 
     def loss_is_per_group(self) -> bool:
         """Finds out by calling the loss on the largest group, with made-up model outputs."""
-        if self.loss.is_built_in or not self.batch.tokens:
+        if self.loss.built_in or not self.batch.tokens:
             return False
         lengths = self.batch.lengths.tolist()
         samples = max(self.batch.group_members(), key=lambda group: sum(lengths[index] for index in group))

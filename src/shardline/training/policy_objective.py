@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardline.algorithm.covariance import TOKEN_PICKERS
 from shardline.algorithm.kl import estimate_kl
-from shardline.algorithm.losses import POLICY_GRADIENT_LOSSES, aggregation_weights, importance_weights
+from shardline.algorithm.losses import POLICY_GRADIENT_LOSSES, aggregation_weights, importance_weights, kl_cov
 from shardline.algorithm.schedules import clip_range
 from shardline.config.schema import AlgorithmConfig
 from shardline.data.batch import Batch, Column
@@ -69,7 +69,7 @@ class PolicyObjective(Objective):
         self.kl_coef = kl_coef
         self.needs_entropy = algorithm.entropy_bonus != 0 or "entropy" in loss.inputs
         self.importance_mean = 1.0  # With algorithm.importance_normalize, the weights are divided by this.
-        self.picks_tokens = loss.is_built_in and loss.function in TOKEN_PICKERS and "picked" not in batch
+        self.picks_tokens = loss.built_in in TOKEN_PICKERS and "picked" not in batch
 
         self.use_columns("old_log_probs", "sampler_log_probs", "off_policy_mask", "ref_log_probs")
         if on_policy:
@@ -131,16 +131,27 @@ class PolicyObjective(Objective):
         }
 
     def differentiate_group_loss(self, outputs: Outputs) -> None:
-        if self.algorithm.importance != "none" or self.algorithm.mask_truncated:
+        if (
+            self.algorithm.importance != "none"
+            or self.algorithm.mask_truncated
+            or "off_policy_mask" in self.batch
+        ):
             raise UserError(
-                f"{self.loss.title} returns one number per group, but algorithm.importance and "
-                "algorithm.mask_truncated act on the loss of each token. Turn them off."
+                f"{self.loss.title} returns one number per group, but algorithm.importance, "
+                "algorithm.mask_truncated and rollout.carry_over act on each token's loss. Turn them off."
             )
         super().differentiate_group_loss(outputs)
 
+    def picking_has_no_effect(self) -> bool:
+        """KL-Cov penalizes how far a token has moved, which is nothing in a step's only update."""
+        return self.loss.built_in is kl_cov and "old_log_probs" not in self.batch
+
+    def pick_no_tokens(self) -> None:
+        self.columns["picked"] = Column(torch.zeros(self.batch.tokens, dtype=torch.bool), "token")
+
     def pick_tokens(self, log_probs: Tensor, update_number: int) -> None:
         """Adds the input `picked` of KL-Cov and Clip-Cov, which is chosen over the whole mini-batch."""
-        picker = AlgorithmFunction(TOKEN_PICKERS[self.loss.function])
+        picker = AlgorithmFunction(TOKEN_PICKERS[self.loss.built_in])
         inputs = {name: column.values for name, column in self.columns.items()}
         if "draws" in picker.inputs:
             generator = np.random.default_rng([self.settings.seed, self.constants["step"], update_number])
@@ -151,7 +162,7 @@ class PolicyObjective(Objective):
         """Returns a mask that is False for the samples whose gradient is certain to be zero."""
         has_gradient = self.batch.lengths > 0
         has_other_terms = self.settings.kl_loss_estimator or self.needs_entropy
-        if self.loss.is_built_in and self.loss.function in POLICY_GRADIENT_LOSSES and not has_other_terms:
+        if self.loss.built_in in POLICY_GRADIENT_LOSSES and not has_other_terms:
             active_tokens = self.batch["advantages"] != 0
             if "picked" in self.columns:
                 active_tokens |= self.columns["picked"].values
