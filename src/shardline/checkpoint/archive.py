@@ -220,7 +220,7 @@ class Reader(dcp.FileSystemReader):
     def load(self, tensors: dict[str, Tensor]) -> None:
         """Fills this rank's slices of these tensors, whichever layout wrote them. It runs no collective."""
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
+            warnings.filterwarnings("ignore", "torch.distributed is")  # DCP warns about `no_dist`
             dcp.load(dict(tensors), storage_reader=self, no_dist=True)
 
 

@@ -1,4 +1,8 @@
-"""Compares a run with its newest checkpoint, and decides from which steps it may resume."""
+"""Compares a run with its newest checkpoint, and decides from which steps it may resume.
+
+A run *halts* when it stops itself because one of `HALT_LIMITS` was reached. Its last checkpoint then records
+the reason as "halt", and the last step from before the problem as "good_until".
+"""
 
 import logging
 import re
@@ -21,7 +25,7 @@ from shardline.runtime.supervisor import AFTER_HALT, Halted
 # Settings that start with one of these change the prompts' text. The data's fingerprint covers only the rows.
 PROMPT_SETTINGS = ("data.format", "data.system", "data.template")
 
-# These limits halt a run. Changing only them accepts the halted run as it is.
+# These limits halt a run. If the user changes only them, the run continues from where it halted.
 HALT_LIMITS = {"kl.halt", "train.max_bad_updates"}
 
 # Changing these settings cannot fix what made a run halt.
@@ -29,7 +33,8 @@ UNRELATED_TO_HALT = re.compile(
     r"(output|parallel|memory)\.|model\.fused|train\.(steps|data_passes|max_tokens)|kl\.warn"
 )
 
-# Data still counts as the same if at most this many rows or this share changed, and fewer than half.
+# A run may resume on edited data if the changed rows are within the larger of these two limits, and are
+# fewer than half of all rows.
 MAX_CHANGED_ROWS = 20
 MAX_CHANGED_SHARE = 0.05
 

@@ -67,7 +67,11 @@ class RunFolder:
         self.candidates = claim.resumable_steps
 
     def _claim(self) -> _Claim:
-        """Checks and locks the folder, on rank 0."""
+        """Checks and locks the folder, on rank 0.
+
+        A folder without checkpoints is prepared for the new run here. A folder with checkpoints is changed
+        only later, by `set_aside_after`, because the run is still refused if none of them can be loaded.
+        """
         specs = model_specs(self.config).values()
         self._check_inputs_are_not_overwritten(specs)
         fingerprints = {str(spec.role): role_fingerprint(spec) for spec in specs if spec.optimizer}
@@ -134,7 +138,7 @@ class RunFolder:
         worth_keeping = bool(results) or not written_by_run
         finished = "model" in results
         if not finished and not (config_differs and worth_keeping):
-            return
+            return  # The same run starts again, or the earlier run left nothing but its config.
 
         names = [CONFIG_FILE, *results]
         if written_by_run:

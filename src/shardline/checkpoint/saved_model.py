@@ -65,7 +65,7 @@ class SavedModel:
     @cached_property
     def source(self) -> StoredModel | None:
         """The model that the run started from, or None if the checkpoint holds every weight."""
-        if all(name in self.saved for name in self._meta_tensors if self._uses(name)):
+        if all(name in self.saved for name in self._meta_tensors if self._role_has_weight(name)):
             return None
         try:
             # The saved fingerprint may continue with a description of the adapter.
@@ -78,8 +78,8 @@ class SavedModel:
             f"The export needs the weights that were not trained, from {self.source_path}. {problem}"
         )
 
-    def _uses(self, name: str) -> bool:
-        """Returns whether this role has a weight of the language model. A critic lacks the output head."""
+    def _role_has_weight(self, name: str) -> bool:
+        """Returns whether this role has the named weight. A critic has all of them but the LM head's."""
         return self.role == "actor" or not name.startswith(f"{self._parts.head_name}.")
 
     def weight_sizes(self) -> dict[str, int]:
@@ -91,7 +91,7 @@ class SavedModel:
         }
         if self.adapter_plan:
             for name, tensor in stored_tensors(self._parts.model).items():
-                if self._uses(name):
+                if self._role_has_weight(name):
                     sizes[name] = tensor.numel()
         return sizes
 

@@ -41,6 +41,9 @@ class Checkpoints:
 
     A component's state is JSON, and is the same on all ranks. It is copied by `take_snapshot` when a step
     finishes, and `save` writes that copy. A later step that fails halfway therefore leaves no trace in it.
+
+    Call `resume` first, and then `add_user_objects` if there are any. After each step, call `take_snapshot`
+    before `save`. `wait` blocks until the checkpoint is on the disk.
     """
 
     def __init__(
@@ -117,11 +120,13 @@ class Checkpoints:
         self.take_snapshot()  # A state that cannot be saved is then refused before the first step.
 
     def take_snapshot(self) -> None:
+        """Copies the state of all components and of the user's objects, for `save` to write."""
         self._user_snapshot = user_state.serialize(self._user_objects) if self._user_objects else None
         for name in self.components:
             self.update_snapshot(name)
 
     def update_snapshot(self, name: str) -> None:
+        """Copies the state of one component again, and leaves the rest of the snapshot as it is."""
         self._snapshot[name] = json.loads(json.dumps(self.components[name].state_dict()))
 
     def save(self, step: int, good_until: int | None = None, halt: str | None = None) -> None:
@@ -142,7 +147,8 @@ class Checkpoints:
             "step": step,
             "good_until": step if good_until is None else good_until,
             "halt": halt,
-            "parts": dict(self._snapshot),
+            "parts": dict(self._snapshot),  # The states of the components.
+            # A run that began in format 1 keeps reading and rendering its prompts as that format did.
             "first_format": 1 if self.folder.prompts.encoder.format_1 else archive.FORMAT,
             "engine": self.models["actor"].config.rollout.engine,  # Here, `auto` has been resolved.
             "data": self.folder.prompts.fingerprint,
@@ -157,7 +163,7 @@ class Checkpoints:
     def _write_or_report(
         self, tensors: dict[str, Tensor], state: dict[str, Any], user_bytes: bytes | None
     ) -> None:
-        """The writer thread. The main thread raises its error at the start of the next phase."""
+        """Runs in the writer thread. The main thread's next `Heartbeat.enter` raises any error from here."""
         final = archive.checkpoint_path(self.folder.path, state["step"])
         partial = final.with_name(final.name + archive.PARTIAL)
         try:
@@ -182,7 +188,7 @@ class Checkpoints:
             cause, _ = next(iter(error.failures.values()))
             with archive.writing(str(partial)):  # This turns an OSError into a UserError.
                 raise (cause if isinstance(cause, OSError | UserError) else error) from None
-        tensors.clear()
+        tensors.clear()  # This frees the host copy of the models.
         own_files = list(partial.glob(f"__{self.mesh.rank}_*"))
         by_rank = run_on_all_ranks(
             lambda: {file.name: archive.digest(file) for file in own_files}, self._group
@@ -227,9 +233,10 @@ class Checkpoints:
         if self._thread:
             self._thread.join()
             self._thread = None
-        self.mesh.heartbeat.enter("save_checkpoint")
+        self.mesh.heartbeat.enter("save_checkpoint")  # This raises the writer thread's error.
 
     def close(self) -> None:
+        """Waits briefly for a save in progress, and frees the process group unless the save still uses it."""
         if self._thread:
             self._thread.join(CLOSE_SECONDS)
         still_writing = self._thread and self._thread.is_alive()

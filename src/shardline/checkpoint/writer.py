@@ -96,8 +96,8 @@ class ModelWriter:
         self._total_bytes = 0
 
     def stored_pieces(self, shard: Shard) -> list[Shard]:
-        """Splits a shard into views under their stored names, or marks it as `UNCONVERTED`."""
-        if shard.name not in self.weight_format.recipes:
+        """Splits a shard into views under their names in the files, or marks it as `UNCONVERTED`."""
+        if shard.name not in self.weight_format.recipes:  # A value head is no part of the language model.
             # Of the token classifiers, GPT-2's has its own name for the value head.
             is_gpt2 = self.weight_format.model.config.model_type == "gpt2"
             name = re.sub(r"^score\.", "classifier.", shard.name) if is_gpt2 else shard.name

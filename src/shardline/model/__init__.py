@@ -9,4 +9,8 @@ A pass goes through these layers, from the outside in:
 - `kernels` has the attention, recurrent layers and log-probs that understand a pack.
 
 At start-up, `probe` tests which of these paths a model supports.
+
+A *pack* is a micro-batch laid out as one row of tokens without padding, in which shared prefixes occur once
+(see `shardline.data.packing`). A *prediction* is a position whose output is needed, such as the position
+before each token of a response. A model's outputs have one entry per prediction.
 """

@@ -68,7 +68,8 @@ class BaseModel:
         if runs_padded:
             self.parts = self._build_on_meta(spec, checkpoint, attention=None)
 
-        # A compiled block must run the same code for every length. Only the test of packing shows that.
+        # A compiled block must run the same code for every length. The probe shows that only for a model
+        # that can be packed. Padded rows never call `BlockRunner.expect`, so their blocks run eagerly anyway.
         can_compile = self.capabilities.supports_packing or runs_padded
         self.fusion = _choose_fusion(config.model, mesh, can_compile)
         self.flop_counter = FlopCounter(self.parts)  # counts the whole model, so it comes before the split
@@ -147,7 +148,8 @@ class BaseModel:
         """Removes the modules outside the backbone that this role and stage do not use, and adds a head."""
         parts = self.parts
         if spec.head == "tokens":
-            # Without a plain head, the model's own code computes the logits and may use any of its modules.
+            # If the logits take more than a linear layer, the model's own code computes them, and it may
+            # use any of its modules.
             if self.capabilities.plain_head:
                 head_names = [parts.head_name] if network.stage.last else []
                 parts.keep_only(parts.prefix, *head_names)
@@ -188,5 +190,5 @@ class BaseModel:
 def _choose_fusion(model_settings: ModelConfig, mesh: Mesh, can_compile: bool) -> Fusion:
     """Applies `model.fused`. A failure to compile is an error only if the user asked for fused kernels."""
     enabled = model_settings.fuses(mesh.kind.fast_path) and can_compile
-    explicitly_requested = model_settings.fuses(False)
+    explicitly_requested = model_settings.fuses(by_default=False)
     return Fusion(enabled, forgiving=not explicitly_requested)

@@ -1,8 +1,8 @@
 """The number of tokens in a micro-batch, which shrinks when the device runs out of memory.
 
-After each failure the budget is halved. Once it holds only the longest sequence, every block's activations
-are recomputed. Neither changes the results. The lowered budget is written to the run folder, so that a
-restarted job does not run out of memory again.
+After each failure the budget is halved. If a budget that holds only the longest sequence still fails, every
+block's activations are recomputed. Neither step changes the results. The lowered budget is written to the run
+folder, so that a restarted job does not run out of memory again.
 """
 
 import gc
@@ -28,17 +28,25 @@ from shardline.runtime.device import capacity, empty_cache
 T = TypeVar("T")
 
 RECORD = "token_budget.json"
+# These texts mark the failed allocations that torch raises as a plain RuntimeError.
 ALLOCATION_FAILURES = ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")
 
 log = logging.getLogger(__name__)
 
 
 class RecordedBudget(NamedTuple):
+    """The budget that the run folder records. `tokens` is empty if no record applies."""
+
     tokens: dict[str, int]  # By the name of the setting in the `train` section.
     recompute: bool = False
 
 
 class TokenBudget:
+    """One model's limits on the tokens per rank, for passes with and without gradients.
+
+    The sequence-parallel ranks share a pack, so a pack may hold `parallel.sequence` times as many tokens.
+    """
+
     def __init__(self, mesh: Mesh, resources: Resources, memory: MemoryConfig, run_folder: str) -> None:
         self.mesh = mesh
         self.resources = resources
@@ -57,7 +65,9 @@ class TokenBudget:
             **{key: getattr(mesh.config, key) for key in SIZES},
             **{key: value for key, value in asdict(resources).items() if key != "fitting_tokens"},
         }
-        self.vote_prefix = ""  # It is random, because the job's store can outlive a restart.
+        # The prefix of the store keys for `all_ranks_can_retry`. It is empty until the first pass has called
+        # `_load_recorded`, and then random, because the job's store can outlive a restart.
+        self.vote_prefix = ""
 
     def recomputed_share(self, tokens: int) -> float:
         """Returns the share of the blocks whose activations a pack of this many tokens must recompute."""
@@ -96,7 +106,7 @@ class TokenBudget:
             log.warning("Out of memory: redoing the pass with %s.", new_setting)
 
     def _shrink(self, key: str, longest: int, gradients: bool) -> str | None:
-        """Takes the next step that saves memory. Returns it as a setting, or None if there is none left."""
+        """Takes the next step that saves memory. Returns it as "key=value", or None if no step is left."""
         min_tokens = math.ceil(longest / self.mesh.sequence.size)
         if self.tokens[key] > min_tokens:
             self.tokens[key] = max(self.tokens[key] // 2, min_tokens)
@@ -107,10 +117,11 @@ class TokenBudget:
         return None
 
     def _load_recorded(self) -> None:
-        """Takes the smallest budget that any rank finds in the run folder. Collective."""
-        suggestions = self.mesh.all_gather_object((uuid.uuid4().hex, self._read_record()))
-        self.vote_prefix = f"out-of-memory/{suggestions[0][0]}"
-        records = [record for _, record in suggestions]
+        """Takes the smallest budget that any rank finds recorded, and sets `vote_prefix`. Collective."""
+        ids_and_records = self.mesh.all_gather_object((uuid.uuid4().hex, self._read_record()))
+        rank0_id, _ = ids_and_records[0]
+        self.vote_prefix = f"out-of-memory/{rank0_id}"
+        records = [record for _, record in ids_and_records]
         for key, planned in self.tokens.items():
             self.tokens[key] = min(record.tokens.get(key, planned) for record in records)
             if self.tokens[key] < planned:

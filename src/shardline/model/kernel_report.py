@@ -37,7 +37,7 @@ def with_working_fusion(config: Config, mesh: Mesh) -> Config:
     failure = _first_message(mesh.all_gather_object(compiler_failure(mesh.device)))
     if not failure:
         return config
-    explicitly_requested = config.model.fuses(False)
+    explicitly_requested = config.model.fuses(by_default=False)
     if explicitly_requested:
         raise UserError(
             f"model.fused needs torch.compile, which fails on this machine: {failure}\n"

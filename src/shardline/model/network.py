@@ -93,9 +93,8 @@ class Network(nn.Module):
         hidden = self._run_backbone(pack, input_ids)  # [1, tokens, hidden_size]
         if not self.stage.last:
             return (hidden.clone(),)  # FSDP2 does not want a view as its root's output
-        hidden = hidden.squeeze(0).index_select(
-            0, pack.prediction_indices
-        )  # [local predictions, hidden_size]
+        hidden = hidden.squeeze(0)
+        hidden = hidden.index_select(0, pack.prediction_indices)  # [local predictions, hidden_size]
         head = score_head or self.parts.head
         weight = local(head.weight)
         bias = None if head.bias is None else local(head.bias)

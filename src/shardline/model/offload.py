@@ -38,7 +38,10 @@ class Offloader:
         self.offload_all()
 
     def onload(self, model: ShardedModel, optimizer: bool = False) -> None:
-        """Leaves this model alone on the device. Its optimizer state is there only if `optimizer` is set."""
+        """Offloads all other models, and moves this one to the device.
+
+        Its optimizer state goes to the device if `optimizer` is set, and to the host otherwise.
+        """
         owner = self.owners[model.base]
         for other in [other for other in self.on_device if other is not owner]:
             self.offload(other)
@@ -61,7 +64,8 @@ class Offloader:
         self.offload_optimizer(owner)
         self._move_module(owner, "offload")
         self.on_device.remove(owner)
-        if owner.mesh.device != HOST:  # Saving a checkpoint may have created optimizer state on the device.
+        # Saving a checkpoint may have created state on the device, which `optimizers_on_device` omits.
+        if owner.mesh.device != HOST:
             self._move_optimizer(owner, "offload")
 
     def offload_optimizer(self, model: ShardedModel) -> None:
@@ -121,6 +125,6 @@ class Offloader:
 
 
 def _can_move(model: ShardedModel) -> bool:
-    """A model in `memory.offload_layers` is excluded, because FSDP2 moves it block by block."""
-    moved_by_fsdp = model.role in model.config.memory.offload_layers
+    """Returns whether `Offloader` moves this model."""
+    moved_by_fsdp = model.role in model.config.memory.offload_layers  # FSDP2 moves these block by block.
     return not moved_by_fsdp and not stays_on_device(model.spec, model.config, model.mesh.size)

@@ -17,12 +17,22 @@ from shardline.runtime.cpu import squared_norms
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 # Gradients that FSDP2 does not reduce, such as a norm's under tensor parallelism or a LoRA factor's.
-# Each entry is a group of ranks, and the parameters of whose gradient each of those ranks has a part.
+# Each entry pairs a group of ranks with the names of the parameters whose gradients that group must sum.
 PartialGradients = list[tuple[Group, list[str]]]
 
 
 class ShardedAdamW(torch.optim.AdamW):
-    """`tied_across_stages` names the embedding if the first and the last pipeline stage both hold it."""
+    """AdamW over this rank's shards, with clipping by the norm of the whole model's gradient.
+
+    Call `sum_partial_gradients` after each backward pass over a batch, and `prepare_to_accumulate` before
+    a pass that adds to earlier gradients. Then call `grad_norm` and `update`.
+
+    Args:
+        parameters: This rank's trained parameters, by name.
+        config: The optimizer's settings.
+        mesh: The ranks of the job.
+        tied_across_stages: The embedding's name, if the first and the last pipeline stage both hold it.
+    """
 
     def __init__(
         self,
@@ -46,9 +56,10 @@ class ShardedAdamW(torch.optim.AdamW):
         self.max_grad_norm = config.max_grad_norm
         # For each parameter, the number of ranks that hold the same slice. The norm counts a slice once.
         self.replicas = []
+        ranks_per_stage = mesh.size // mesh.pipeline.size
         for name, parameter in parameters.items():
-            stages = 2 if name == tied_across_stages else 1
-            self.replicas.append(stages * (mesh.size // mesh.pipeline.size // _num_slices(parameter)))
+            num_stages = 2 if name == tied_across_stages else 1
+            self.replicas.append(num_stages * (ranks_per_stage // _num_slices(parameter)))
 
     def _local_gradient(self, parameter: nn.Parameter) -> Tensor:
         # An unused weight gets a zero gradient, so that Adam's moments decay alike on every layout.
@@ -78,12 +89,14 @@ class ShardedAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def grad_norm(self) -> float:
+        """Returns the norm of the whole model's gradient. Collective."""
         squares = squared_norms([self._local_gradient(parameter) for parameter in self.named.values()])
         own_share = (squares.cpu().double() / torch.tensor(self.replicas)).sum()
         return self.mesh.all_reduce(own_share).sqrt().item()
 
     @torch.no_grad()
     def update(self, lr: float, grad_norm: float) -> None:
+        """Clips the gradients, whose norm is `grad_norm`, takes one step, and clears them."""
         gradients = [self._local_gradient(parameter) for parameter in self.named.values()]
         if self.max_grad_norm is not None and grad_norm > self.max_grad_norm:
             private_api.scale_all(gradients, self.max_grad_norm / (grad_norm + 1e-6))
@@ -104,9 +117,11 @@ class ShardedAdamW(torch.optim.AdamW):
                 state.update({key: torch.zeros_like(parameter) for key in MOMENTS})
                 state["step"] = torch.zeros((), device=parameter.device)
             tensors.update({f"{key}/{name}": state[key] for key in MOMENTS})
+        # All parameters have the same step count, so the last one's is saved. It is a copy, not live state.
         return {**tensors, "updates": state["step"].to("cpu", copy=True)}
 
     def set_updates(self, updates: Tensor) -> None:
+        """Sets every parameter's step count to the "updates" that `moments` returned."""
         for state in self.state.values():
             state["step"].copy_(updates)
 

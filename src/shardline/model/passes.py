@@ -1,7 +1,8 @@
 """The forward and backward pass of a sharded model over one batch.
 
 The batch is cut into rounds. In each round, every data-parallel rank runs one micro-batch, so that all
-ranks call FSDP2's collectives equally often. A rank that has no sequences in a round runs a filler.
+ranks call FSDP2's collectives equally often. A rank that has no sequences in a round runs a filler,
+which is an input without predictions: an empty `Pack`, or `FILLER` if the model cannot be packed.
 """
 
 import math
@@ -56,6 +57,7 @@ class ModelPass:
         self.loss = loss
         self.entropy = entropy
         self.num_outputs = num_outputs
+        # The 1 counts a response's last token, which is only predicted and so is not in `continuation`.
         self.longest_sequence = max(
             (len(sequence.prompt) + len(sequence.continuation) + 1 for sequence in sequences), default=1
         )
@@ -89,8 +91,9 @@ class ModelPass:
             shape = (1, packs(index)[0].length, self.base.parts.hidden)
             return torch.empty(shape, dtype=self.base.dtype, device=mesh.device)
 
+        adapter_applied = self.adapter.applied() if self.adapter else nullcontext()
         # The pipeline stage orders the calls. Without a pipeline, it runs each round forward and backward.
-        with self.base.fsdp.gathering(gather_once), self.adapter.applied() if self.adapter else nullcontext():
+        with self.base.fsdp.gathering(gather_once), adapter_applied:
             self.base.module.stage.run(len(rounds), forward, backward if self.loss else None, receive_buffer)
         return results
 
@@ -103,40 +106,41 @@ class ModelPass:
         min_rounds = ROUNDS_PER_PIPELINE_STAGE * (self.mesh.pipeline.size - 1)
         return micro_batches(sequences, self.mesh.data.size, max_tokens, min_rounds, cost)
 
-    def _build_packs(self, all_micro_batches: list[MicroBatch]) -> list[Pack]:
+    def _build_packs(self, round_batches: list[MicroBatch]) -> list[Pack]:
         """Returns this rank's model inputs for one round."""
         mesh = self.mesh
-        own_sequences = [self.sequences[index] for index in all_micro_batches[mesh.data.rank].members]
+        own_sequences = [self.sequences[index] for index in round_batches[mesh.data.rank].members]
         if self.base.capabilities.supports_packing:
             return [Pack(own_sequences, mesh.device, mesh.sequence.rank, mesh.sequence.size)]
 
-        # Without packing, each fork of a sequence is a model call. All ranks must make equally many.
-        in_round = [
-            self.sequences[index] for micro_batch in all_micro_batches for index in micro_batch.members
-        ]
+        # Without packing, a sequence takes one model call, and one more for each of its forks (see
+        # `shardline.data.sequences`). All ranks must make equally many calls.
+        in_round = [self.sequences[index] for micro_batch in round_batches for index in micro_batch.members]
         num_calls = max((len(sequence.forks) + 1 for sequence in in_round), default=1)
         unforked = [piece for sequence in own_sequences for piece in sequence.unforked()]
         unforked += [FILLER] * (num_calls - len(unforked))
         return [Pack([sequence], mesh.device) for sequence in unforked]
 
     def _forward(
-        self, all_micro_batches: list[MicroBatch], packs: list[Pack], received: Tensor | None, results: Tensor
+        self, round_batches: list[MicroBatch], packs: list[Pack], received: Tensor | None, results: Tensor
     ) -> Tensor:
-        """Returns what the backward pass starts from: the loss, or this pipeline stage's hidden states."""
-        mesh = self.mesh
-        members = all_micro_batches[mesh.data.rank].members
-        # Ranks that exchange tokens between experts must recompute the same blocks, so the longest decides.
-        longest_pack = max(micro_batch.load.tokens for micro_batch in all_micro_batches)
-        tokens_per_rank = math.ceil(longest_pack / mesh.sequence.size)
-        self.base.runner.expect(
-            packs[0].length, self.budget.recomputed_share(tokens_per_rank) if self.loss else 0
-        )
+        """Runs this rank's micro-batch of one round, and writes its outputs into `results`.
 
-        outputs = self.base.module(
-            packs, received, self.entropy, self.adapter.score if self.adapter else None
-        )
+        Returns what the backward pass starts from: the loss, or this pipeline stage's hidden states.
+        """
+        mesh = self.mesh
+        members = round_batches[mesh.data.rank].members  # indices into `self.sequences`
+        # Ranks that exchange tokens between experts must recompute the same blocks, so the longest decides.
+        longest_pack = max(micro_batch.load.tokens for micro_batch in round_batches)
+        tokens_per_rank = math.ceil(longest_pack / mesh.sequence.size)
+        recomputed_share = self.budget.recomputed_share(tokens_per_rank) if self.loss else 0
+        self.base.runner.expect(packs[0].length, recomputed_share)
+
+        value_head = self.adapter.score if self.adapter else None
+        outputs = self.base.module(packs, received, self.entropy, value_head)
+        flop_share = mesh.data.size / mesh.size  # The sequence, tensor and pipeline ranks share each pack.
         for pack in packs:
-            self.flop_counter.add(pack, self.loss is not None, share=mesh.data.size / mesh.size)
+            self.flop_counter.add(pack, self.loss is not None, flop_share)
         if not self.base.module.stage.last:
             return outputs[0]
 
@@ -148,4 +152,5 @@ class ModelPass:
             results[:, columns.to(mesh.device, non_blocking=True)] = torch.stack(outputs).detach()
         if self.loss and members:
             return self.loss(members, outputs)
-        return outputs[0].sum()  # A filler's loss is zero, but its backward pass joins the collectives.
+        # A filler has no predictions, so this sum is zero, but its backward pass joins the collectives.
+        return outputs[0].sum()

@@ -19,7 +19,10 @@ VOTE_SECONDS = 5.0  # A rank that ran out of memory waits this long for the othe
 
 
 def all_ranks_can_retry(mesh: Mesh, vote_key: str) -> bool:
-    """`vote_key` is a key of the store that all ranks know and that no earlier vote has used."""
+    """Returns whether all ranks ran out of memory at the same point. Only ranks that did so call this.
+
+    `vote_key` is a key of the store that all ranks know and that no earlier vote has used.
+    """
     if mesh.size == 1:
         return True
     if mesh.pipeline.size > 1:  # Sends and receives are not counted, and some are always in flight.
@@ -49,7 +52,10 @@ def _collectives_started(mesh: Mesh) -> dict[str, int | None]:
 
 
 def _counts_agree(votes: list[dict[str, int | None]]) -> bool:
-    """A count of None means that the group's backend does not count, so nothing can be proved."""
+    """Returns whether the ranks of each group have started equally many collectives.
+
+    A count of None means that the group's backend does not count, so a retry is not known to be safe.
+    """
     counts_by_group = defaultdict(set)
     for vote in votes:
         for group, count in vote.items():

@@ -20,16 +20,16 @@ from shardline.parallel.shards import Shard, held_shards
 
 
 class PolicyOutput(NamedTuple):
-    log_probs: Tensor  # [tokens]
-    entropy: Any = None  # [tokens], or None if it was not asked for.
+    log_probs: Tensor  # [predictions]
+    entropy: Any = None  # [predictions], or None if it was not asked for.
 
 
 class ShardedModel:
     """One role's model, such as the actor or the reference.
 
     `forward` and `backward` are collective. They take a batch that is the same on all ranks, and return its
-    per-token outputs to all ranks, in host memory. A policy returns a `PolicyOutput`, and a critic
-    returns its values.
+    outputs to all ranks, in host memory, with one entry per prediction. A policy returns a `PolicyOutput`,
+    and a critic returns its values.
 
     With LoRA, several roles share one set of frozen weights, which is passed as `base`. With
     `weights=False`, the model is laid out but stays on the meta device.
@@ -65,7 +65,8 @@ class ShardedModel:
                 if isinstance(tensor, nn.Parameter) and tensor.requires_grad
             }
             self.optimizer = ShardedAdamW(parameters, spec.optimizer, mesh, self.base.tied_across_stages)
-        self.in_pass = False  # This stays True if an error breaks off a pass.
+        # This stays True if an error breaks off a pass. Other ranks may then still wait in its collectives.
+        self.in_pass = False
         # The backward passes since the last update. Running out of memory clears their gradients, and they
         # are then run again.
         self._accumulated_passes: list[ModelPass] = []
@@ -82,16 +83,18 @@ class ShardedModel:
     def state(self) -> dict[str, Tensor]:
         """Returns the live tensors that a checkpoint holds. After loading into them, call `restore`."""
         # After a pass that was broken off, the module may still hold gathered weights in place of its shards.
+        # The optimizer always holds the shards, so its parameters take precedence.
         weights = self.trainable_tensors() | self.optimizer.named
         return {f"weights/{name}": tensor for name, tensor in weights.items()} | self.optimizer.moments()
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        """Applies the number of updates, the only entry of `state` that is a copy and not a live tensor."""
         self.optimizer.set_updates(state["updates"])
 
     @torch.no_grad()
     def forward(self, batch: Batch, entropy: bool = False) -> Any:
         """Computes the batch's outputs without gradients."""
-        return self._named(self._pass(batch.sequences, None, entropy))
+        return self._role_output(self._pass(batch.sequences, None, entropy))
 
     def backward(
         self, batch: Batch, loss: MicroBatchLoss, entropy: bool = False, entropy_grad: bool = False
@@ -105,13 +108,13 @@ class ShardedModel:
         def loss_of_outputs(samples: list[int], outputs: Sequence[Tensor]) -> Tensor:
             if not entropy_grad:
                 outputs = [outputs[0], *(output.detach() for output in outputs[1:])]
-            return loss(samples, self._named(outputs))
+            return loss(samples, self._role_output(outputs))
 
         if self.has_gradients:
             self.optimizer.prepare_to_accumulate(self._partial_gradients())
         outputs = self._pass(batch.sequences, loss_of_outputs, entropy or entropy_grad)
         self.optimizer.sum_partial_gradients(self._partial_gradients())
-        return self._named(outputs)
+        return self._role_output(outputs)
 
     @property
     def has_gradients(self) -> bool:
@@ -136,7 +139,7 @@ class ShardedModel:
         tied_embedding = [self.base.tied_across_stages] if self.base.tied_across_stages else []
         return [(self.mesh.pipeline_ends, tied_embedding), (self.mesh.tensor, self.base.tensor_partial)]
 
-    def _named(self, outputs: Sequence[Tensor]) -> Any:
+    def _role_output(self, outputs: Sequence[Tensor]) -> Any:
         return outputs[0] if self.spec.head == "values" else PolicyOutput(*outputs)
 
     def _pass(
@@ -162,7 +165,8 @@ class ShardedModel:
         passes = [*self._accumulated_passes, model_pass]
 
         def attempt(max_tokens: int) -> Tensor:
-            if not self.has_gradients:  # An earlier attempt ran out of memory, or this is the first pass.
+            # After running out of memory, `zero_grad` has dropped the gradients of the earlier passes too.
+            if not self.has_gradients:
                 for earlier_pass in passes[:-1]:
                     earlier_pass.run(max_tokens)
             return model_pass.run(max_tokens)
@@ -189,10 +193,15 @@ class ShardedModel:
         return results
 
     def router_metrics(self) -> dict[str, float]:
-        """Returns how evenly the experts were used since the last call. Collective."""
+        """Returns how evenly the experts were used since the last call, averaged over layers. Collective.
+
+        `max_load` is the busiest expert's number of tokens divided by the mean, so 1 is perfectly even.
+        `idle_experts` is the share of the experts that got no token.
+        """
         if not self.flop_counter.has_experts or self.spec.shares_base_with:
             return {}
-        sums = torch.zeros(3, device=self.mesh.device)  # A pipeline stage without experts adds nothing.
+        # The sums of both metrics, and the number of layers. A pipeline stage without experts adds nothing.
+        sums = torch.zeros(3, device=self.mesh.device)
         dispatchers = self.base.dispatchers.values()
         if dispatchers:
             loads = torch.stack([dispatcher.load for dispatcher in dispatchers])  # [layers, experts]

@@ -8,7 +8,7 @@ sends to the rank d places ahead and receives from the rank d places behind. Wit
     round 2:  0 -> 2   1 -> 0   2 -> 1
 
 In an all-gather, a rank sends its own part. In a reduce-scatter, it sends its contribution to the receiver's
-part. Everywhere else, these functions call torch's collectives.
+part. On GPUs and with other backends, these functions call torch's collectives.
 """
 
 from typing import Any

@@ -103,7 +103,7 @@ class FSDPUnits:
             if not config.backward_prefetch:
                 for unit in {*earlier, *later}:  # A unit that names itself turns off FSDP2's default.
                     unit.set_modules_to_backward_prefetch([unit])
-            elif len(earlier) > 1:  # The default looks one unit ahead, which here is only half a block.
+            elif len(earlier) > 1:  # The default looks one unit ahead, which may be only the experts.
                 later[0].set_modules_to_backward_prefetch(earlier)
 
     @contextmanager
@@ -141,7 +141,7 @@ class FSDPUnits:
 
 
 def _needs_fsdp(model: nn.Module, mesh: Mesh, dtype: torch.dtype, on_host: bool) -> bool:
-    # The first trainable parameter speaks for the model. In a frozen model, the first parameter does.
+    # This picks the first trainable parameter, or the first of all if the model is frozen.
     weight = max(model.parameters(), key=lambda parameter: parameter.requires_grad)
     num_replicas = mesh.weights.size(1)  # The axes are pipeline, replicate, shard and tensor.
     num_shards = mesh.weights.size(2)

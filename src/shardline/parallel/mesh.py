@@ -20,6 +20,11 @@ T = TypeVar("T")
 class Mesh:
     """The ranks of the job, arranged as three device meshes.
 
+    Each mesh covers all ranks, and they differ only in the axes between `pipeline` and `tensor`. Weights are
+    therefore sharded over the sequence-parallel ranks as well as over the data-parallel ones:
+
+        data * sequence = replicate * shard (of `weights`) = replicate * shard * expert (of `experts`)
+
     Creating a process group takes all ranks, so every group is created here. A group that was created on
     first use would hang a rank that got there alone.
 
@@ -28,7 +33,9 @@ class Mesh:
         weights: [pipeline, replicate, shard, tensor]. It says which rank stores which slice of a parameter.
         experts: [pipeline, replicate, shard, expert, tensor]. It says the same for the experts' parameters.
         data, sequence, tensor, pipeline: This rank's groups along the axes of `compute`.
-        pipeline_ends: The first and the last pipeline stage, which both hold a tied embedding.
+        pipeline_ends: The first and the last pipeline stage, which both hold a tied embedding. The stages
+            between them must not run collectives on it.
+        kind: The properties of this kind of device, such as the dtype to compute in.
     """
 
     def __init__(self, config: ParallelConfig, heartbeat: Heartbeat | None = None) -> None:
@@ -42,7 +49,7 @@ class Mesh:
         self.size = dist.get_world_size()
         self.traffic = Traffic(self.device)
 
-        middle_size = self.size // (config.pipeline * config.tensor)  # of the axes between those two
+        middle_size = self.size // (config.pipeline * config.tensor)  # data * sequence
         num_shards = middle_size if config.shard == "auto" else config.shard
         num_replicas = middle_size // num_shards
         self.compute = self._device_mesh(data=middle_size // config.sequence, sequence=config.sequence)

@@ -49,6 +49,7 @@ def stage_blocks(blocks: list[int], embedding: int, head: int, stages: int) -> l
     def fits(max_size: int) -> bool:
         return len(_stage_starts(sizes, max_size, stages)) <= stages
 
+    # This is a binary search for the smallest size that fits.
     smallest_max_size = bisect_left(range(sum(sizes)), True, lo=max(sizes), key=fits)
     bounds = [*_stage_starts(sizes, smallest_max_size, stages), len(sizes)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
@@ -75,8 +76,8 @@ class _Placeholder(nn.Module):
         super().__init__()
         self.make_output = make_output
 
-    def forward(self, first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self.make_output(first)
+    def forward(self, first_input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.make_output(first_input)
 
 
 class Stage:
@@ -103,6 +104,7 @@ class Stage:
         hidden_size = backbone.config.hidden_size
 
         def zero_embeddings(ids: Tensor) -> Tensor:
+            # The first placeholder block replaces these with the received hidden states.
             return ids.new_zeros(*ids.shape, hidden_size, dtype=dtype)
 
         for name, child in list(backbone.named_children()):

@@ -24,8 +24,8 @@ from shardline.parallel.collectives import Group
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local
 
-# The supported styles of a plan. The last two need no code of their own, because `split_blocks` finds the
-# unsplit parameters inside a split module by their position.
+# The supported styles of a plan. The last two mark layers that stay whole inside a split attention or MLP.
+# They need no code of their own, because `split_blocks` reports every unsplit parameter of such a module.
 STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce", "mla_kv_a_proj"}
 
 
@@ -99,7 +99,7 @@ def split_blocks(backbone: Any, mesh: Mesh) -> list[str]:
 
 
 def split_rows(module: nn.Module, mesh: Mesh) -> None:
-    """Splits the module's weight and bias along their first dimension."""
+    """Splits the module's weight and bias along their first dimension, as the style "colwise" does."""
     split(module, "weight", 0, mesh.weights["tensor"])
     split(module, "bias", 0, mesh.weights["tensor"])
 
@@ -111,6 +111,7 @@ def split_embedding(embedding: nn.Embedding, mesh: Mesh) -> None:
 
 
 def _fork_input(module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A forward pre-hook that applies `Group.fork` to the hidden states, however they are passed."""
     group: Group = module.tensor_ranks
     if args:
         return (group.fork(args[0]), *args[1:]), kwargs

@@ -18,7 +18,7 @@ class _Span(NamedTuple):
     """The time during which one collective ran."""
 
     kind: str
-    start: Any  # a `moment`, or seconds once `Traffic.drain` has read it
+    start: Any  # a `moment` (a CUDA event or a clock time), or seconds once `Traffic.drain` has read it
     end: Any
 
 
@@ -93,7 +93,8 @@ class _FSDPCollective:
 
     def __init__(self, traffic: Traffic) -> None:
         self.traffic = traffic
-        self.last_active: Any = None  # the moment of the latest allocation or reduce-scatter
+        # The moment of the latest allocation or reduce-scatter. The replicas' all-reduce is timed from it.
+        self.last_active: Any = None
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         self.last_active = moment(device)  # With a single shard, FSDP2 allocates but skips the collective.

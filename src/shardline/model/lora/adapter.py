@@ -135,10 +135,10 @@ class Adapter(nn.Module):
 
             dense_names += factor_names
             style = styles.get(layer_name(name).removeprefix(f"{parts.prefix}."))
-            if style == "colwise":
+            if style == "colwise":  # The outputs are split, so each rank sees only part of `down`'s effect.
                 split(factors, "up", 0, mesh.weights["tensor"])
                 tensor_partial_names.append(name + DOWN_SUFFIX)
-            elif style == "rowwise":
+            elif style == "rowwise":  # `up` comes after the sum, so each rank has its whole gradient.
                 split(factors, "down", 1, mesh.weights["tensor"])
                 factors.reduce_group = mesh.tensor
             elif name in self.base.tensor_partial:

@@ -7,7 +7,8 @@ and keep a leading dimension for experts. PEFT stores every factor as a matrix:
     down     [experts, rank, in_features]        lora_A: [experts * rank, in_features]
     up       [experts, out_features, rank]       lora_B: [out_features, rank * experts]
 
-The factors of a linear layer have no dimension for experts, so the two layouts are the same.
+The factors of a linear layer have no dimension for experts, so the two layouts are the same. The names
+`down` and `up` have nothing to do with an MLP's `down_proj` and `up_proj`, each of which has both factors.
 """
 
 from collections.abc import Mapping
@@ -48,7 +49,7 @@ class AdapterPlan:
     targets: dict[str, Target]  # by the weight's name, in the model's order
     rank_overrides: dict[str, int] = field(default_factory=dict)  # for weights whose rank is not `rank`
     alpha_overrides: dict[str, float] = field(default_factory=dict)  # for weights whose alpha is not `alpha`
-    has_text_only_class: bool = False  # AutoModelForCausalLM loads the model without its towers
+    has_text_only_class: bool = False  # AutoModelForCausalLM drops the model's vision or audio towers
 
     def rank_of(self, weight_name: str) -> int:
         return self.rank_overrides.get(weight_name, self.rank)
