@@ -5,16 +5,20 @@ import os
 import signal
 import sys
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from shardline.config.schema import Config, OutputConfig, TrainConfig
+from shardline.data.batch import Batch, Episode
 from shardline.monitor.jsonl import store_lines
 from shardline.monitor.logger import RunLogger
+from shardline.monitor.report import write_report
 from shardline.monitor.trackers import TensorBoard
 from support.batches import batch_of
 from support.ranks import on_ranks
@@ -77,7 +81,7 @@ def test_a_resume_leaves_each_step_once(tmp_path, done, torn):
 
 def test_sample_text_stays_text_in_tensorboard(tmp_path):
     text = "a\n\n![x](x.png) **bold**\r<b>tag</b>\n```"
-    with closing(TensorBoard(Config(output=OutputConfig(dir=str(tmp_path))), 0)) as tracker:
+    with closing(TensorBoard(OutputConfig(dir=str(tmp_path)), 0)) as tracker:
         tracker.write(1, {}, [{"row": 0, "sample": 0, "score": 1, "prompt": text, "response": text}])
     [(_, value)] = board(tmp_path, "samples/text_summary")
     html = markdown_to_safe_html(value[0])
@@ -113,6 +117,105 @@ def test_any_text_stays_on_its_line(tmp_path):
     assert [json.loads(line) for line in (tmp_path / "lines").read_text("utf-8").splitlines()] == [record]
 
 
+def episodes_of(*episodes):
+    batch = batch_of(["yes"] * len(episodes))
+    pairs = zip(batch.samples, episodes, strict=True)
+    return Batch([replace(sample, episode=episode, loss_mask=np.ones(3, bool)) for sample, episode in pairs])
+
+
+def strict_lines(path):
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text("utf-8").splitlines()]
+
+
+def report_of(folder):
+    write_report([folder], folder / "report.html")
+    return (folder / "report.html").read_text("utf-8")
+
+
+def test_failed_episodes_are_in_the_samples_and_the_report(tmp_path):
+    bug = Episode(error="KeyError: <script>x</script>", raised=True)
+    batch = episodes_of(Episode(), Episode(error="timed out"), Episode(), bug)
+    with logger_in(tmp_path, samples=2, trackers=()) as run_logger:
+        run_logger.write(1, {"agent/failures": 0, "agent/exceptions": 0}, episodes_of(Episode()))
+        assert 'id="failures"' not in report_of(tmp_path)
+        run_logger.write(2, {"agent/failures": 2, "agent/exceptions": 1}, batch)
+
+    sound, timed_out = strict_lines(tmp_path / "samples/step-000002.jsonl")
+    assert timed_out.keys() - sound.keys() == {"error", "raised"}
+    [path] = (tmp_path / "samples").glob("failed-*")
+    failures = [(line["row"], line["error"], line["raised"]) for line in strict_lines(path)]
+    assert failures == [(3, bug.error, True), (1, "timed out", False)]
+
+    page = report_of(tmp_path)
+    assert "KeyError: &lt;script&gt;x&lt;/script&gt;" in page and "<script" not in page
+    assert "2 failed in all, of which 1 raised" in page
+    assert "agent/failures by step" in page and "agent/exceptions by step" in page
+
+    write_steps(tmp_path, 1, [], 0.0, trackers=())
+    assert not path.exists()
+
+
+class Unprintable:
+    def __repr__(self):
+        raise RuntimeError
+
+
+def test_no_value_keeps_samples_from_being_written_or_reported(tmp_path, caplog):
+    circular = []
+    circular += [circular, circular]
+    deep = []
+    for _ in range(100_000):
+        deep = [deep]
+    cases = [
+        ([math.nan, math.inf, -math.inf, 0.5], [None, None, None, 0.5]),
+        ("\ud800", "\ud800"),
+        (b"\xff", r"b'\xff'"),
+        ({7}, [7]),
+        ({(1, 2): 3}, {"[1, 2]": 3}),
+        (np.float32("nan"), None),
+        (torch.tensor([1, 2]), [1, 2]),
+        (10**5000, "<unprintable int>"),
+        (Unprintable(), "<unprintable Unprintable>"),
+        (circular, ["<circular reference>"] * 2),
+    ]
+    values = [value for value, _ in cases]
+    messages = [{"role": "tool", "content": values}, {"tool_calls": [{}, 3]}, {"tool_calls": 3}, "text", deep]
+    batch = episodes_of(Episode(messages=messages, error="\udfff", raised=True))
+    sample = batch.samples[0]
+    batch.samples[0] = replace(sample, prompt=replace(sample.prompt, text="\ud800"))
+    batch.scores = torch.tensor([math.nan])
+    batch.reward_extras = [{"values": values}]
+    with logger_in(tmp_path) as run_logger:
+        run_logger.write(1, {}, batch, batch)
+
+    for kind in ("step", "failed", "validation"):
+        [line] = strict_lines(tmp_path / "samples" / f"{kind}-000001.jsonl")
+        assert line["extras"]["values"] == line["messages"][0]["content"] == [stored for _, stored in cases]
+        assert (line["score"], line["error"]) == (None, "\udfff")
+    assert not caplog.messages, "TensorBoard must not have been dropped"
+    assert "&lt;unprintable Unprintable&gt;" in report_of(tmp_path)
+
+
+def test_a_users_loop_needs_no_usual_metrics_samples_or_scores(tmp_path):
+    listed = batch_of(["yes", "no", "so"])
+    listed["scores"] = [0.3, 0.1, 0.2]
+    with logger_in(tmp_path, samples=2, trackers=()) as run_logger:
+        run_logger.write(1, {}, Batch([]), Batch([]))
+        assert "<figure" not in report_of(tmp_path)
+        run_logger.write(2, {"buffer/size": 3, "step": 99, "huge": 1e308}, batch_of(["yes", "no", "so"]))
+        run_logger.write(3, {"buffer/size": 4, "huge": -1e308}, listed)
+
+    assert [line["step"] for line in read_metrics(tmp_path)] == [1, 2, 3]
+    assert read_metrics(tmp_path)[1]["logged/step"] == 99
+    assert [line["score"] for line in strict_lines(tmp_path / "samples/step-000002.jsonl")] == [None, None]
+    assert [line["score"] for line in strict_lines(tmp_path / "samples/range-000003.jsonl")] == [
+        0.1,
+        0.2,
+        0.3,
+    ]
+    assert "buffer/size by step" in report_of(tmp_path)
+
+
 def test_other_ranks_write_and_show_nothing(tmp_path, capsys):
     write_steps(tmp_path, 0, [1], 1.0, is_rank0=False)
     assert not list(tmp_path.iterdir()) and capsys.readouterr() == ("", "")
@@ -121,7 +224,7 @@ def test_other_ranks_write_and_show_nothing(tmp_path, capsys):
 def test_a_failing_tracker_never_stops_the_run(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with logger_in(tmp_path, trackers=("wandb", "tensorboard")) as run_logger:
-        run_logger.trackers.open["tensorboard"].writer.flush = lambda: 1 / 0
+        run_logger.trackers.active["tensorboard"].writer.flush = lambda: 1 / 0
         for step in (1, 2):
             run_logger.write(step, {SCORE: 1.0})
     assert len(read_metrics(tmp_path)) == 2
@@ -142,7 +245,7 @@ def track_offline(name, folder):
         with logger_in(folder, done, trackers=(name,), project="tests", name="first try") as run_logger:
             run_logger.write(done + 1, {SCORE: 0.5, f"val-core/openai/gsm8k/acc/mean@{done + 1}": 0.25})
             assert signal.getsignal(signal.SIGINT) is ours
-            ids.append(run_logger.trackers.open[name].run.id)
+            ids.append(run_logger.trackers.active[name].run.id)
     return ids
 
 

@@ -172,7 +172,7 @@ def test_a_run_with_one_bare_line_gets_a_report(tmp_path):
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1), st.integers(1, 99))
 def test_any_series_stays_inside_its_plot(values, repeats):
     chart = charts.draw("", "", {0: list(enumerate(values * repeats))}, ["run"])
-    assert len(chart.lines[0]) <= charts.MOST_POINTS
+    assert len(chart.lines[0]) <= charts.MAX_POINTS
     assert all(
         charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in chart.lines[0]
     )

@@ -1,64 +1,122 @@
-"""Where a line chart's ticks, lines and hover bands go. The report's template draws them."""
+"""Computes the coordinates of a line chart. The report's template draws it as SVG."""
 
 import math
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
+from typing import NamedTuple
 
 Points = list[tuple[float, float]]
-LEFT, RIGHT, TOP, BOTTOM = 46, 348, 8, 158  # of the plot, in a view box of 360 by 180
-MOST_POINTS = 150
+
+# The edges of the plot, in a view box of 360 by 180.
+LEFT = 46
+RIGHT = 348
+TOP = 8
+BOTTOM = 158
+MAX_POINTS = 150  # Longer series are averaged over windows of steps.
+
+
+class Tick(NamedTuple):
+    position: float
+    label: str
+
+
+class HoverBand(NamedTuple):
+    """A vertical strip of the plot, which shows one step's values when the pointer is over it."""
+
+    left: float
+    width: float
+    tooltip: str
 
 
 @dataclass
 class Chart:
     title: str
     metric: str
-    x_ticks: list[tuple[float, str]]  # position and label
-    y_ticks: list[tuple[float, str]]
-    lines: dict[int, Points]  # by the run's index
-    bands: list[tuple[float, float, str]]  # left edge, width, and what hovering shows
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    lines: dict[int, Points]  # The (x, y) coordinates of each run's line, by the run's index.
+    bands: list[HoverBand]
 
 
-def draw(title: str, metric: str, series: dict[int, Points], names: list[str]) -> Chart:
-    stride = math.ceil(max(map(len, series.values())) / MOST_POINTS)
-    series = {run: _thin(points, stride) for run, points in series.items()}
-    steps = sorted({step for points in series.values() for step, _ in points})
-    values = [value for points in series.values() for _, value in points]
-    x_ticks, y_ticks = _ticks(0, max(steps[-1], 4)), _ticks(min(values), max(values))
+@dataclass
+class _Axes:
+    """Maps steps and values to coordinates in the view box."""
 
-    def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / max(steps[-1], 1), 1)
+    last_step: float  # The step at the right edge. The left edge is step 0.
+    low: float  # The value at the bottom edge.
+    high: float  # The value at the top edge.
 
-    def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
+    def x(self, step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / max(self.last_step, 1), 1)
 
-    readings = {step: f"step {step:g}" for step in steps}
+    def y(self, value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - self.low) / (self.high - self.low), 1)
+
+
+def draw(title: str, metric: str, series: dict[int, Points], run_names: list[str]) -> Chart:
+    """Lays out one metric. `series` holds each run's (step, value) pairs, by its index in `run_names`."""
+    longest = max(len(points) for points in series.values())
+    window = math.ceil(longest / MAX_POINTS)
+    series = {run: _downsample(points, window) for run, points in series.items()}
+
+    all_points = [point for points in series.values() for point in points]
+    steps = sorted({step for step, _ in all_points})
+    values = [value for _, value in all_points]
+    step_ticks = _round_ticks(0, max(steps[-1], 4))  # A shorter range would get fractional ticks.
+    value_ticks = _round_ticks(min(values), max(values))
+    axes = _Axes(last_step=steps[-1], low=value_ticks[0], high=value_ticks[-1])
+
+    lines = {}
     for run, points in series.items():
-        for step, value in points:
-            readings[step] += f"\n{names[run]}: {value:.4g}"
-    edges = pairwise([LEFT, *(x((a + b) / 2) for a, b in pairwise(steps)), RIGHT])
+        lines[run] = [(axes.x(step), axes.y(value)) for step, value in points]
     return Chart(
-        title,
-        metric,
-        [(x(tick), f"{tick:g}") for tick in x_ticks if tick <= steps[-1]],
-        [(y(tick), f"{tick:.5g}") for tick in y_ticks],
-        {run: [(x(step), y(value)) for step, value in points] for run, points in series.items()},
-        [(a, round(b - a, 1), text) for (a, b), text in zip(edges, readings.values(), strict=True)],
+        title=title,
+        metric=metric,
+        x_ticks=[Tick(axes.x(step), f"{step:g}") for step in step_ticks if step <= axes.last_step],
+        y_ticks=[Tick(axes.y(value), f"{value:.5g}") for value in value_ticks],
+        lines=lines,
+        bands=_hover_bands(steps, series, run_names, axes),
     )
 
 
-def _thin(points: Points, stride: int) -> Points:
-    """The mean of each stretch, at its last step."""
-    stretches = [points[i : i + stride] for i in range(0, len(points), stride)]
-    return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]
+def _hover_bands(
+    steps: list[float], series: dict[int, Points], run_names: list[str], axes: _Axes
+) -> list[HoverBand]:
+    """Returns one band per step. Neighbouring bands meet halfway between their steps."""
+    tooltips = {step: f"step {step:g}" for step in steps}
+    for run, points in series.items():
+        for step, value in points:
+            tooltips[step] += f"\n{run_names[run]}: {value:.4g}"
+
+    midpoints = [axes.x((step + next_step) / 2) for step, next_step in pairwise(steps)]
+    edges = pairwise([LEFT, *midpoints, RIGHT])
+    bands = []
+    for step, (left, right) in zip(steps, edges, strict=True):
+        bands.append(HoverBand(left, round(right - left, 1), tooltips[step]))
+    return bands
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers from at most `low` to at least `high`."""
-    if high - low <= 1e-4 * abs(high) + 1e-30:
+def _downsample(points: Points, window: int) -> Points:
+    """Replaces every `window` points by their mean, which is placed at their last step."""
+    means = []
+    for start in range(0, len(points), window):
+        chunk = points[start : start + window]
+        last_step = chunk[-1][0]
+        means.append((last_step, fmean(value for _, value in chunk)))
+    return means
+
+
+def _round_ticks(low: float, high: float) -> list[float]:
+    """Returns about five evenly spaced round numbers that cover the range from `low` to `high`."""
+    is_flat = high - low <= 1e-4 * abs(high) + 1e-30
+    if is_flat:
         margin = max(abs(high) / 10, 1e-30) if high else 1
-        low, high = low - margin, high + margin
-    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-    gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 5 >= high - low)
-    return [gap * i for i in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+        low -= margin
+        high += margin
+    power_of_ten = 10.0 ** math.floor(math.log10((high - low) / 5))
+    candidates = [power_of_ten * factor for factor in (1, 2, 5, 10, 20)]
+    spacing = next(candidate for candidate in candidates if candidate * 5 >= high - low)
+    return [
+        spacing * multiple for multiple in range(math.floor(low / spacing), math.ceil(high / spacing) + 1)
+    ]

@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and SwanLab. One that fails is dropped, and training goes on."""
+"""Sends metrics and a few samples to TensorBoard, Weights & Biases and SwanLab."""
 
 import logging
 import signal
@@ -7,13 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from shardline.config.schema import Config
+from shardline.config.schema import Config, OutputConfig
+from shardline.monitor.jsonl import Line
 
 log = logging.getLogger(__name__)
-Samples = list[dict[str, Any]]
-LAYOUT = {
+
+MAX_UPLOADED_SAMPLES = 8  # Per step, for Weights & Biases and SwanLab.
+# TensorBoard computes its checksums in Python, so it gets little text.
+MAX_TENSORBOARD_SAMPLES = 4
+MAX_TEXT_LENGTH = 1000
+
+# The "Custom Scalars" page: for each section and chart title, a regular expression for the metric names.
+TENSORBOARD_CHARTS = {
     "Learning": {
         "Score": "critic/score/mean",
         "Validation": "val-core/.*",
@@ -36,58 +43,79 @@ LAYOUT = {
 }
 
 
-class Trackers:
-    def __init__(self, config: Config, done: int) -> None:
-        self.open: dict[str, Any] = {}
-        for name in dict.fromkeys(config.output.trackers):
-            with self._guarded(name):
-                self.open[name] = TRACKERS[name](config, done)
+class Tracker(Protocol):
+    """A destination for metrics and samples."""
 
-    def write(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
-        for name, tracker in list(self.open.items()):
-            with self._guarded(name):
+    def write(self, step: int, metrics: dict[str, float], samples: list[Line]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Trackers:
+    """The trackers of `output.trackers`. A tracker that fails is dropped, and training continues.
+
+    This takes the whole config, because Weights & Biases and SwanLab store it with the run.
+    """
+
+    def __init__(self, config: Config, completed_steps: int) -> None:
+        self.active: dict[str, Tracker] = {}
+        for name in dict.fromkeys(config.output.trackers):
+            with self._drop_on_error(name):
+                if name == "tensorboard":
+                    self.active[name] = TensorBoard(config.output, completed_steps)
+                else:
+                    tracker_class = WandB if name == "wandb" else SwanLab
+                    self.active[name] = tracker_class(config.output, asdict(config), completed_steps)
+
+    def write(self, step: int, metrics: dict[str, float], samples: list[Line]) -> None:
+        metrics = {_encodable(name): value for name, value in metrics.items()}
+        for name, tracker in list(self.active.items()):
+            with self._drop_on_error(name):
                 tracker.write(step, metrics, samples)
 
     def close(self) -> None:
-        for name, tracker in list(self.open.items()):
-            with self._guarded(name):
+        for name, tracker in list(self.active.items()):
+            with self._drop_on_error(name):
                 tracker.close()
-        self.open.clear()
+        self.active.clear()
 
     @contextmanager
-    def _guarded(self, name: str) -> Iterator[None]:
+    def _drop_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            self.open.pop(name, None)
+            self.active.pop(name, None)
             remedy = f" (pip install {name})" if isinstance(error, ImportError) else ""
             log.warning(
-                f"{name} failed: {error!r}{remedy}. Training goes on without it; metrics.jsonl has it all."
+                f"{name} failed: {error!r}{remedy}. Training continues without this tracker, "
+                "and all metrics are still written to metrics.jsonl."
             )
 
 
 class TensorBoard:
-    def __init__(self, config: Config, done: int) -> None:
+    """Writes event files to the run's `tensorboard/` folder."""
+
+    def __init__(self, output: OutputConfig, completed_steps: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = Path(config.output.dir) / "tensorboard"
-        # TensorBoard hides what earlier files hold from this step on.
-        self.writer = SummaryWriter(str(folder), purge_step=done + 1 if done else 0)
-        if not done:
-            self.writer.add_custom_scalars(
-                {
-                    section: {title: ["Multiline", [f"^{tags}$"]] for title, tags in charts.items()}
-                    for section, charts in LAYOUT.items()
-                }
-            )
+        folder = Path(output.dir) / "tensorboard"
+        # TensorBoard hides what earlier event files hold from this step on.
+        first_new_step = completed_steps + 1 if completed_steps else 0
+        self.writer = SummaryWriter(str(folder), purge_step=first_new_step)
+        if completed_steps == 0:
+            layout = {}
+            for section, charts in TENSORBOARD_CHARTS.items():
+                layout[section] = {title: ["Multiline", [f"^{names}$"]] for title, names in charts.items()}
+            self.writer.add_custom_scalars(layout)
 
-    def write(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
+    def write(self, step: int, metrics: dict[str, float], samples: list[Line]) -> None:
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, step)
-        if samples:  # Markdown leaves an indented block alone
-            self.writer.add_text(
-                "samples", "".join(f"    {x}\n" for x in _excerpt(samples).splitlines()), step
-            )
+        if samples:
+            text = "\n\n".join(_excerpt(sample) for sample in samples[:MAX_TENSORBOARD_SAMPLES])
+            # TensorBoard renders text as Markdown, which shows an indented block literally.
+            indented = "".join(f"    {line}\n" for line in text.splitlines())
+            self.writer.add_text("samples", indented, step)
         self.writer.flush()
 
     def close(self) -> None:
@@ -95,66 +123,85 @@ class TensorBoard:
 
 
 class WandB:
-    def __init__(self, config: Config, done: int) -> None:
+    """Logs to Weights & Biases."""
+
+    def __init__(self, output: OutputConfig, settings: dict[str, Any], completed_steps: int) -> None:
         import wandb
 
-        self.run = wandb.init(dir=config.output.dir, name=_name(config), **_identity("wandb", config, done))
+        arguments = _init_arguments("wandb", output, completed_steps)
+        self.run = wandb.init(dir=output.dir, config=settings, **arguments)
 
-    def write(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
+    def write(self, step: int, metrics: dict[str, float], samples: list[Line]) -> None:
         import wandb
 
-        columns: list[Any] = ["row", "sample", "score", "prompt", "response"]
-        table = wandb.Table(columns, [[sample[key] for key in columns] for sample in samples[:8]])
-        self.run.log({**metrics, **({"samples": table} if samples else {})}, step=step, commit=True)
+        entries: dict[str, Any] = dict(metrics)
+        if samples:
+            columns: list[Any] = ["row", "sample", "score", "prompt", "response"]
+            rows = []
+            for sample in samples[:MAX_UPLOADED_SAMPLES]:
+                texts = [_encodable(sample["prompt"]), _encodable(sample["response"])]
+                rows.append([sample["row"], sample["sample"], sample["score"], *texts])
+            entries["samples"] = wandb.Table(columns, rows)
+        self.run.log(entries, step=step, commit=True)
 
     def close(self) -> None:
         self.run.finish()
 
 
-class SwanLab(WandB):
-    def __init__(self, config: Config, done: int) -> None:
+class SwanLab:
+    """Logs to SwanLab."""
+
+    def __init__(self, output: OutputConfig, settings: dict[str, Any], completed_steps: int) -> None:
         import swanlab
 
-        folder, on_interrupt = str(Path(config.output.dir) / "swanlab"), signal.getsignal(signal.SIGINT)
-        self.run = swanlab.init(log_dir=folder, name=_name(config), **_identity("swanlab", config, done))
-        if signal.getsignal(signal.SIGINT) is not on_interrupt:  # SwanLab would quit before the step is done
-            signal.signal(signal.SIGINT, on_interrupt)
+        folder = Path(output.dir) / "swanlab"
+        arguments = _init_arguments("swanlab", output, completed_steps)
+        interrupt_handler = signal.getsignal(signal.SIGINT)
+        self.run = swanlab.init(log_dir=str(folder), config=settings, **arguments)
+        # SwanLab installs a handler that would exit on Ctrl+C before the step is finished and saved.
+        if signal.getsignal(signal.SIGINT) is not interrupt_handler:
+            signal.signal(signal.SIGINT, interrupt_handler)
 
-    def write(self, step: int, metrics: dict[str, float], samples: Samples) -> None:
+    def write(self, step: int, metrics: dict[str, float], samples: list[Line]) -> None:
         import swanlab
 
-        texts = [swanlab.Text(_excerpt([sample])) for sample in samples[:8]]
-        self.run.log({**metrics, **({"samples": texts} if texts else {})}, step=step)
+        entries: dict[str, Any] = dict(metrics)
+        if samples:
+            entries["samples"] = [swanlab.Text(_excerpt(sample)) for sample in samples[:MAX_UPLOADED_SAMPLES]]
+        self.run.log(entries, step=step)
+
+    def close(self) -> None:
+        self.run.finish()
 
 
-TRACKERS = {"tensorboard": TensorBoard, "wandb": WandB, "swanlab": SwanLab}
-
-
-def _name(config: Config) -> str:
-    return config.output.name or Path(config.output.dir).resolve().name
-
-
-def _identity(tracker: str, config: Config, done: int) -> dict[str, Any]:
-    """The arguments with which a resumed run goes on under the id that it had."""
-    path = Path(config.output.dir) / f"{tracker}.id"
-    if not (done and path.exists()):
-        path.write_text(uuid.uuid4().hex[:21])
+def _init_arguments(tracker: str, output: OutputConfig, completed_steps: int) -> dict[str, Any]:
+    """Returns the arguments that name the run. Its id is kept in the run folder, for use after a resume."""
+    id_path = Path(output.dir) / f"{tracker}.id"
+    if completed_steps == 0 or not id_path.exists():
+        id_path.write_text(uuid.uuid4().hex[:21])
     return {
-        "project": config.output.project,
-        "id": path.read_text(),
+        "name": output.name or Path(output.dir).resolve().name,
+        "project": output.project,
+        "id": id_path.read_text(),
         "resume": "allow",
-        "config": asdict(config),
     }
 
 
-def _excerpt(samples: Samples) -> str:
-    """A few samples, shortened: TensorBoard computes its checksums in Python."""
-
-    def short(text: str) -> str:
-        return text if len(text) <= 1000 else f"{text[:500]} [...] {text[-500:]}"
-
-    return "\n\n".join(
-        f"row {s['row']}, sample {s['sample']}, score {s['score']}\n"
-        f"prompt:   {short(s['prompt'])}\nresponse: {short(s['response'])}"
-        for s in samples[:4]
+def _excerpt(sample: Line) -> str:
+    return _encodable(
+        f"row {sample['row']}, sample {sample['sample']}, score {sample['score']}\n"
+        f"prompt:   {_shorten(sample['prompt'])}\n"
+        f"response: {_shorten(sample['response'])}"
     )
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= MAX_TEXT_LENGTH:
+        return text
+    half = MAX_TEXT_LENGTH // 2
+    return f"{text[:half]} [...] {text[-half:]}"
+
+
+def _encodable(text: str) -> str:
+    """Escapes lone surrogates, which the trackers cannot encode as UTF-8."""
+    return text.encode("utf-8", "backslashreplace").decode("utf-8")

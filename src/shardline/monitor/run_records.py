@@ -1,0 +1,225 @@
+"""Reads a run folder's metrics, events, settings and samples for the report."""
+
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import yaml
+
+from shardline.config.syntax import flatten
+from shardline.errors import UserError
+from shardline.monitor.charts import Points
+from shardline.monitor.jsonl import Line, evenly_spaced, read_lines
+
+MAX_COMPARED_PROMPTS = 4
+MAX_SHOWN_FAILURES = 8
+MAX_MAGNITUDE = 1e300  # Larger values count as infinite, because their means and axes would overflow.
+
+
+class RunStatus(NamedTuple):
+    state: str  # Such as "finished", "halted" or "failed".
+    reason: str = ""
+
+
+class StepSamples(NamedTuple):
+    step: str
+    samples: list[Line]
+
+
+@dataclass
+class Turn:
+    """A message of an episode, as the report shows it."""
+
+    role: str
+    name: str  # The tool's name, in a tool's result.
+    texts: list[str]  # The reasoning and the content, as far as the message has them.
+    tool_calls: list[str]  # Each is written as `name(arguments)`.
+
+
+class RunRecords:
+    """What one run has written to its folder. Every metric is optional, since users write their own loops."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder = folder
+        self.name = name
+        config_path = folder / "config.yaml"
+        try:
+            self.records = [record for record in read_lines(folder / "metrics.jsonl") if "step" in record]
+            config_tree = yaml.safe_load(config_path.read_bytes()) if config_path.exists() else {}
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read the run in {folder}: {error}\nName a run's output.dir.") from None
+
+        self.config: dict[str, str] = {}  # Each setting's value as text, by its dotted key.
+        if isinstance(config_tree, dict):
+            self.config = {key: _setting_text(value) for key, value in flatten(config_tree, ())}
+        if not self.records and not self.events:
+            raise UserError(f"The run in {folder} has not finished a step yet.")
+
+    # Events
+
+    @cached_property
+    def events(self) -> list[Line]:
+        path = self.folder / "events.jsonl"
+        return read_lines(path) if path.exists() else []
+
+    @cached_property
+    def status(self) -> RunStatus:
+        starts_and_ends = [event for event in self.events if event.get("kind") != "warning"]
+        if not starts_and_ends:
+            return self._status_without_events()
+        last_event = starts_and_ends[-1]
+        kind = str(last_event.get("kind"))
+        state = "running or killed" if kind == "started" else kind
+        return RunStatus(state, last_event.get("text", ""))
+
+    def _status_without_events(self) -> RunStatus:
+        """Infers the status of a run folder of format 1, which has no `events.jsonl`."""
+        with suppress(OSError, ValueError, KeyError):
+            latest_state = max(self.folder.glob("checkpoints/step-*[0-9]/state.json"))
+            halt_reason = json.loads(latest_state.read_bytes())["halt"]
+            if halt_reason:
+                return RunStatus("halted", halt_reason)
+        return RunStatus("finished" if (self.folder / "model").is_dir() else "not finished")
+
+    @property
+    def warnings(self) -> list[Line]:
+        """The first occurrence of each warning."""
+        by_text: dict[str, Line] = {}
+        for event in self.events:
+            if event.get("kind") == "warning":
+                by_text.setdefault(event.get("text", ""), event)
+        return list(by_text.values())
+
+    # Metrics
+
+    @cached_property
+    def metric_names(self) -> set[str]:
+        return {name for record in self.records for name in record} - {"step"}
+
+    @property
+    def validation_means(self) -> list[str]:
+        return sorted(name for name in self.metric_names if name.startswith("val-core/") and "/mean@" in name)
+
+    def series(self, metric: str) -> Points:
+        """Returns the step and value of each finite value of the metric."""
+        points = []
+        for record in self.records:
+            value = record.get(metric)
+            if isinstance(value, int | float) and abs(value) < MAX_MAGNITUDE:
+                points.append((record["step"], value))
+        return points
+
+    def values(self, metric: str) -> list[float]:
+        return [value for _, value in self.series(metric)]
+
+    def recent_mean(self, metric: str) -> float | None:
+        """Returns the mean of the last five steps, or of the last quarter of a short run."""
+        values = self.values(metric)
+        if not values:
+            return None
+        count = min(5, math.ceil(len(values) / 4))
+        return fmean(values[-count:])
+
+    @cached_property
+    def median_step(self) -> Line | None:
+        """The metrics of the step with the median duration."""
+        timed = [record for record in self.records if record.get("timing_s/step")]
+        timed.sort(key=lambda record: record["timing_s/step"])
+        return timed[(len(timed) - 1) // 2] if timed else None
+
+    # Samples
+
+    def _sample_files(self, kind: str) -> list[Path]:
+        return sorted((self.folder / "samples").glob(f"{kind}-[0-9]*.jsonl"))
+
+    @cached_property
+    def worst_to_best(self) -> StepSamples | None:
+        """Samples from the whole range of scores, of the last step that wrote samples."""
+        paths = self._sample_files("step")
+        if not paths:
+            return None
+        step_path = paths[-1]
+        range_path = step_path.with_name(step_path.name.replace("step", "range"))
+        samples = read_lines(range_path if range_path.exists() else step_path)
+        samples.sort(key=lambda sample: sample.get("score") or 0)
+        return StepSamples(_step_of(step_path), evenly_spaced(samples)) if samples else None
+
+    @cached_property
+    def latest_failures(self) -> StepSamples | None:
+        """Failed episodes of the last step that wrote any."""
+        paths = self._sample_files("failed")
+        if not paths:
+            return None
+        return StepSamples(_step_of(paths[-1]), read_lines(paths[-1])[:MAX_SHOWN_FAILURES])
+
+    @property
+    def has_failures(self) -> bool:
+        return self.latest_failures is not None or any(self.values("agent/failures"))
+
+    def early_and_late(self) -> list[tuple[Line, Line]]:
+        """Pairs samples of the same prompt from both ends of the run.
+
+        If no prompt was written twice, the pairs hold samples of different prompts.
+        """
+        paths = self._sample_files("step")
+        early: dict[int, Line] = {}
+        late: dict[int, Line] = {}
+        shared_rows: list[int] = []
+        for distance in range(len(paths) // 2):
+            _add_unseen_rows(early, paths[distance])
+            _add_unseen_rows(late, paths[-1 - distance])
+            shared_rows = [row for row in early if row in late]
+            if len(shared_rows) >= MAX_COMPARED_PROMPTS:
+                break
+        if shared_rows:
+            pairs = [(early[row], late[row]) for row in shared_rows]
+        else:
+            pairs = list(zip(early.values(), late.values(), strict=False))
+        return pairs[:MAX_COMPARED_PROMPTS]
+
+
+def turns_of(sample: Line) -> list[Turn]:
+    """Returns an episode's messages. A user's code wrote some of them, so they may have any shape."""
+    turns = []
+    for message in _as_list(sample.get("messages")):
+        fields = message if isinstance(message, dict) else {"content": message}
+        reasoning = fields.get("reasoning_content") or fields.get("thinking")
+        turn = Turn(
+            role=str(fields.get("role", "")),
+            name=str(fields.get("name") or ""),
+            texts=[str(text) for text in (reasoning, fields.get("content")) if text],
+            tool_calls=[_tool_call_text(call) for call in _as_list(fields.get("tool_calls"))],
+        )
+        turns.append(turn)
+    return turns
+
+
+def _tool_call_text(call: Any) -> str:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        return str(call)
+    return f"{function.get('name', '')}({function.get('arguments', '')})"
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
+def _add_unseen_rows(by_row: dict[int, Line], path: Path) -> None:
+    for sample in read_lines(path):
+        by_row.setdefault(sample["row"], sample | {"step": _step_of(path)})
+
+
+def _step_of(path: Path) -> str:
+    return path.stem.partition("-")[2].lstrip("0")
+
+
+def _setting_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
