@@ -1,8 +1,13 @@
+import sys
+from importlib import import_module
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline.reward.rules import auto, dapo, gsm8k, last_box, math
+from shardline.compat import verl_modules
+from shardline.reward.answers import last_box
+from shardline.reward.rules import auto, dapo, gsm8k, math
 
 
 @pytest.mark.parametrize(
@@ -119,3 +124,50 @@ def test_the_last_box_is_found_whatever_surrounds_it(before, inside, after):
 def test_verls_sources_and_lists_of_answers(source, response, truth, score):
     pytest.importorskip("math_verify")
     assert auto(source, response, truth)["score"] == score
+
+
+@pytest.fixture
+def install_beside(tmp_path, monkeypatch):
+    """Returns a function that puts files on the path and then installs the stand-ins for verl."""
+
+    def forget_verl():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "verl"}
+
+    def install(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        verl_modules.install()
+
+    earlier_modules = forget_verl()
+    yield install
+    forget_verl()
+    sys.modules.update(earlier_modules)
+
+
+@pytest.mark.parametrize("file", ["notes.txt", "verl/ppo.yaml", "verl/__init__.py", "verl/verl/__init__.py"])
+def test_a_folder_named_verl_does_not_hide_the_stand_ins(install_beside, file):
+    install_beside({file: ""})
+    from verl.utils.reward_score import gsm8k as verl_gsm8k
+
+    assert verl_gsm8k.compute_score("#### 4", "4") == 1
+
+
+def test_the_modules_of_such_a_folder_stay_importable(install_beside):
+    install_beside({"verl/utils/__init__.py": "A = 1", "verl/utils/mine.py": "B = 2"})
+    assert (import_module("verl.utils").A, import_module("verl.utils.mine").B) == (1, 2)
+    assert import_module("verl.utils.reward_score.gsm8k").compute_score("#### 4", "4") == 1
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"verl/__init__.py": "", "verl/utils/reward_score/__init__.py": ""},
+        {"verl/__init__.py": "import a_missing_dependency"},
+        {"verl.py": "raise SystemExit"},
+    ],
+)
+def test_the_library_a_broken_package_and_a_script_are_left_alone(install_beside, files):
+    install_beside(files)
+    assert "verl" not in sys.modules

@@ -1,4 +1,4 @@
-"""A response as the text that rewards read."""
+"""Decodes responses into the text that reward functions receive."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -10,29 +10,39 @@ from shardline.data.batch import Sample
 
 log = logging.getLogger(__name__)
 
+MAX_INSPECTED_SAMPLES = 64  # The search for removed special tokens looks at this many samples per batch.
+
 
 class ResponseText:
-    def __init__(self, tokenizer: Any, keeps_special: bool, stop_ids: Collection[int]) -> None:
-        self.tokenizer, self.keeps_special, self.stop_ids = tokenizer, keeps_special, stop_ids
-        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        usual = {
-            *stop_ids,
-            *(getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad", "unk")),
-        }
-        self.unannounced = [] if keeps_special else sorted(special - usual)
+    """Decodes a sample's response. If special tokens are kept, the final stop token is still removed."""
+
+    def __init__(self, tokenizer: Any, keep_special_tokens: bool, stop_ids: Collection[int]) -> None:
+        self.tokenizer = tokenizer
+        self.keep_special_tokens = keep_special_tokens
+        self.stop_ids = stop_ids
+        # The special tokens whose removal deserves a warning. The list is emptied after that warning.
+        self._watched_ids: list[int] = []
+        if not keep_special_tokens:
+            special_ids = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+            structural_ids = {getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad", "unk")}
+            self._watched_ids = sorted(special_ids - structural_ids - set(stop_ids))
 
     def __call__(self, sample: Sample) -> str:
         ids = sample.visible_ids
-        ids = ids[:-1] if self.keeps_special and len(ids) and ids[-1] in self.stop_ids else ids
-        return self.tokenizer.decode(ids, skip_special_tokens=not self.keeps_special)
+        if self.keep_special_tokens and len(ids) and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        return self.tokenizer.decode(ids, skip_special_tokens=not self.keep_special_tokens)
 
     def announce_removals(self, samples: Sequence[Sample]) -> None:
-        """Once. A reward that looks for such a token would never find it."""
-        sampled = [np.zeros(0, int), *(each.sequence.targets for each in samples[:64] if self.unannounced)]
-        if removed := np.intersect1d(np.concatenate(sampled), self.unannounced).tolist():  # type: ignore[arg-type]
-            self.unannounced = []
+        """Warns once if decoding removes special tokens, since a reward could never find them in the text."""
+        if not self._watched_ids or not samples:
+            return
+        sampled_ids: list[Any] = [sample.sequence.targets for sample in samples[:MAX_INSPECTED_SAMPLES]]
+        removed_ids = np.intersect1d(np.concatenate(sampled_ids), self._watched_ids).tolist()
+        if removed_ids:
+            self._watched_ids = []
+            tokens = " ".join(self.tokenizer.convert_ids_to_tokens(removed_ids))
             log.warning(
-                f"Responses hold special tokens, which the reward does not see: "
-                f"{' '.join(self.tokenizer.convert_ids_to_tokens(removed))}. "
-                "reward.special_tokens=true keeps them."
+                f"Responses hold special tokens, which the reward does not see: {tokens}. "
+                "Set reward.special_tokens=true to keep them."
             )

@@ -1,22 +1,24 @@
-"""The built-in reward functions. Each returns the score, `acc` and the answer that it found."""
+"""The built-in reward functions, which `reward.function` selects by name.
+
+They take verl's parameter names, and return a dict such as `{"score": 1.0, "acc": True, "pred": "72"}`.
+`acc` says whether the answer is correct, and `pred` is the answer that was found, or None.
+"""
 
 import logging
 import re
-import string
 from collections.abc import Callable
-from decimal import Decimal
 from fnmatch import fnmatchcase
 from types import ModuleType
 from typing import Any
 
 from shardline.errors import UserError
+from shardline.reward import answers
 
 Result = dict[str, Any]
-TAIL = 300  # characters at the end of a response in which gsm8k and dapo look for the answer
-UNITS = (
-    "square|ways|integers|dollars|mph|inches|hours|km|units|points|feet|minutes|digits|cents|degrees"
-    "|cm|gm|pounds|meters|meals|edges|students|multiples"
-)
+Rule = Callable[..., Result]
+
+DAPO_BOX_TAIL_LENGTH = 100  # dapo accepts a box only within this many characters of the response's end.
+MAX_ANSWER_TAGS = 10  # qa gives a quarter of the score to a response with more tags than this.
 
 
 def gsm8k(
@@ -26,62 +28,52 @@ def gsm8k(
     format_score: float = 0.0,
     score: float = 1.0,
 ) -> Result:
-    """The last number after `#### `, or with `method=flexible` the last of all, compared as a string."""
-    truths = [truth.rpartition("####")[2].strip().replace(",", "") for truth in _truths(ground_truth)]
-    if not all(re.fullmatch(r"-?[0-9.]+", truth) for truth in truths):
-        raise ValueError("gsm8k needs a ground truth that is a number, or ends in '#### ' and a number.")
-    found = gsm8k_answer(solution_str, method)
-    right = found in truths
-    return {"score": score if right else 0.0 if found is None else format_score, "acc": right, "pred": found}
+    """Compares the last number after `#### ` as a string. With `method="flexible"`, no `#### ` is needed.
 
+    A correct number gets `score`, a wrong number gets `format_score`, and a response without one gets 0.
+    """
+    truths = []
+    for solution in answers.accepted_answers(ground_truth):
+        number = solution.rpartition("####")[2].strip().replace(",", "")
+        if not re.fullmatch(r"-?[0-9.]+", number):
+            raise ValueError("gsm8k needs a ground truth that is a number, or ends in '#### ' and a number.")
+        truths.append(number)
 
-def gsm8k_answer(solution_str: str, method: str = "strict") -> str | None:
-    tail = solution_str[-TAIL:]
-    if method == "strict":
-        found = [number.replace(",", "") for number in re.findall(r"#### (-?[0-9.,]+)", tail)]
-    elif method == "flexible":
-        found = [number for number in re.findall(r"-?[0-9.,]+", tail) if number != "."]
-    else:
-        raise ValueError(f"reward.kwargs.method is {method!r}; it must be strict or flexible.")
-    return found[-1] if found else None
+    answer = answers.gsm8k_answer(solution_str, method)
+    if answer is None:
+        return _result(0.0, False, None)
+    is_correct = answer in truths
+    return _result(score if is_correct else format_score, is_correct, answer)
 
 
 def math(solution_str: str, ground_truth: Any) -> Result:
-    r"""The last \boxed{...}, compared as mathematics."""
-    return _as_mathematics(last_box(solution_str), ground_truth)
+    r"""Checks whether the last `\boxed{...}` is mathematically equal to the ground truth."""
+    return _compare_mathematically(answers.last_box(solution_str), ground_truth)
 
 
 def numina(solution_str: str, ground_truth: Any) -> Result:
-    """The last box, or else what follows the last "answer is" or "answer:", compared as mathematics."""
-    stated = re.findall(r"(?i)answers?(?: is| are|:)[:\s]*(.+?)(?:\.\s|\.?$|\n)", solution_str)
-    return _as_mathematics(
-        last_box(solution_str) or (stated[-1].strip("$* ") if stated else None), ground_truth
-    )
-
-
-def _as_mathematics(answer: str | None, ground_truth: Any) -> Result:
-    checker = math_verify()
-    truths = [last_box(truth) or truth.strip("$") for truth in _truths(ground_truth)]
-
-    def parse(text: str) -> Any:  # math-verify would turn a timeout of its own into "wrong"; ours is counted
-        return checker.parse(rf"$\boxed{{{text}}}$", parsing_timeout=None)
-
-    right = bool(answer) and (
-        answer in truths
-        or any(checker.verify(parse(truth), parse(str(answer)), timeout_seconds=None) for truth in truths)
-    )
-    return {"score": float(right), "acc": right, "pred": answer}
+    """Works like `math`, but without a box it takes what follows the last "answer is" or "answer:"."""
+    answer = answers.last_box(solution_str)
+    if not answer:
+        statement = answers.last_match(r"(?i)answers?(?: is| are|:)[:\s]*(.+?)(?:\.\s|\.?$|\n)", solution_str)
+        answer = None if statement is None else statement.strip("$* ")
+    return _compare_mathematically(answer, ground_truth)
 
 
 def dapo(solution_str: str, ground_truth: Any, strict_box_verify: bool = False) -> Result:
-    """The rest of the line after the last `Answer:`, normalised. Else a box at the very end, as it is."""
-    found, truths = re.findall(r"(?i)answer\s*:\s*([^\n]+)", solution_str[-TAIL:]), _truths(ground_truth)
-    if found and not strict_box_verify:
-        answer: str | None = normalise(found[-1])
-        truths = [normalise(truth) for truth in truths]
+    """Compares the rest of the line after the last `Answer:` in normal form, and scores 1 or -1.
+
+    Without such a line, or with `strict_box_verify`, it compares a box near the end literally.
+    """
+    answer = answers.last_match(r"(?i)answer\s*:\s*([^\n]+)", solution_str[-answers.TAIL_LENGTH :])
+    truths = answers.accepted_answers(ground_truth)
+    if answer is None or strict_box_verify:
+        answer = answers.last_box(solution_str[-DAPO_BOX_TAIL_LENGTH:])
     else:
-        answer = last_box(solution_str[-100:])
-    return {"score": 1.0 if answer in truths else -1.0, "acc": answer in truths, "pred": answer}
+        answer = answers.normalize_math(answer)
+        truths = [answers.normalize_math(truth) for truth in truths]
+    is_correct = answer in truths
+    return _result(1.0 if is_correct else -1.0, is_correct, answer)
 
 
 def qa(
@@ -91,97 +83,96 @@ def qa(
     score: float = 1.0,
     substring: bool = False,
 ) -> Result:
-    """The last <answer>...</answer>, compared without case, punctuation and articles, as in Search-R1."""
-    truths = [plain_words(truth) for truth in _truths(ground_truth)]
-    found = re.findall(r"(?s)<answer>(.*?)</answer>", solution_str)
-    if not found:
-        return {"score": 0.0, "acc": False, "pred": None}
-    answer = plain_words(found[-1])
-    right = any(truth in answer for truth in truths) if substring else answer in truths
-    flooded = not substring and max(map(solution_str.count, ("<answer>", "</answer>"))) > 10
-    return {
-        "score": score / (4 if flooded else 1) if right else format_score,
-        "acc": right,
-        "pred": found[-1].strip(),
-    }
+    """Compares the last `<answer>...</answer>` without case, punctuation and articles, as Search-R1 does.
 
+    With `substring`, the answer only needs to contain the ground truth.
+    """
+    truths = [answers.normalize_words(truth) for truth in answers.accepted_answers(ground_truth)]
+    answer = answers.last_match(r"(?s)<answer>(.*?)</answer>", solution_str)
+    if answer is None:
+        return _result(0.0, False, None)
 
-def plain_words(text: str) -> str:
-    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return " ".join(re.sub(r"\b(?:an?|the)\b", " ", bare).split())
+    normalized = answers.normalize_words(answer)
+    is_correct = any(truth in normalized for truth in truths) if substring else normalized in truths
+    if not is_correct:
+        return _result(format_score, False, answer.strip())
 
-
-def rule_of(source: str) -> Callable[..., Result] | None:
-    return next((rule for pattern, rule in SOURCES.items() if fnmatchcase(source, pattern)), None)
+    tag_count = max(solution_str.count("<answer>"), solution_str.count("</answer>"))
+    divisor = 4 if tag_count > MAX_ANSWER_TAGS and not substring else 1
+    return _result(score / divisor, True, answer.strip())
 
 
 def auto(data_source: str, solution_str: str, ground_truth: Any) -> Result:
-    rule = rule_of(data_source)
+    """Applies the rule that belongs to the row's data source."""
+    rule = rule_for_source(data_source)
     if rule is None:
         raise ValueError(
-            f"No built-in rule is known for the data_source {data_source!r}, only for {', '.join(SOURCES)}. "
+            f"No built-in rule is known for the data_source {data_source!r}, only for "
+            f"{', '.join(RULES_BY_SOURCE)}. "
             "Set reward.function to gsm8k, math, dapo, numina, qa or your own file.py:name."
         )
     return rule(solution_str, ground_truth)
 
 
-RULES: dict[str, Callable[..., Result]] = {
-    rule.__name__: rule for rule in (gsm8k, math, dapo, numina, qa, auto)
+RULES: dict[str, Rule] = {
+    "gsm8k": gsm8k,
+    "math": math,
+    "dapo": dapo,
+    "numina": numina,
+    "qa": qa,
+    "auto": auto,
 }
-SOURCES: dict[str, Callable[..., Result]] = {
-    **dict.fromkeys(["openai/gsm8k", "gsm8k"], gsm8k),
-    **dict.fromkeys(["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"], math),
-    **dict.fromkeys(["math_dapo", "math", "math_dapo_reasoning", "aime*"], dapo),
+
+# The keys are verl's names of data sources, with shell-style wildcards.
+RULES_BY_SOURCE: dict[str, Rule] = {
+    "openai/gsm8k": gsm8k,
+    "gsm8k": gsm8k,
+    "lighteval/MATH": math,
+    "DigitalLearningGmbH/MATH-lighteval": math,
+    "HuggingFaceH4/MATH-500": math,
+    "math_dapo": dapo,
+    "math": dapo,
+    "math_dapo_reasoning": dapo,
+    "aime*": dapo,
     "numina_*": numina,
     "searchR1_*": qa,
 }
 
 
-def math_verify() -> ModuleType:
+def rule_for_source(data_source: str) -> Rule | None:
+    for pattern, rule in RULES_BY_SOURCE.items():
+        if fnmatchcase(data_source, pattern):
+            return rule
+    return None
+
+
+def _result(score: float, is_correct: bool, answer: str | None) -> Result:
+    return {"score": score, "acc": is_correct, "pred": answer}
+
+
+def _compare_mathematically(answer: str | None, ground_truth: Any) -> Result:
+    # Both come before the test for an answer, so that trying a rule on an empty response reveals errors.
+    math_verify = _import_math_verify()
+    truths = [answers.last_box(truth) or truth.strip("$") for truth in answers.accepted_answers(ground_truth)]
+    if not answer:
+        return _result(0.0, False, answer)
+
+    # math-verify's timeouts are off, because it reports them as wrong answers. `reward.timeout` applies
+    # instead, and its timeouts are counted.
+    def parse(text: str) -> Any:
+        return math_verify.parse(rf"$\boxed{{{text}}}$", parsing_timeout=None)
+
+    is_correct = answer in truths or any(
+        math_verify.verify(parse(truth), parse(answer), timeout_seconds=None) for truth in truths
+    )
+    return _result(float(is_correct), is_correct, answer)
+
+
+def _import_math_verify() -> ModuleType:
     try:
         import math_verify
     except ImportError:
         raise UserError("The math reward needs math-verify: pip install math-verify") from None
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # each worker would warn that it has no timeout
+    # Otherwise every worker would warn that the timeouts are off.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
     return math_verify
-
-
-def last_box(text: str) -> str | None:
-    start = text.rfind(r"\boxed")
-    rest = text[start + len(r"\boxed") :].lstrip() if start >= 0 else ""
-    if not rest.startswith("{"):
-        return re.split(r"[$\n]", rest)[0].strip() or None
-    depth = 0
-    for brace in re.finditer(r"\\.|[{}]", rest):  # \{ and \} do not nest
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return rest[1 : brace.start()].strip()
-    return None
-
-
-def _truths(ground_truth: Any) -> list[str]:
-    """Any of a list may match. Search-R1's files hold the list under `target`."""
-    truths = ground_truth.get("target", ground_truth) if isinstance(ground_truth, dict) else ground_truth
-    return [_text(truth) for truth in (truths if isinstance(truths, list | tuple) and truths else [truths])]
-
-
-def _text(ground_truth: Any) -> str:
-    if isinstance(ground_truth, float):  # a column of numbers turns 72 into 72.0
-        return format(Decimal(repr(ground_truth)).normalize(), "f")
-    if not isinstance(ground_truth, str | int) or not str(ground_truth).strip():
-        raise ValueError(f"The ground truth is {ground_truth!r}. Does data.answer_key name the right column?")
-    return str(ground_truth).strip()
-
-
-def normalise(answer: str) -> str:
-    """The normal form of Minerva (Lewkowycz et al., 2022), which DAPO uses."""
-    answer = re.sub(r"an? |\\\$|\\ | ", "", answer.rpartition("=")[2].replace(".$", "$"))
-    answer = re.sub(r",?\\text\{and\}", ",", answer.replace("mbox", "text"))
-    answer = re.sub(UNITS + r'|\\l?dots|\^\\circ|\^\{\\circ\}|\\;|,\\!|\{,\}|"', "", answer)
-    answer = re.sub(r"\\text\{[sm.]?\}(\^[23])?|\\mathrm\{th\}", "", answer)
-    answer = re.sub(r".*?\$(.*?)\$.*", r"\1", answer)
-    answer = re.sub(r"\\(?:text|textbf|overline)\{(.*?)\}", r"\1", answer)
-    answer = re.sub(r"\\boxed\{(.*)\}", r"\1", answer)
-    answer = re.sub(r"frac([^{])(.)", r"frac{\1}{\2}", answer)
-    answer = re.sub(r"sqrt([^{])", r"sqrt{\1}", answer).replace("$", "").strip()
-    return answer.replace(",", "") if answer.replace(",", "").isdigit() else answer
