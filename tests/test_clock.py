@@ -40,7 +40,9 @@ def scripted_steps():
     mesh = Mesh(ParallelConfig())
     clock, slow = PhaseTimer(Config(), mesh), mesh.rank == 1
     clock.peak_flops = 100
-    actor = SimpleNamespace(role="actor", resources=Resources(), work=SimpleNamespace(flops=50 + 100 * slow))
+    actor = SimpleNamespace(
+        role="actor", resources=Resources(), flop_counter=SimpleNamespace(flops=50 + 100 * slow)
+    )
 
     def spend(working, kind=None, communicating=0):
         watch.now += working
@@ -93,6 +95,21 @@ def test_the_metrics_of_a_scripted_step():
         "timing_s/gen": 1,
     }
     assert second["perf/communication_bytes"] == second["perf/communication_share"] == 0
+
+
+def step_of_a_users_loop():
+    watch = clock_module.time = device.time = Stopwatch()
+    timer = PhaseTimer(Config(), Mesh(ParallelConfig()))
+    with timer.step(1):
+        for name in ("search", "step"):
+            with timer.phase(name):
+                watch.now += 2
+    return timer.metrics(batch_of([]), [])
+
+
+def test_a_step_may_have_no_samples_and_only_phases_of_the_user():
+    [metrics] = on_ranks(1, step_of_a_users_loop)
+    assert (metrics["timing_s/step"], metrics["timing_s/search"], metrics["perf/throughput"]) == (4, 2, 0)
 
 
 def peaks_of_two_phases():
@@ -152,17 +169,17 @@ def test_the_bytes_of_full_hybrid_and_replicated_fsdp():
     ],
 )
 def test_advice_names_a_setting_once(caplog, kinds, waits, setting):
-    adviser = Adviser(Config(parallel=ParallelConfig(sequence=2)), shards=2)
+    adviser = Adviser(ParallelConfig(sequence=2), shards=2)
     for _ in range(4):
-        adviser.review(1.0, kinds, waits, gathered_once=False)
+        adviser.review(1.0, kinds, waits, keep_gathered=False)
     assert not caplog.messages, "a few lost seconds are not worth a warning"
     for _ in range(1000):
-        adviser.review(1.0, kinds, waits, gathered_once=False)
+        adviser.review(1.0, kinds, waits, keep_gathered=False)
     assert [setting in message for message in caplog.messages] == ([True] if setting else [])
 
 
 def test_the_allocators_retries_are_explained_once(caplog):
-    adviser = Adviser(Config(), shards=1)
+    adviser = Adviser(ParallelConfig(), shards=1)
     for retries in (0, 3, 5):
         adviser.review_retries(retries)
     assert ["3 times" in message for message in caplog.messages] == [True]

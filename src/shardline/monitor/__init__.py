@@ -1,1 +1,1 @@
-"""What a run measures, logs and reports."""
+"""Timing, logging, trackers, health warnings and the report."""

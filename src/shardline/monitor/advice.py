@@ -1,74 +1,103 @@
-"""Says, once each, which setting would cut communication, even out the ranks or relieve the allocator."""
+"""Suggests a setting when a run loses time to communication, uneven ranks or the GPU's allocator."""
 
 import logging
 
-from shardline.config.schema import Config
+from shardline.config.schema import ParallelConfig
 from shardline.runtime.device import local_ranks
 
 log = logging.getLogger(__name__)
-TOO_MUCH = 0.1  # of a step
-WORTH_SAYING = 60.0  # seconds that the run has lost so
+
+# A cause is reported when it exceeds both limits.
+MAX_SHARE_OF_STEP = 0.1
+MAX_LOST_SECONDS = 60.0  # Summed over the run.
 
 
 class Adviser:
-    def __init__(self, config: Config, shards: int) -> None:
-        self.config, self.shards = config, shards
-        self.warm, self.said = False, set[str]()
-        self.moved = self.waited = 0.0
+    """Reviews each step's timings, and warns at most once about each cause of lost time."""
+
+    def __init__(self, parallel: ParallelConfig, shards: int) -> None:
+        self.parallel = parallel
+        self.shards = shards  # The number of ranks over which FSDP shards the weights.
+        self._is_first_step = True
+        self._transfer_seconds = 0.0
+        self._wait_seconds = 0.0
+        self._reported_causes: set[str] = set()
 
     def review(
-        self, step: float, kinds: dict[str, float], waits: dict[str, float], gathered_once: bool
+        self,
+        step_seconds: float,
+        seconds_by_collective: dict[str, float],
+        waits_by_phase: dict[str, float],
+        keep_gathered: bool,
     ) -> None:
-        """Takes the seconds of a step, of its collectives by kind, and of the waiting in them by phase."""
-        if not self.warm:  # the first step also opens connections and compiles
-            self.warm = True
+        """Reviews one step. The time in collectives includes the time spent waiting for other ranks."""
+        if self._is_first_step:  # It also opens connections and compiles kernels, so it is not typical.
+            self._is_first_step = False
             return
-        waiting = sum(waits.values()) / step
-        moving = sum(kinds.values()) / step - waiting
-        self.moved, self.waited = self.moved + moving * step, self.waited + waiting * step
-        if moving > TOO_MUCH and self.moved > WORTH_SAYING:
-            kind = max(kinds, key=lambda kind: kinds[kind] * (kind != "objects"))  # those are spent waiting
-            remedy = self._lighten(kind, gathered_once)
-            self._say("Communication takes", f"{moving:.0%} of a step, led by {kind}. {remedy}")
-        if waiting > TOO_MUCH and self.waited > WORTH_SAYING:
-            phase = max(waits, key=waits.__getitem__)
-            self._say(
-                "Ranks wait", f"{waiting:.0%} of a step for the slowest, most in {phase}. {_even(phase)}"
+        wait_share = sum(waits_by_phase.values()) / step_seconds
+        transfer_share = sum(seconds_by_collective.values()) / step_seconds - wait_share
+        self._transfer_seconds += transfer_share * step_seconds
+        self._wait_seconds += wait_share * step_seconds
+
+        if transfer_share > MAX_SHARE_OF_STEP and self._transfer_seconds > MAX_LOST_SECONDS:
+            # Collectives of Python objects carry little data, so their time is waiting.
+            transfers = seconds_by_collective | {"objects": 0.0}
+            collective = max(transfers, key=lambda name: transfers[name])
+            remedy = self._communication_remedy(collective, keep_gathered)
+            self._warn_once(
+                "communication",
+                f"Communication takes {transfer_share:.0%} of a step, mostly in {collective}. {remedy}",
+            )
+        if wait_share > MAX_SHARE_OF_STEP and self._wait_seconds > MAX_LOST_SECONDS:
+            phase = max(waits_by_phase, key=lambda name: waits_by_phase[name])
+            self._warn_once(
+                "waiting",
+                f"Ranks wait {wait_share:.0%} of a step for the slowest rank, mostly in the phase {phase}. "
+                + _waiting_remedy(phase),
             )
 
     def review_retries(self, retries: float) -> None:
+        """Reviews the number of times that the allocator had to retry an allocation in one step."""
         if retries:
-            remedy = "If perf/allocator_retries stays above 0, lower train.max_tokens_per_rank."
-            self._say(
-                "A GPU's allocator had to free its cache", f"{retries:.0f} times, which is slow. {remedy}"
+            self._warn_once(
+                "allocator",
+                f"A GPU's allocator had to free its cache {retries:.0f} times, which is slow. "
+                "If perf/allocator_retries stays above 0, lower train.max_tokens_per_rank.",
             )
 
-    def _say(self, topic: str, rest: str) -> None:
-        if topic not in self.said:
-            self.said.add(topic)
-            log.warning(f"{topic} {rest}")
+    def _warn_once(self, cause: str, message: str) -> None:
+        if cause not in self._reported_causes:
+            self._reported_causes.add(cause)
+            log.warning(message)
 
-    def _lighten(self, kind: str, gathered_once: bool) -> str:
-        parallel = self.config.parallel
-        if kind == "reshard":
-            return "Raise rollout.bucket_mb, or train.prompts_per_step so that weights are sent less often."
-        if kind in ("all_gather", "reduce_scatter") and self.shards > 1:
-            fewer = f"parallel.shard={local_ranks() if self.shards > local_ranks() else 1}"
-            if gathered_once:
-                return f"If memory allows, set {fewer}; or raise train.prompts_per_update."
-            return f"If memory allows, set memory.keep_gathered=true or {fewer}."
-        split = [name for name in ("tensor", "expert", "sequence", "pipeline") if getattr(parallel, name) > 1]
-        if split:
-            return f"If memory allows, lower {' or '.join(f'parallel.{name}' for name in split)}."
+    def _communication_remedy(self, collective: str, keep_gathered: bool) -> str:
+        if collective == "reshard":
+            return "Raise rollout.bucket_mb, or raise train.prompts_per_step to send the weights less often."
+
+        if collective in ("all_gather", "reduce_scatter") and self.shards > 1:
+            spans_nodes = self.shards > local_ranks()
+            fewer_shards = local_ranks() if spans_nodes else 1
+            if keep_gathered:
+                return (
+                    f"Set parallel.shard={fewer_shards} if memory allows, or raise train.prompts_per_update."
+                )
+            return f"If memory allows, set memory.keep_gathered=true or parallel.shard={fewer_shards}."
+
+        dimensions = ("tensor", "expert", "sequence", "pipeline")
+        settings = [f"parallel.{name}" for name in dimensions if getattr(self.parallel, name) > 1]
+        if settings:
+            return f"If memory allows, lower {' or '.join(settings)}."
         return "Raise train.prompts_per_update, so that gradients are summed less often."
 
 
-def _even(phase: str) -> str:
+def _waiting_remedy(phase: str) -> str:
     if phase in ("gen", "testing"):
-        return "Long responses hold up the rest: raise train.prompts_per_step or cut rollout.max_new_tokens."
+        return (
+            "Long responses delay the others. Raise train.prompts_per_step or lower rollout.max_new_tokens."
+        )
     if phase == "reward":
-        return "A few slow calls hold up the rest: raise reward.workers or lower reward.timeout."
+        return "A few slow reward calls delay the others. Raise reward.workers or lower reward.timeout."
     return (
-        "Raise train.prompts_per_update to give each rank more samples, or parallel.sequence to share out "
-        "long ones. If it persists, look for a slow device."
+        "Raise train.prompts_per_update to give each rank more samples, or raise parallel.sequence to split "
+        "long samples across ranks. If the waiting persists, look for a slow device."
     )
