@@ -14,8 +14,8 @@ from charset_normalizer import from_bytes
 
 from shardline.errors import UserError
 
-# Options for charset_normalizer. Any listed encoding that decodes the file will do, so it samples as little
-# text as possible. If it judged by how the text looks, it would misread UTF-8 files that are full of maths.
+# Options for charset_normalizer. Any encoding in `cp_isolation` that decodes the file will do, so it samples
+# as little text as possible. Judging by how the text looks, it would misread UTF-8 files full of maths.
 _DETECT_WITHOUT_ZERO_BYTES = {
     "cp_isolation": ["utf_8", "utf_16", "utf_32", "cp1252"],
     "steps": 1,
@@ -44,6 +44,7 @@ def open_text(path: Path, encoding: str | None = None) -> IO[str]:
 
 def _detect_encoding(content: bytes, path: Path) -> str:
     options: Any = _DETECT_WITH_ZERO_BYTES if b"\0" in content else _DETECT_WITHOUT_ZERO_BYTES
+    # With this threshold, no encoding is rejected because its text looks odd.
     match = from_bytes(content, threshold=100, preemptive_behaviour=False, **options).best()
     if match is None:
         raise UserError(f"{path} is neither Unicode nor Windows-1252. {_ENCODING_REMEDY}")

@@ -2,7 +2,7 @@
 
 Format 1 differs from format 2 in these ways:
 
-- Its `state.json` has no `first_format`, `engine` or `code`.
+- Its `state.json` has no `first_format`, `engine` or `code` (the fingerprints of the user's source files).
 - It has no `rows.crc32`, so it resumes only on unchanged data.
 - It tied the output head to the embedding whenever the model's config said so, even if the model's files held
   a separate head.

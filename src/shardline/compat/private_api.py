@@ -97,7 +97,7 @@ def collectives_started(group: Any) -> int | None:
 
 
 def drop_gathered_gradients(unit: Any) -> None:
-    """Frees the unsharded gradients of an FSDP2 unit, which `reset_iter_state` leaves behind."""
+    """Frees the unsharded gradients of a `fully_shard` module, which `reset_iter_state` leaves behind."""
     state = _attribute(unit, "_get_fsdp_state")()
     for group in _attribute(state, "_fsdp_param_groups"):
         for parameter in group.fsdp_params:
@@ -193,7 +193,7 @@ def has_onednn() -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Computes `F.linear` with oneDNN. It has no gradient."""
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # no activation
 
 
 def onednn_layout(weight: Tensor, rows: int) -> Tensor:

@@ -24,7 +24,7 @@ from shardline.data.sequences import TokenSequence
 
 
 class Workload(NamedTuple):
-    """The amount of work that a pack gives a model."""
+    """The amount of work that a micro-batch gives a model."""
 
     tokens: int = 0  # tokens that pass through the blocks
     pairs: int = 0  # pairs of a query and a key that it attends to
@@ -37,7 +37,7 @@ class Workload(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """Sequences that one rank runs together in one pack."""
+    """Sequences that one rank runs together, as one row of tokens (see packing.py)."""
 
     members: list[int]  # the indices of the sequences in the batch
     load: Workload  # an upper bound: a prefix that different prompts share is counted for each of them
@@ -47,7 +47,7 @@ class MicroBatch(NamedTuple):
 Cost = Callable[[Workload], float]
 BY_TOKENS: Cost = attrgetter("tokens")
 
-# The measures by which micro-batches are balanced. Equal costs end together, but equal lengths fit better.
+# Both measures are tried. Equal costs let the ranks finish together, but equal lengths fit the budget better.
 _BALANCE_MEASURES: tuple[Callable[[MicroBatch], float], ...] = (attrgetter("cost"), attrgetter("load.tokens"))
 
 
@@ -94,7 +94,7 @@ def micro_batches(
                     candidates.append(_into_rounds(bins, ranks))
         if candidates:
             return min(candidates, key=_total_time)
-        num_rounds += max(1, num_rounds // 16)
+        num_rounds += max(1, num_rounds // 16)  # Growing by a share keeps the search short.
 
 
 def one_at_a_time(
@@ -104,7 +104,7 @@ def one_at_a_time(
     singles: list[MicroBatch] = []
     for index, sequence in enumerate(sequences):
         if sequence.predictions:
-            singles.extend(_split_group(sequences, [index], 0, cost))
+            singles.extend(_split_group(sequences, [index], max_tokens=0, cost=cost))
     while not singles or len(singles) % ranks:
         singles.append(_empty_micro_batch())
     return _into_rounds(singles, ranks)

@@ -81,7 +81,7 @@ class Batch:
     reward_parts = BuiltInColumn[list[dict[str, Any]]]("sample")  # Each reward's score, before its weight.
     reward_extras = BuiltInColumn[list[dict[str, Any]]]("sample")  # What else the rewards returned.
     sampler_log_probs = BuiltInColumn[Tensor]("token")  # From the engine.
-    off_policy_mask = BuiltInColumn[Tensor]("token")  # With carry-over: True if older weights sampled it.
+    off_policy_mask = BuiltInColumn[Tensor]("token")  # In partial rollouts: True if older weights sampled it.
     old_log_probs = BuiltInColumn[Tensor]("token")  # From the actor, before the step's first update.
     entropy = BuiltInColumn[Tensor]("token")  # From the same pass.
     ref_log_probs = BuiltInColumn[Tensor]("token")
@@ -281,7 +281,7 @@ class Batch:
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        """Concatenates batches. The result has the columns that all of them have."""
+        """Concatenates batches. The result has the columns that all have, and the oldest policy version."""
         joined = Batch([sample for batch in batches for sample in batch.samples])
         versions = [batch.policy_version for batch in batches if batch.policy_version is not None]
         joined.policy_version = min(versions, default=None)
@@ -316,6 +316,7 @@ class Batch:
         last_tokens = (self._token_offsets[1:] - 1).clamp(min=0)
         _, chunk_sizes = (last_tokens // CHUNK_TOKENS).unique_consecutive(return_counts=True)
         ends = chunk_sizes.cumsum(0).tolist()
+        # Samples without tokens at the start of the batch join the next chunk.
         ends = [end for end in ends if self._token_offsets[end] > 0 or end == len(self)]
         return [range(start, end) for start, end in pairwise([0, *ends])]
 

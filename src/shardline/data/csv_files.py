@@ -32,7 +32,7 @@ def read_csv(file: IO[str], path: Path, prompt_key: str, check_last_row: bool) -
     records = _read_cells(file, path, header, _choose_quoting(file, path, header))
     rows = ((line, cells) for line, cells in records if _holds_data(cells, names))
 
-    min_cells = len(names)  # of the rows so far
+    min_cells = len(names)  # the shortest row so far; some exports omit empty cells at a row's end
     rows_with_next: Iterator[tuple[Any, Any]] = pairwise(chain(rows, [None]))
     for index, ((line, cells), next_row) in enumerate(rows_with_next):
         if any(cell.strip() for cell in cells[len(names) :]):

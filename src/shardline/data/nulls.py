@@ -17,9 +17,9 @@ VALUE_KEYWORDS = ("default", "const", "enum", "examples")  # JSON Schema's keywo
 class NullRule(Enum):
     """Which nulls are removed from a tool's schema."""
 
-    EVERYWHERE = auto()  # for padded data
-    EXCEPT_VALUES = auto()  # for JSON, which may have been exported from padded data
-    OUTSIDE_LISTS = auto()  # for a resumed run that began with this rule, and must keep its rows
+    EVERYWHERE = auto()  # All of them. This is for padded data.
+    EXCEPT_VALUES = auto()  # All but values like "default": null. JSON may come from padded data too.
+    OUTSIDE_LISTS = auto()  # Those that no list contains. A run that began with this rule keeps it.
 
 
 def without_padding(value: Any) -> Any:

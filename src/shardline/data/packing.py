@@ -124,7 +124,10 @@ class _SegmentTree:
         return np.concatenate(positions)
 
     def routed_experts(self) -> TokenRows:
-        """Returns the experts of each token of the row, as [tokens, layers * top_k]. Zeros mean unknown."""
+        """Returns the experts of each token of the row, as [tokens, layers * top_k].
+
+        Experts are counted from 1, and a token whose experts are unknown has zeros.
+        """
         num_columns = self.routed_tokens[0].experts.shape[1]
         table = np.zeros((self.num_tokens, num_columns), np.int16)
         for indices, experts in self.routed_tokens:
@@ -178,7 +181,7 @@ class Pack:
 
         tree = _SegmentTree()
         prompt_paths = tree.add_prompts([sequence.prompt for sequence in sequences])
-        indices_by_sequence = [_NO_INDICES]
+        indices_by_sequence = [_NO_INDICES]  # A pack may have no sequences.
         for index, sequence in enumerate(sequences):
             indices_by_sequence.append(tree.add_continuation(sequence, prompt_paths[index]))
         prediction_indices = np.concatenate(indices_by_sequence)  # [predictions], into the whole row

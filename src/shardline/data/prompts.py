@@ -60,7 +60,8 @@ class PromptSet:
         self.encoder = encoder
         self._records = records
         self._rows = np.arange(records.index.num_rows if records else 0, dtype=np.int32)  # by index
-        self._keeps_padding = encoder.format_1
+        # Earlier releases rendered the nulls that Arrow adds (see nulls.py). Their runs may go on doing so.
+        self._keeps_arrow_nulls = encoder.format_1
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -81,7 +82,7 @@ class PromptSet:
 
     @cached_property
     def entries(self) -> list[range]:
-        """The indices that come from each entry of the config's list."""
+        """The indices that come from each entry of data.train or data.validation."""
         end_rows = [entry.end for entry in self._records.index.entries] if self._records else []
         end_indices = np.searchsorted(self._rows, end_rows).tolist()
         return [range(start, end) for start, end in pairwise([0, *end_indices])]
@@ -100,7 +101,7 @@ class PromptSet:
         encoder = self.encoder
         row = int(self._rows[index])
         located = self._read(row)
-        content, tools = self._complete_input(located)
+        content, tools = self._input_with_instructions(located)
         text = encoder.render(content, tools)
         [ids] = encoder.encode([text])
         if not ids:
@@ -132,7 +133,7 @@ class PromptSet:
         stride = 1 + len(self) // MAX_CHECKED_PROMPTS
         for row in self._rows[::stride]:
             located = self._read(row)
-            for message in as_messages(self._complete_input(located).content):
+            for message in as_messages(self._input_with_instructions(located).content):
                 text = message["content"] or ""
                 garbled = garbled_form(tokenizer, text)
                 if garbled is not None:
@@ -143,16 +144,20 @@ class PromptSet:
                     )
 
     def apply_length_limit(self, mesh: Ranks, resumed_fingerprint: str | None) -> None:
-        """Drops, reports or refuses the overlong prompts, as data.overlong says. All ranks must call it."""
+        """Drops, reports or refuses the overlong prompts, as data.overlong says. All ranks call it once.
+
+        A resumed run must drop the same rows as before. If only rendering Arrow's nulls gives those rows,
+        the run began under a release that rendered them, and it goes on rendering them.
+        """
         overlong = self._find_overlong(mesh)
-        rows_changed = resumed_fingerprint and self._fingerprint_without(overlong) != resumed_fingerprint
-        if rows_changed and not self._keeps_padding:
-            # The run may have begun when nested nulls were still rendered, which made other prompts overlong.
-            self._keeps_padding = True
-            overlong_with_padding = self._find_overlong(mesh)
-            self._keeps_padding = self._fingerprint_without(overlong_with_padding) == resumed_fingerprint
-            if self._keeps_padding:
-                overlong = overlong_with_padding
+        rows_changed = resumed_fingerprint and self._fingerprint_after_limit(overlong) != resumed_fingerprint
+        if rows_changed and not self._keeps_arrow_nulls:
+            self._keeps_arrow_nulls = True  # on trial, because `_find_overlong` reads it
+            overlong_with_nulls = self._find_overlong(mesh)
+            fingerprint_with_nulls = self._fingerprint_after_limit(overlong_with_nulls)
+            self._keeps_arrow_nulls = fingerprint_with_nulls == resumed_fingerprint
+            if self._keeps_arrow_nulls:
+                overlong = overlong_with_nulls
         if not len(overlong.rows):
             return
 
@@ -162,7 +167,7 @@ class PromptSet:
             f"data.max_prompt_tokens={config.max_prompt_tokens}, template included "
             f"(first: {self._read(overlong.rows[0]).location}; longest: {overlong.max_length:,} tokens)."
         )
-        remaining_rows = self._rows_without(overlong)
+        remaining_rows = self._rows_after_limit(overlong)
         if config.overlong == "error" or not len(remaining_rows):
             raise UserError(f"{summary} Raise the limit, or choose another data.overlong.")
         warn_rank0(f"{summary} They are {'dropped' if config.overlong == 'drop' else 'cut'}.")
@@ -176,19 +181,19 @@ class PromptSet:
         local_lengths = array("i")
         for start in range(0, len(local_rows), TOKENIZER_BATCH):
             rows = local_rows[start : start + TOKENIZER_BATCH]
-            texts = [self.encoder.render(*self._complete_input(self._read(row))) for row in rows]
+            texts = [self.encoder.render(*self._input_with_instructions(self._read(row))) for row in rows]
             local_lengths.extend(map(len, self.encoder.encode(texts)))
         lengths = np.concatenate(mesh.all_gather_object(np.asarray(local_lengths)))
         is_overlong = lengths > self.encoder.config.max_prompt_tokens
         return OverlongRows(candidates[is_overlong], int(lengths.max(initial=0)))
 
-    def _rows_without(self, overlong: OverlongRows) -> NDArray[np.int32]:
+    def _rows_after_limit(self, overlong: OverlongRows) -> NDArray[np.int32]:
         if self.encoder.config.overlong == "drop":
-            return np.delete(self._rows, overlong.rows)
+            return np.delete(self._rows, overlong.rows)  # Until now, each row has been its own index.
         return self._rows
 
-    def _fingerprint_without(self, overlong: OverlongRows) -> str:
-        return self._fingerprint_of(self._rows_without(overlong))
+    def _fingerprint_after_limit(self, overlong: OverlongRows) -> str:
+        return self._fingerprint_of(self._rows_after_limit(overlong))
 
     def _fingerprint_of(self, rows: NDArray[np.int32]) -> str:
         digest = self._records.index.digest if self._records else ""
@@ -198,25 +203,25 @@ class PromptSet:
         assert self._records
         return self._records.read(int(row))
 
-    def _complete_input(self, located: LocatedRecord) -> TemplateInput:
-        content, tools = _template_input(located, self.encoder, self._keeps_padding)
+    def _input_with_instructions(self, located: LocatedRecord) -> TemplateInput:
+        content, tools = _template_input(located, self.encoder, self._keeps_arrow_nulls)
         return TemplateInput(self.encoder.add_instructions(content), tools)
 
     def _file_name(self, row: int) -> str:
-        """Returns the name of a row's entry of the config's list, or "" if the list has only one."""
+        """Returns the name of a row's entry of data.train or data.validation, or "" if there is only one."""
         entries = self._records.index.entries if self._records else []
         if len(entries) < 2:
             return ""
         return next(Path(entry.name).name for entry in entries if row < entry.end)
 
 
-def _template_input(located: LocatedRecord, encoder: PromptEncoder, keep_padding: bool) -> TemplateInput:
-    """Returns a record's prompt and tools without Arrow's nulls.
+def _template_input(located: LocatedRecord, encoder: PromptEncoder, keep_arrow_nulls: bool) -> TemplateInput:
+    """Returns a record's prompt and tools, without Arrow's nulls unless the run keeps those.
 
     The nulls stay in the record itself, so that its fingerprint is the one that existing checkpoints hold.
     """
     content = located.record.content
-    if located.padded_messages and not keep_padding:
+    if located.padded_messages and not keep_arrow_nulls:
         content = [
             message_without_padding(message) if len(message) > 2 else message  # 2: only a role and content
             for message in as_messages(content)
@@ -225,7 +230,7 @@ def _template_input(located: LocatedRecord, encoder: PromptEncoder, keep_padding
         return TemplateInput(content, None)
 
     rule = NullRule.EVERYWHERE if located.padded_columns else NullRule.EXCEPT_VALUES
-    if keep_padding:
+    if keep_arrow_nulls:
         rule = NullRule.OUTSIDE_LISTS
     return TemplateInput(content, tool_schemas(located.record.extra, encoder.config.tools_key, rule))
 
@@ -252,7 +257,7 @@ def load_prompts(
                 outcome = error
             except OSError as error:
                 outcome = UserError(f"Cannot write the prompts to {file.name}: {error}. Set TMPDIR.")
-        index = _index_of_this_node(mesh.all_gather_object(outcome), mesh.rank, paths)
+        index = _record_index_of_this_node(mesh.all_gather_object(outcome), mesh.rank, paths)
         prompts = PromptSet(encoder, RecordFile(index))
         # Once every rank has mapped the file, it can be deleted, so that a killed job leaves nothing behind.
         mesh.all_gather_object(None)
@@ -263,7 +268,7 @@ def load_prompts(
     return prompts
 
 
-def _index_of_this_node(outcomes: list[Any], rank: int, paths: Sequence[str]) -> RecordIndex:
+def _record_index_of_this_node(outcomes: list[Any], rank: int, paths: Sequence[str]) -> RecordIndex:
     """Checks what each node's first rank has read. `outcomes` holds None for all other ranks."""
     for outcome in outcomes:
         if isinstance(outcome, UserError):
@@ -272,6 +277,7 @@ def _index_of_this_node(outcomes: list[Any], rank: int, paths: Sequence[str]) ->
     for writer, index in index_by_writer.items():
         if index.digest != index_by_writer[0].digest:
             raise UserError(f"The nodes of ranks 0 and {writer} see different data in {', '.join(paths)}.")
+    # The ranks of a node are consecutive, so this node's writer is the nearest one at or below this rank.
     return index_by_writer[max(writer for writer in index_by_writer if writer <= rank)]
 
 
@@ -284,7 +290,7 @@ def _write_records(
         for table in open_tables(entry, config, options):
             for located in read_records(table, config, options.format_1):
                 try:
-                    content, tools = _template_input(located, encoder, keep_padding=options.format_1)
+                    content, tools = _template_input(located, encoder, keep_arrow_nulls=options.format_1)
                     encoder.refuse_templated_text(content)
                     length_bound = encoder.length_bound(content, tools)
                     if options.check and not options.format_1:

@@ -75,7 +75,8 @@ def read_records(table: Table, config: DataConfig, format_1: bool = False) -> It
 def _require_column(table: Table, row: dict[str, Any], config: DataConfig, setting: str, found: bool) -> None:
     """An optional column may be missing only as long as the user has not named it."""
     key = getattr(config, setting)
-    if not found and key not in (getattr(DataConfig, setting), VERL_ANSWER_KEY):
+    default_key = getattr(DataConfig, setting)
+    if not found and key not in (default_key, VERL_ANSWER_KEY):
         raise UserError(f"{table.name} has no column {key!r} (data.{setting}). It has: {', '.join(row)}.")
 
 
@@ -92,7 +93,7 @@ def _read_answer(row: dict[str, Any], key: str) -> Any:
 
 def _read_content(prompt: Any, row: dict[str, Any], key: str, format_1: bool) -> Content | None:
     """Returns a row's prompt as text or messages, or None if the whole row is empty."""
-    if isinstance(prompt, str) and prompt.strip() and prompt[0] != "[":
+    if isinstance(prompt, str) and prompt.strip() and prompt[0] != "[":  # "[" may begin messages in JSON
         return prompt
     if not (isinstance(prompt, list) and prompt):
         if all(value is None or value == "" for value in row.values()):
@@ -189,7 +190,7 @@ def _refuse_media(row: dict[str, Any]) -> None:
     for name in _media_columns(tuple(row)):
         value = decode_cell(row[name])
         is_empty = value is None or value == [] or value == ""
-        # Text in a column named `image` may well be the name of a container.
+        # Text in a column named `image` may well name a container image. In `images`, it is media.
         may_be_a_name = isinstance(value, str) and not name.endswith(("s", "S"))
         if not is_empty and not may_be_a_name:
             raise UserError(f"the column {name!r} holds media, and only text is supported. Remove it.")

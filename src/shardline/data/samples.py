@@ -26,7 +26,7 @@ class Prompt:
     content: str | list[dict[str, Any]] = ""  # The text or the chat messages before the template.
     answer: Any = None  # Reward functions receive this as `ground_truth`.
     source: str = ""  # Reward functions receive this as `data_source`.
-    extra: dict[str, Any] = field(default_factory=dict)  # The row's other columns.
+    extra: dict[str, Any] = field(default_factory=dict)  # verl's `extra_info`, or else the other columns.
     file: str = ""  # The entry of data.train that the row came from, if there are several.
     tools: list[dict[str, Any]] | None = None  # The tool schemas that the chat template lists.
 
@@ -58,7 +58,7 @@ class Episode:
     # and the step's reward.
     steps: list[tuple[int, float]] = field(default_factory=list)
     score: float | None = None  # The reward for the episode as a whole.
-    tool_rewards: list[float] = field(default_factory=list)  # verl's tools return these for the reward.
+    tool_rewards: list[float] = field(default_factory=list)  # From verl's tools, for the reward's extra_info.
     environment: Any = None  # A copy of the environment's attributes at the end.
     # Set if the template rewrote the history: the last turn's context and tokens, without the prompt.
     visible_ids: TokenIds | None = None

@@ -85,6 +85,8 @@ class TokenSequence(NamedTuple):
             segment_mask = self.loss_mask[mask_start : segment.stop + 1]
             predictions = slice(first_prediction, first_prediction + int(np.count_nonzero(segment_mask)))
             first_prediction = predictions.stop
+            # A loss mask begins at the prompt's last token. With a prompt of one token, it covers the whole
+            # context, however much of the original prompt the fork has dropped.
             sequences.append(
                 TokenSequence(
                     prompt=context[:1],

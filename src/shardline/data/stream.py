@@ -35,11 +35,10 @@ class PromptStream:
 
         # Without weights, all prompts count as one entry.
         self._indices_by_entry = prompts.entries if weights else [range(len(prompts))]
-        self._weights = [Fraction(str(weight)) for weight in weights or [1]]
+        self._weights = [Fraction(str(weight)) for weight in weights or [1]]  # 0.1 is exactly 1/10
         self._latest_orders: dict[int, EpochOrder] = {}  # by entry
-        for number, (indices, weight) in enumerate(
-            zip(self._indices_by_entry, self._weights, strict=True), 1
-        ):
+        weighted_entries = zip(self._indices_by_entry, self._weights, strict=True)
+        for number, (indices, weight) in enumerate(weighted_entries, 1):
             if weight and not indices:
                 raise UserError(
                     f"Entry {number} of data.train has a weight, but all its prompts were dropped."
@@ -67,9 +66,9 @@ class PromptStream:
     def _permutation(self, entry: int, epoch: int) -> NDArray[np.int32]:
         order = self._latest_orders.get(entry)
         if order is None or order.epoch != epoch:
-            entropy = [self.seed, epoch, entry] if entry else [self.seed, epoch]
+            seeds = [self.seed, epoch, entry] if entry else [self.seed, epoch]
             # NumPy promises that RandomState, unlike Generator, draws the same numbers in every version.
-            random = np.random.RandomState(np.random.SeedSequence(entropy).generate_state(4))
+            random = np.random.RandomState(np.random.SeedSequence(seeds).generate_state(4))
             permutation = random.permutation(len(self._indices_by_entry[entry]))
             order = EpochOrder(epoch, permutation.astype(np.int32))
             self._latest_orders[entry] = order

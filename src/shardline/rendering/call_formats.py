@@ -54,8 +54,8 @@ def _call_from_object(item: Any) -> ToolCall:
     if not isinstance(item, dict):
         return ToolCall("", {}, NEEDS_NAME_AND_ARGUMENTS)
     # Arguments under some other key must not be mistaken for a call without arguments.
-    absent: Any = {} if item.keys() <= {"name", "type", "id"} else None
-    return checked_call(item.get("name"), item.get("arguments", item.get("parameters", absent)))
+    default_arguments: Any = {} if item.keys() <= {"name", "type", "id"} else None
+    return checked_call(item.get("name"), item.get("arguments", item.get("parameters", default_arguments)))
 
 
 def _calls_from_json(value: Any) -> list[ToolCall]:
@@ -240,7 +240,8 @@ def parse_bare(text: str) -> list[CallMatch]:
     if not opening:
         return []
     matches = _parse_json_block(text, 0, opening.end(), BARE_END)
-    if matches[0].call.error == NEEDS_NAME_AND_ARGUMENTS and not opening[0].strip():
+    has_python_tag = bool(opening[0].strip())
+    if matches[0].call.error == NEEDS_NAME_AND_ARGUMENTS and not has_python_tag:
         return []  # an answer in JSON, such as {"name": "Ada", "age": 36}
     while not matches[-1].call.error and text[matches[-1].end :].strip():
         start = matches[-1].end

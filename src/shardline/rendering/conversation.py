@@ -2,7 +2,8 @@
 
 Sampled ids are never decoded and encoded again, because that can give other ids. So a conversation keeps
 each message in two forms. The readable form has the policy's words. The template form has placeholders
-instead (see placeholders.py), and only that form is rendered.
+instead (see placeholders.py), and only that form is rendered. Each placeholder stands for a *span*: the
+sampled ids of one turn's thinking or of its content.
 
 After each turn, the template does one of two things with the history:
 
@@ -77,7 +78,7 @@ class Conversation:
 
         self._template_messages = list(messages)
         self._turns: list[AssistantTurn] = []
-        self._spans: list[Callable[[], list[int]]] = []  # each returns the ids behind one placeholder
+        self._spans: list[Callable[[], list[int]]] = []  # by number; each computes the ids of one span
         self._num_calls = 0
 
     def add_assistant_turn(
@@ -107,16 +108,18 @@ class Conversation:
         if errors_as_text and damaged_calls:
             parsed = parsed._replace(content=parsed.after_thinking, calls=damaged_calls)
             calls = []
-        entries = [call_entry(call, number) for number, call in enumerate(calls, self._num_calls)]
-        self._num_calls += len(entries)
+        call_entries = [call_entry(call, number) for number, call in enumerate(calls, self._num_calls)]
+        self._num_calls += len(call_entries)
 
-        thinking = self._add_span(ids, parsed.thinking)
-        content = self._add_span(ids, parsed.content)
+        thinking_placeholder = self._add_span(ids, parsed.thinking)
+        content_placeholder = self._add_span(ids, parsed.content)
         turn = AssistantTurn(
-            message=self._readable_message(parsed, entries),
-            template_message=self._template_message(parsed, thinking, content, entries),
-            thinking_placeholder=thinking,
-            content_placeholder=content,
+            message=self._readable_message(parsed, call_entries),
+            template_message=self._template_message(
+                parsed, thinking_placeholder, content_placeholder, call_entries
+            ),
+            thinking_placeholder=thinking_placeholder,
+            content_placeholder=content_placeholder,
             stop_id=stop_id,
         )
         self._turns.append(turn)
@@ -145,6 +148,7 @@ class Conversation:
     ) -> None:
         """Adopts the whole conversation as an agent now has it. The agent may have edited or restarted it.
 
+        An agent is a user's function that sends all its messages with each request, as to OpenAI's API.
         If the template refuses the messages, this raises UserError and changes nothing.
         """
         template_args = template_args or {}
@@ -173,21 +177,24 @@ class Conversation:
             return message
         return self.renderer.escape_message(message)
 
-    def _readable_message(self, parsed: ParsedResponse, entries: list[dict[str, Any]]) -> Message:
+    def _readable_message(self, parsed: ParsedResponse, call_entries: list[dict[str, Any]]) -> Message:
         message: Message = {"role": "assistant", "content": self.text[parsed.content]}
         thinking = self.text[parsed.thinking]
         if thinking and self.renderer.thinking_key:
             message[self.renderer.thinking_key] = thinking
         elif thinking:
             message["content"] = self.text[: max(parsed.content.stop, parsed.thinking.stop)]
-        if entries:
-            message["tool_calls"] = entries
+        if call_entries:
+            message["tool_calls"] = call_entries
         return message
 
     def _template_message(
-        self, parsed: ParsedResponse, thinking: str, content: str, entries: list[dict[str, Any]]
+        self, parsed: ParsedResponse, thinking: str, content: str, call_entries: list[dict[str, Any]]
     ) -> Message:
-        """Builds a turn's template form from its placeholders, in a shape that the template accepts."""
+        """Builds a turn's template form, in a shape that the template accepts.
+
+        `thinking` and `content` are placeholders, or "" where the turn has no such part.
+        """
         message: Message = {"role": "assistant", "content": content}
         if not self.renderer.encoder.chat:
             return message
@@ -200,18 +207,19 @@ class Conversation:
                 parsed.thinking_tags.opener + thinking + parsed.thinking_tags.closer + content
             )
 
-        if entries:
-            return self._with_calls(message, entries)
+        if call_entries:
+            return self._with_calls(message, call_entries)
         if not message["content"] and not self.renderer.accepts(TurnShape(thinking=bool(thinking))):
-            message["content"] = self._placeholder_for(list)  # stands for no tokens
+            # The template refuses an empty message, so it gets a placeholder whose ids are `list()`: none.
+            message["content"] = self._placeholder_for(list)
         return message
 
-    def _with_calls(self, message: Message, entries: list[dict[str, Any]]) -> Message:
+    def _with_calls(self, message: Message, call_entries: list[dict[str, Any]]) -> Message:
         """Adds calls to a turn's template form. What the template refuses is left out of that form only."""
         accepts = self.renderer.accepts
-        if len(entries) > 1 and not accepts(TurnShape(num_calls=2)):  # as in Llama 3's template
-            entries = entries[:1]
-        message["tool_calls"] = [self.renderer.escape_call(entry) for entry in entries]
+        if len(call_entries) > 1 and not accepts(TurnShape(num_calls=2)):  # as in Llama 3's template
+            call_entries = call_entries[:1]
+        message["tool_calls"] = [self.renderer.escape_call(entry) for entry in call_entries]
 
         thinking_key = self.renderer.thinking_key or ""
         has_thinking = thinking_key in message
@@ -307,6 +315,7 @@ def _tokens_behind(renderer: Renderer, ids: list[int], characters: slice) -> lis
     through_first_character = bisect_left(token_counts, characters.start + 1, key=decoded_length)
     through_last_character = bisect_left(token_counts, characters.stop, key=decoded_length)
     # A character may span several tokens, and its first token already decodes to a replacement character.
+    # It has at most four bytes, so up to three more tokens complete it.
     text = renderer.decode(ids)[: characters.stop]
     for num_tokens in range(through_last_character, min(through_last_character + 3, len(ids)) + 1):
         if renderer.decode(ids[:num_tokens]).startswith(text):

@@ -82,7 +82,8 @@ class PromptEncoder:
     def cut(self, ids: list[int]) -> list[int]:
         """Cuts an overlong prompt to `data.max_prompt_tokens`, at the place that `data.overlong` names."""
         limit = self.config.max_prompt_tokens
-        head_length = {"cut_right": limit, "cut_middle": limit // 2}.get(self.config.overlong, 0)
+        head_lengths = {"cut_left": 0, "cut_middle": limit // 2, "cut_right": limit}
+        head_length = head_lengths.get(self.config.overlong, 0)
         if ids[0] == self.tokenizer.bos_token_id and limit > 1:
             head_length = max(head_length, 1)
         tail_length = limit - head_length
@@ -101,6 +102,7 @@ class PromptEncoder:
 
         The bound is what the template adds, plus one token for each byte of the messages.
         """
+        # A message with more than a role and content may hold tool calls or thinking.
         has_extra_fields = isinstance(content, list) and any(len(message) > 2 for message in content)
         if tools or has_extra_fields:
             # Only tokenizing can measure tools and calls. Rendering here finds rows that are refused.
@@ -122,20 +124,23 @@ class PromptEncoder:
             log.info(f"The chat template lists the tools in the column {column!r}.")
 
     def _overhead(self, roles: tuple[str, ...] | None) -> float:
-        """Bounds the tokens that are added to messages with these roles, or with None to a text prompt."""
+        """Returns an upper bound on the tokens that the template and the instructions add to a prompt.
+
+        `roles` are the roles of the prompt's messages, or None if the prompt is plain text.
+        """
         if roles in self._overhead_by_roles:
             return self._overhead_by_roles[roles]
 
         probe: Content = PROBE
-        copies = self.config.format.count("{prompt}")
+        num_probes = self.config.format.count("{prompt}")
         if roles:
             probe = [{"role": role, "content": PROBE} for role in roles]
-            copies = len(roles)
+            num_probes = len(roles)
             if self.config.format != DataConfig.format:
                 warn_rank0("data.format has no effect on prompts that are lists of messages.")
         text = self.render(self.add_instructions(probe))
-        overhead: float = len(self.encode([text])[0]) + BOUNDARY_TOKENS * copies
-        if text.count(PROBE) != copies:  # the template escapes, repeats or drops messages
+        overhead: float = len(self.encode([text])[0]) + BOUNDARY_TOKENS * num_probes
+        if text.count(PROBE) != num_probes:  # the template escapes, repeats or drops messages
             overhead = math.inf
         self._overhead_by_roles[roles] = overhead
         return overhead

@@ -95,7 +95,11 @@ class Renderer:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
-        """Tokenizes text that follows a special token. At the start of a text, a space might be added."""
+        """Tokenizes text from the middle of a conversation.
+
+        Some tokenizers add a space at the start of a text. So the text is put behind a special token, whose
+        id is then removed.
+        """
         anchor = self.tokenizer.eos_token or ""
         ids = self.tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)
         return ids[1:] if anchor else ids
@@ -115,7 +119,8 @@ class Renderer:
     ) -> list[int]:
         """Tokenizes the template's output, and replaces its placeholders by the tokens that they stand for.
 
-        `spans` returns the sampled ids of each span. A whole context begins as a prompt does, with its BOS.
+        `spans[n]()` returns the sampled ids that placeholder `n` stands for. With `is_whole_context`, the
+        text begins a conversation, and gets a BOS token if a prompt would.
         """
         text = replace_surrogates(text)
         ids: list[int] = []
@@ -129,7 +134,7 @@ class Renderer:
                 ids += self.encode(text[position : placeholder.start()])
             if placeholder["span"] and int(placeholder["span"]) < len(spans):
                 ids += spans[int(placeholder["span"])]()
-            else:
+            else:  # One character at a time, escaped text cannot merge into a special token.
                 for character in placeholders.text_of(placeholder):
                     ids += self.encode(character)
             position = placeholder.end()
@@ -161,7 +166,7 @@ class Renderer:
     def shorten(self, text: str, limit: int) -> str:
         """Cuts out the middle of a text that has more than `limit` tokens."""
         text = replace_surrogates(text)
-        if len(text) > 200 * limit:  # avoids tokenizing all of a huge result
+        if len(text) > 200 * limit:  # This is surely too long, and tokenizing all of it would be slow.
             text = text[: 100 * limit] + text[-100 * limit :]
         if 4 * len(text) <= limit:  # a character has at most four bytes
             return text
@@ -182,7 +187,7 @@ class Renderer:
         # Gemma 4's template writes only the thinking that leads to a call.
         for shape in (TurnShape(content=True), TurnShape(num_calls=1)):
             for key in THINKING_KEYS:
-                message = _probe_turn(shape) | {key: placeholders.PREFIX}
+                message = _probe_turn(shape) | {key: placeholders.PREFIX}  # text that no template writes
                 try:
                     text = self.render([PROBE_QUESTION, message], [], add_generation_prompt=False)
                 except TemplateRefusal:

@@ -40,6 +40,7 @@ class ChatTemplate:
     def check_variables(self, variables: dict[str, Any]) -> None:
         """Refuses a request's variables if transformers would take one as an option, such as a template."""
         options = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
+        # transformers only passes `documents` on to the template, so that option is a variable too.
         clashing = sorted(options.intersection(variables) - {"documents"})
         if clashing:
             raise UserError(f"{clashing[0]!r} is not a variable of the chat template, and cannot be set.")

@@ -206,8 +206,8 @@ def _parse_with_tokenizer(
 
     # At the end of the text, transformers closes an open call and returns the arguments that it has so far.
     if truncated and calls and _closes_a_call(final_events):
-        complete = len(calls) - 1 if _closes_a_call(events) else 0
-        calls = [*calls[:complete], ToolCall("", {}, INCOMPLETE)]
+        num_complete = len(calls) - 1 if _closes_a_call(events) else 0
+        calls = [*calls[:num_complete], ToolCall("", {}, INCOMPLETE)]
     matches = [
         CallMatch(call._replace(name=strict_json.replace_surrogates(call.name)), 0, 0) for call in calls
     ]
@@ -233,6 +233,7 @@ def _locate(part: Any, text: str, start: int) -> slice:
         return NO_TEXT
     part = part.strip()
     rest = text[start:]
+    # Bisection finds the longest prefix of the field that occurs in the text.
     length = bisect_left(range(len(part)), True, key=lambda index: part[: index + 1] not in rest)
     if not length:
         return NO_TEXT

@@ -15,9 +15,10 @@ class Fork(NamedTuple):
     """A place where the chat template has rewritten a conversation's history.
 
     From `start` on, the tokens continue only the first `prefix_length` tokens of the previous context.
+    The token at `start` is never trained, because the token stored before it is not the one that it follows.
     """
 
-    start: int  # index among the ids after the prompt. The token at this index is never trained.
+    start: int  # index among the ids after the prompt
     prefix_length: int  # counts the prompt's tokens too
 
 

@@ -77,8 +77,8 @@ def keep_freed_memory(device: torch.device) -> None:
     """
     if device.type == "cpu" and _has_glibc():
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never shrink the heap.
+        libc.mallopt(_M_MMAP_MAX, 0)  # Take large blocks from the heap too.
 
 
 def return_freed_memory() -> None:
@@ -249,7 +249,10 @@ def use_decoding_kernels(model: Any, head: Any, embedding: Tensor, exclusive: bo
 
 
 def _install_kernel_and_run(module: Any, in_float32: bool, may_free_weight: bool, x: Tensor) -> Tensor:
-    """Runs on a layer's first call. Some layers are never called, and another module reads their weight."""
+    """Makes a layer's kernel on its first call, and runs it.
+
+    Making it earlier could free the weight of a layer that is never called, and that another module reads.
+    """
     with torch.inference_mode(False), torch.no_grad():
         module.forward = _make_decode_kernel(_linear_weight(module), module.bias, in_float32)
         if may_free_weight and repacks(module.weight):

@@ -42,7 +42,9 @@ class DeviceKind:
     pack_tokens: int  # the size above which packs train no faster
     pack_tokens_no_grad: int  # the same for passes without gradients
     burst: int  # the tokens that the torch engine samples before the host reads them
-    spare_rows: int  # Up to this many rows, a decoding step costs little more than reading the weights.
+    # Up to this many rows, a decoding step costs little more than reading the weights. Speculative decoding
+    # fills the unused ones with draft tokens, and 0 turns it off.
+    spare_rows: int
 
     def compute_dtype(self, name: str) -> torch.dtype:
         """Returns the dtype that a setting names, such as "bfloat16" or "auto"."""

@@ -4,7 +4,10 @@ import time
 
 
 class Interrupted(Exception):
-    """Raised to drop work that changes no weights, so that the run can save before it is killed."""
+    """Abandons a step that has changed no weights yet, so that the run can save before it is killed.
+
+    Sampling and the start of a phase raise it once `Heartbeat.shutdown_requested` is set.
+    """
 
 
 class Heartbeat:
@@ -15,7 +18,7 @@ class Heartbeat:
         self.phase = "start-up"  # named in reports of failures and stalls
         # True if this rank will soon be killed, because it got a signal or its torchrun has died.
         self.shutdown_requested = False
-        # The error of a background thread, and the phase to report it under.
+        # The error of a background thread, such as one that saves a checkpoint, and the phase to report.
         self.failure: tuple[BaseException, str] | None = None
 
     def beat(self) -> None:

@@ -37,7 +37,7 @@ class RollCall:
 
     def check(self) -> bool:
         """Raises if another rank has failed. Returns whether any rank was told to shut down. Collective."""
-        flags = torch.tensor([0, int(self.heartbeat.shutdown_requested)])
+        flags = torch.tensor([0, int(self.heartbeat.shutdown_requested)])  # [has failed, must shut down]
         dist.all_reduce(flags, group=self.group)
         failed_ranks, shutdown_requests = flags.tolist()
         if failed_ranks:
@@ -50,7 +50,8 @@ class RollCall:
             return True
         self.abandoned = True
         with suppress(RuntimeError):  # gloo raises this if another rank has died
-            all_reduce = dist.all_reduce(torch.tensor([1, 0]), group=self.group, async_op=True)
+            flags = torch.tensor([1, 0])  # as in `check`
+            all_reduce = dist.all_reduce(flags, group=self.group, async_op=True)
             deadline = time.monotonic() + WAIT_SECONDS
             while not all_reduce.is_completed() and time.monotonic() < deadline:
                 time.sleep(0.01)

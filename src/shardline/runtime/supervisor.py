@@ -21,8 +21,8 @@ The block can end in these ways:
     Halted, as training went wrong          3
 
 If all ranks leave the block, each gets an exception that the calling script can catch: `Reported` for a
-UserError, and otherwise SystemExit. A single rank gets an unexpected error unchanged. If only some ranks
-leave the block, the others may be stuck in a collective, so the watchdog ends every process.
+UserError, and otherwise SystemExit. In a job of one rank, an unexpected error passes through unchanged. If
+only some ranks leave the block, the others may be stuck in a collective, so the watchdog ends every process.
 """
 
 import logging
@@ -187,7 +187,7 @@ class Supervisor:
         if self.watchdog.world_size > 1 or isinstance(error, UserError | KeyboardInterrupt):
             report = _failure_report(error, self.heartbeat.phase)
         else:
-            report = Report()  # A single rank raises an unexpected error again, and Python prints it.
+            report = Report()  # In a job of one rank, `supervised` raises it again, and Python prints it.
         self.watchdog.report(report._replace(left_run=True))
         try:
             self.cleanup.close()

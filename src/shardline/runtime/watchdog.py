@@ -4,6 +4,8 @@ Every rank runs a watchdog thread, which keeps a TCP connection to a coordinator
 closes the connection when a rank is killed, and probes it when a node goes silent. So nothing here depends on
 a collective, in which the main threads may be stuck.
 
+A rank has *left the run* once its main thread is out of the `supervised` block, with or without an error.
+
 A watchdog sends `Report`s: its progress at intervals, a failure, or that its main thread has left the run.
 The coordinator acknowledges progress, so that the ranks also notice if rank 0 freezes. It ends by sending one
 `Verdict` to all ranks. For example, rank 1 raises an error while rank 0 waits for it in an all-reduce:
@@ -99,7 +101,7 @@ class Watchdog:
 
     @property
     def is_ending_job(self) -> bool:
-        """Whether this rank has reported a failure to a job of several ranks."""
+        """Whether this rank has reported a failure and awaits the verdict. False in a job of one rank."""
         return self._verdict_deadline != math.inf
 
     def report(self, report: Report) -> None:
@@ -128,13 +130,14 @@ class Watchdog:
         last_sent = time.monotonic()
         last_heard = last_sent
         # If rank 0 is lost, one rank on each node says so.
-        speaks_for_rank0 = self.rank == 1 or os.environ.get("LOCAL_RANK") == "0"
+        reports_loss_of_rank0 = self.rank == 1 or os.environ.get("LOCAL_RANK") == "0"
         while True:
             # C code that hangs with the GIL stops this thread too, but it does not stop faulthandler's.
+            # Each pass resets that timer. Its extra seconds let the coordinator report a stall first.
             faulthandler.dump_traceback_later(self._timeout + self._progress_interval + 4, exit=True, file=2)
             if not self._link.poll(POLL_INTERVAL):
                 now = time.monotonic()
-                self._exit_if_rank0_is_silent(now, last_heard, speaks_for_rank0)
+                self._exit_if_rank0_is_silent(now, last_heard, reports_loss_of_rank0)
                 if now > last_sent + self._progress_interval:
                     last_sent = now
                     self.report(Report(idle_seconds=now - self.heartbeat.last_beat))
@@ -143,19 +146,19 @@ class Watchdog:
             last_heard = time.monotonic()
             message = receive(self._link)
             if message is None:
-                self._exit_process(EXIT_CRASHED, _death_message(0) if speaks_for_rank0 else "")
+                self._exit_process(EXIT_CRASHED, _death_message(0) if reports_loss_of_rank0 else "")
             elif message == _STACK_REQUEST:
                 self.report(Report(stack=self._main_thread_stack()))
             elif message != _ACKNOWLEDGEMENT:
                 self._follow_verdict(Verdict(*message))
                 return
 
-    def _exit_if_rank0_is_silent(self, now: float, last_heard: float, speaks_for_rank0: bool) -> None:
+    def _exit_if_rank0_is_silent(self, now: float, last_heard: float, reports_loss_of_rank0: bool) -> None:
         if now > self._verdict_deadline:
             failure = self._first_failure
             self._exit_process(failure.status, f"Rank 0 does not answer. {failure.text}")
         if now > last_heard + self._timeout + PATIENCE:
-            text = "The run has stalled: rank 0 does not answer." if speaks_for_rank0 else ""
+            text = "The run has stalled: rank 0 does not answer." if reports_loss_of_rank0 else ""
             self._exit_process(EXIT_CRASHED, text)
 
     def _main_thread_stack(self) -> str:
@@ -201,6 +204,7 @@ class _Coordinator:
 
     def run(self) -> None:
         world_size = len(self.links)
+        # The wait is over when every rank has left the run, or has sent its stack after a stall.
         while max(len(self.left_ranks), len(self.stacks)) < world_size and time.monotonic() < self.deadline:
             for link in wait(list(self.links), POLL_INTERVAL):
                 message = receive(link)
@@ -222,7 +226,8 @@ class _Coordinator:
     def _on_death(self, rank: int) -> None:
         # A death makes the collectives of the other ranks fail, and their reports may arrive just before it.
         # So a death replaces a cause that is less than a second old.
-        cause_is_recent = time.monotonic() < self.deadline - GRACE + 1
+        cause_reported_at = self.deadline - GRACE
+        cause_is_recent = time.monotonic() < cause_reported_at + 1
         if not self.cause.text or (rank not in self.left_ranks and cause_is_recent):
             self.cause = Report(EXIT_CRASHED, _death_message(rank))
         self.deadline = 0  # A dead rank never leaves the run, so there is nothing to wait for.

@@ -79,8 +79,8 @@ class _Session:
 
 
 class Manager:
-    def __init__(self, rank: Connection, function: Callable[[Any], Any], options: PoolOptions) -> None:
-        self.rank = rank
+    def __init__(self, rank_pipe: Connection, function: Callable[[Any], Any], options: PoolOptions) -> None:
+        self.rank_pipe = rank_pipe
         self.function = function
         self.options = options
         self.selector = selectors.DefaultSelector()
@@ -97,9 +97,9 @@ class Manager:
         processes.ignore_stop_signals()
         processes.adopt_orphans()
         signal.signal(CONTROL_SIGNAL, self._shut_down)
-        self.selector.register(self.rank, selectors.EVENT_READ)
+        self.selector.register(self.rank_pipe, selectors.EVENT_READ)
         with suppress(EOFError, ConnectionError):  # The rank has gone.
-            self.rank.send("ready")
+            self.rank_pipe.send("ready")
             self._serve_rank()
         self._shut_down()
 
@@ -108,7 +108,7 @@ class Manager:
         while True:
             now = time.monotonic()  # Whatever was sent before this moment is read before the clocks are.
             for key, _ in self.selector.select(CHECK_SECONDS if self.running else None):
-                if key.data is None:
+                if key.data is None:  # Only a worker's pipe is registered with data.
                     self._read_rank()
                 else:
                     self._read_worker(key.data)
@@ -125,8 +125,8 @@ class Manager:
     # Messages
 
     def _read_rank(self) -> None:
-        while self.rank.poll():
-            message = self.rank.recv()
+        while self.rank_pipe.poll():
+            message = self.rank_pipe.recv()
             if isinstance(message, SetClock):
                 running = self.running.get(message.session_id)
                 if running:
@@ -211,7 +211,7 @@ class Manager:
         call = self.running.pop(session.session_id).call
         state_lost = state_lost or result.timed_out
         if call.call_id is not None:
-            self.rank.send((call.call_id, result))
+            self.rank_pipe.send((call.call_id, result))
         elif state_lost:
             self._fail_next_call(session, result)
         if state_lost or call.ends_session:
@@ -227,7 +227,7 @@ class Manager:
         while session.waiting:
             call = session.waiting.popleft()
             if call.call_id is not None:
-                self.rank.send((call.call_id, result))
+                self.rank_pipe.send((call.call_id, result))
                 return
 
     def _release_worker(self, session: _Session) -> None:
@@ -249,7 +249,7 @@ class Manager:
             if len(self.running) >= self.options.async_calls:
                 return None
             least_busy = min(self.workers.values(), key=lambda worker: len(worker.sessions), default=None)
-            if least_busy and not (least_busy.sessions and may_start_worker):
+            if least_busy and (not least_busy.sessions or not may_start_worker):
                 return least_busy
         elif session.needs_own_worker:
             worker = self._start_worker(WorkerMode.SEQUENTIAL)
@@ -273,7 +273,7 @@ class Manager:
     def _worker_main(self, mode: WorkerMode, pipe: Connection) -> None:
         """Runs in the new worker, which first closes its copies of the manager's files."""
         gc.freeze()
-        self.rank.close()
+        self.rank_pipe.close()
         self.selector.close()
         for fd in self.worker_fds:
             os.close(fd)
@@ -319,13 +319,13 @@ class Manager:
     def _handle_death(self, worker: _Worker) -> None:
         self._kill_worker(worker)
         error = f"{PROCESS_ENDED} with exit code {worker.process.exit_code}."
-        self._evacuate(worker, CallResult(error=error))
+        self._fail_or_move_sessions(worker, CallResult(error=error))
 
-    def _evacuate(self, worker: _Worker, result: CallResult) -> None:
+    def _fail_or_move_sessions(self, worker: _Worker, result: CallResult) -> None:
         """Gives `result` to the calls that are to blame for a worker's end, and moves the other sessions."""
         busy = [session for session in worker.sessions.values() if session.session_id in self.running]
         if worker.mode is WorkerMode.ASYNC:
-            blamed = busy[:1]
+            blamed = busy[:1]  # The culprit is unknown. The oldest call fails, and the others run again.
         elif worker.mode is WorkerMode.THREADS and self.options.retries:
             blamed = []
         else:
@@ -381,7 +381,7 @@ class Manager:
 
     def _kill_stuck_worker(self, worker: _Worker) -> None:
         self._kill_worker(worker)
-        self._evacuate(worker, CallResult(timed_out=True))
+        self._fail_or_move_sessions(worker, CallResult(timed_out=True))
 
 
 def _deadline(running: _RunningCall) -> float:

@@ -98,7 +98,7 @@ class WorkerPool:
     def _send(self, message: Call | SetClock) -> bool:
         """Returns whether the manager is still there."""
         with self._send_lock:
-            # The thread starts this late because the managers of other pools are forked in between.
+            # The thread starts only now, so that it is not running while other pools fork their managers.
             if not self._listener.ident:
                 self._listener.start()
             try:
@@ -131,8 +131,8 @@ def _start_manager(function: Callable[[Any], Any], options: PoolOptions) -> Chil
     Python 3.11 does so within the fork itself, when one of gloo's threads is just entering the interpreter.
     """
 
-    def main(rank: Connection) -> None:
-        Manager(rank, function, options).run()
+    def main(rank_pipe: Connection) -> None:
+        Manager(rank_pipe, function, options).run()
 
     for seconds in START_SECONDS:
         manager = ChildProcess(main, CONTROL_SIGNAL)
