@@ -75,8 +75,11 @@ def install_peer(folder: Path) -> None:
 class Side:
     """A trainer in its own process, which waits between steps."""
 
-    def __init__(self, name: str, job: dict[str, Any], options: argparse.Namespace) -> None:
+    def __init__(
+        self, name: str, job: dict[str, Any], options: argparse.Namespace, checkout: Path = HERE.parent
+    ) -> None:
         python, script, environment = sys.executable, "run_shardline.py", dict(os.environ)
+        environment["PYTHONPATH"] = str(checkout / "src")
         if name == "TRL":
             python, script = str(options.peer / "env/bin/python"), "run_trl.py"
             environment["PYTHONPATH"] = str(options.peer / f"trl-{TRL[job['algorithm']]}")
@@ -84,7 +87,11 @@ class Side:
             environment["SHARDLINE_ONEDNN"] = "0"
         environment |= {"OMP_NUM_THREADS": str(len(options.cores)), "CUDA_VISIBLE_DEVICES": ""}
         self.name, self.log = name, options.out / f"{job['name']} {name}.log".replace(" ", "-")
-        command = [python, HERE / "sides" / script, json.dumps(job | {"folder": f"{job['folder']}/{name}"})]
+        command = [
+            python,
+            checkout / "benchmarks/sides" / script,
+            json.dumps(job | {"folder": f"{job['folder']}/{name}"}),
+        ]
         with self.log.open("w") as log:
             self.process: Any = subprocess.Popen(
                 command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0

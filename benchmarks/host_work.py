@@ -101,7 +101,7 @@ def host_costs(model: str, prompts: int) -> dict[str, float]:
 
 def exchanged_bytes() -> list[float]:
     """Per token and receiving rank, by the kernel's count of what crosses the loopback interface."""
-    from shardline.rollout.exchange import share_responses
+    from shardline.rollout.exchange import all_gather_responses
 
     mesh, responses, sizes = Mesh(ParallelConfig()), random_responses(256), []
     for ranks in ENGINE_RANKS:
@@ -110,7 +110,7 @@ def exchanged_bytes() -> list[float]:
         mesh.any(False)
         before = psutil.net_io_counters(pernic=True)["lo"].bytes_recv
         mesh.any(False)
-        shared, _ = share_responses(mine, len(responses), 1.0, mesh)
+        shared = all_gather_responses(mine, len(responses), mesh)
         mesh.any(False)
         crossed = psutil.net_io_counters(pernic=True)["lo"].bytes_recv - before
         sizes.append(crossed / (mesh.size - 1) / sum(len(response.ids) for response in shared))

@@ -38,7 +38,7 @@ def settings(job: Any) -> dict[str, Any]:
         common["data"]["template"] = job.template
         common["agent"] = {"tools": "turns:look_up", "max_turns": job.turns, "max_tokens": 1024}
         read = conversation.parse_response
-        conversation.parse_response = lambda *args: read(*args)._replace(
+        conversation.parse_response = lambda *args, **kwargs: read(*args, **kwargs)._replace(
             calls=[ToolCall("look_up", {"word": "word"})]
         )
     if job.algorithm == "ppo":

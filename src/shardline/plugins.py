@@ -94,7 +94,8 @@ def user_traceback(error: BaseException) -> str:
 
 
 def _is_user_frame(frame: traceback.FrameSummary) -> bool:
-    return not frame.filename.startswith(str(_PACKAGE_DIR)) and "importlib" not in frame.filename
+    is_importlib = frame.filename.startswith("<frozen importlib") or frame.filename == importlib.__file__
+    return not is_importlib and not Path(frame.filename).is_relative_to(_PACKAGE_DIR)
 
 
 def source_digests(functions: Iterable[Any]) -> dict[str, str]:

@@ -6,8 +6,6 @@ verl has two kinds: `BaseTool` classes that a YAML file lists, and functions mar
 import inspect
 import uuid
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -89,7 +87,6 @@ def _function_tool(name: Any = None, *, schema: Any = None) -> Any:
 
 def provide_classes() -> None:
     """Makes the modules that verl's tool files import, unless verl is installed."""
-    _adopt_lookalike_folder()
     verl_modules.provide(
         {
             "verl.tools.base_tool": {"BaseTool": _BaseTool},
@@ -98,24 +95,6 @@ def provide_classes() -> None:
             "verl.utils.rollout_trace": {"rollout_trace_op": lambda function: function},
         }
     )
-
-
-def _adopt_lookalike_folder() -> None:
-    """Lets the stand-ins be added to a `verl/` folder that is on the path but is not the library.
-
-    Python imports any folder of that name as a package, be it a folder of configs or the root of a clone.
-    """
-    spec = find_spec("verl")
-    if spec is None or spec.origin == verl_modules.__name__:
-        return
-    folders = spec.submodule_search_locations or ()
-    if any(Path(folder, "utils", "reward_score").is_dir() for folder in folders):
-        return
-    if any(Path(folder, "tools", "base_tool.py").is_file() for folder in folders):
-        return
-    imported_spec = import_module("verl").__spec__
-    assert imported_spec is not None
-    imported_spec.origin = verl_modules.__name__  # This is how `provide` recognizes its own package.
 
 
 class VerlResult(NamedTuple):

@@ -157,7 +157,7 @@ class Batch:
                 f'{len(values)}. values.repeat_interleave(batch["lengths"]) repeats one number per sample '
                 "for all of the sample's tokens."
             )
-        if per == "token" and isinstance(values, list):
+        if isinstance(values, list) and (per == "token" or name in ("scores", "totals")):
             values = torch.tensor(values)
         self.columns[name] = Column(values, per)
 

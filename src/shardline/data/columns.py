@@ -33,7 +33,7 @@ def _match_column(names: tuple[str, ...], key: str) -> tuple[str | None, str]:
     for outer_key, inner_key in ((key, ""), (head, tail)):
         if outer_key in names:
             return outer_key, inner_key
-        matches = [name for name in names if normalize_name(str(name)) == normalize_name(outer_key)]
+        matches = [name for name in names if normalize_name(name) == normalize_name(outer_key)]
         if len(matches) > 1:
             raise UserError(f"{outer_key!r} could mean the column {matches[0]!r} or {matches[1]!r}.")
         if matches:

@@ -77,7 +77,9 @@ def _require_column(table: Table, row: dict[str, Any], config: DataConfig, setti
     key = getattr(config, setting)
     default_key = getattr(DataConfig, setting)
     if not found and key not in (default_key, VERL_ANSWER_KEY):
-        raise UserError(f"{table.name} has no column {key!r} (data.{setting}). It has: {', '.join(row)}.")
+        raise UserError(
+            f"{table.name} has no column {key!r} (data.{setting}). It has: {', '.join(map(str, row))}."
+        )
 
 
 def _source_name(source: Any) -> str:
@@ -110,7 +112,7 @@ def _read_content(prompt: Any, row: dict[str, Any], key: str, format_1: bool) ->
 def _read_unusual_prompt(prompt: Any, row: dict[str, Any], key: str) -> str | list[Any]:
     """Handles a prompt that is missing, empty, a number, or text that may hold a list of messages."""
     if prompt is ABSENT:
-        columns = ", ".join(row)
+        columns = ", ".join(map(str, row))
         raise UserError(f"no column {key!r}, only: {columns}. Set data.prompt_key to the prompts' column.")
     if isinstance(prompt, str) and MESSAGES_AS_TEXT.match(prompt):
         prompt = decode_cell(prompt)
@@ -139,7 +141,7 @@ def _read_message(message: Any) -> Message:
     result = {"role": role.strip().lower(), "content": content if isinstance(content, str | None) else ""}
     for key, value in message.items():
         # Templates test whether a message has a field, so they would take a null for a value.
-        if value is not None and normalize_name(str(key)) not in ("role", "content"):
+        if value is not None and normalize_name(key) not in ("role", "content"):
             result[key] = value
     return result
 
@@ -198,7 +200,7 @@ def _refuse_media(row: dict[str, Any]) -> None:
 
 @lru_cache(maxsize=1024)
 def _media_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if MEDIA_COLUMN.fullmatch(normalize_name(str(name)))]
+    return [name for name in names if MEDIA_COLUMN.fullmatch(normalize_name(name))]
 
 
 def tool_schemas(

@@ -28,7 +28,7 @@ def location(path: Path, line: int) -> str:
 
 def normalize_name(name: str) -> str:
     """Returns the form in which column names are compared, so that case and spacing do not matter."""
-    return re.sub(r"[\s_-]+", "_", name.strip(BLANK + "\xa0").casefold())
+    return re.sub(r"[\s_-]+", "_", str(name).strip(BLANK + "\xa0").casefold())
 
 
 def bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
