@@ -1,7 +1,7 @@
 """Rewrites the tables of config.md and verl.md from the source. Run it as `python docs/write_config.py`."""
 
 import json
-from itertools import groupby
+from collections import defaultdict
 from pathlib import Path
 
 from shardline.compat.verl_config.table import MAPPED, TABLE
@@ -27,9 +27,13 @@ def setting_row(key):
 
 
 def setting_tables():
+    # A section's keys need not be adjacent: critic.path follows the keys of critic.lora.
+    rows_by_section = defaultdict(list)
+    for key in FIELDS:
+        section = key.rpartition(".")[0]
+        rows_by_section[section].append(setting_row(key))
     text = ""
-    for section, keys in groupby(FIELDS, lambda key: key.rpartition(".")[0]):
-        rows = [setting_row(key) for key in keys]
+    for section, rows in rows_by_section.items():
         text += titled_table(section or "Top level", ["Key", "Default", "Values", "Meaning"], rows)
     return text
 

@@ -19,7 +19,7 @@ from shardline.plan import gpus
 from shardline.text import escape_control_codes
 
 EXIT_BAD_INPUT = 2
-MAX_PLAN_VALUE = 1e6  # for --ranks and --device-gb
+MAX_PLAN_VALUE = 1e6  # the exclusive upper bound of --ranks and --device-gb
 EPILOG = """\
 other commands:
   shardline export CHECKPOINT OUT   turn a checkpoint into a Hugging Face folder
@@ -177,7 +177,7 @@ def _exit_with_error(error: UserError) -> NoReturn:
     """All ranks of a node find the same mistake, so only the first one prints it."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # set by torchrun
     if os.environ.get("LOCAL_RANK", "0") != "0":
-        # If this rank failed, torchrun could end the first rank before it has printed the message.
+        # Under torchrun this rank exits with 0, or torchrun could end the first rank before it prints.
         sys.exit(0 if error_file else EXIT_BAD_INPUT)
     print(escape_control_codes(f"shardline: {error}"), file=sys.stderr, flush=True)
     if error_file:  # torchrun shows this in its summary, in place of a traceback.

@@ -20,7 +20,11 @@ def resolve_arguments(
     callbacks: Any,
     needs_reward: bool,
 ) -> tuple[Config, UserObjects]:
-    """A config cannot hold Python objects, so each gets a placeholder such as `<data>` in its place."""
+    """Returns the checked config, and the Python objects that were passed with it.
+
+    A config cannot hold Python objects, so a placeholder such as `<data>` stands in for the datasets, the
+    tools and the environment. `needs_reward` is false for `Run`, whose user may score the samples.
+    """
     placeholders: dict[str, Any] = {}
     tables: dict[str, Any] = {}
     for key, name, rows in (("data.train", "data", data), ("data.validation", "validation", validation)):
@@ -35,6 +39,7 @@ def resolve_arguments(
         callables("tools", tools),
         environment,
     )
+    # This call only checks that each environment is callable.
     callables("environment", list(environment.values()) if isinstance(environment, Mapping) else environment)
     if tools:
         placeholders["agent.tools"] = ["<tools>"]

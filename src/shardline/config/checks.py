@@ -316,7 +316,8 @@ def _with_origins(problem: str, origins: Mapping[str, str]) -> str:
     sources = []
     for key in dict.fromkeys(re.findall(r"\w+\.[\w.]*\w", problem)):
         origin = origins.get(key, "")
-        if ", " in origin:  # Only such origins tell the user something: a file's line, or verl's key.
+        # An origin with a comma names a line ("run.yaml, line 3") or verl's key. The others add nothing.
+        if ", " in origin:
             sources.append(f"{key}: {origin}")
     return f"{problem} ({'; '.join(sources)})" if sources else problem
 

@@ -84,7 +84,8 @@ class Field:
             return None
         if _has_mapping(options) and isinstance(parse_inline(value, "{"), Mapping):
             return _to_mapping(value)
-        # A list type also accepts one item, and text also accepts "[a, b]", so the value's shape goes first.
+        # A list type also accepts one item, and text also accepts "[a, b]", so the order matters:
+        # list types are tried first for a list, and last for any other value.
         is_list = isinstance(parse_inline(value, "["), list | tuple)
         for option in sorted(options, key=lambda option: is_list != (get_origin(option) is tuple)):
             with suppress(ValueError):
@@ -162,7 +163,7 @@ def _list_fields(section: Any, prefix: str) -> Iterator[tuple[str, Field]]:
             yield from _list_fields(default, f"{key}.")
         else:
             metadata = declared.metadata
-            bounds = {"minimum": metadata["least"], "above": metadata["above"], "maximum": metadata["most"]}
+            bounds = {name: metadata[name] for name in ("minimum", "above", "maximum")}
             yield key, Field(declared.type, default, metadata["meaning"], **bounds)
 
 

@@ -1,4 +1,7 @@
-"""How much work a rollout has in flight. Both the rollout and the memory plan use these counts."""
+"""How much work a rollout has in flight. Both the rollout and the memory plan use these counts.
+
+A group is the responses to one prompt. A step samples one round of groups, or several with dynamic sampling.
+"""
 
 import math
 
@@ -13,11 +16,11 @@ def max_live_episodes(
 ) -> int:
     """Returns how many episodes can be alive at once on the first rank of an engine.
 
-    `agent.concurrency` limits the episodes that are running. With carry-over, an episode can also be paused,
-    and then it keeps its environment and its process. A round has to start all its episodes to find out
-    which groups are the shortest, so an engine's whole share can be alive. The groups that were carried over
-    stay where they are, and in the worst case all of them are on one engine. They also stay alive during a
-    validation.
+    `agent.concurrency` limits the episodes that generate or wait for a call. With carry-over, an episode can
+    also be paused, and then it keeps its environment and its process. A round has to start all its episodes
+    to find out which groups are the shortest, so an engine's whole share can be alive. The groups that were
+    carried over stay where they are, and in the worst case all of them are on one engine. They also stay
+    alive during a validation.
 
     Args:
         num_groups: The groups that one round trains on. That is `algorithm.filter_prompts` if dynamic

@@ -13,14 +13,15 @@ SIZES = ("pipeline", "tensor", "sequence", "shard", "expert")  # the settings of
 def why_invalid(parallel: ParallelConfig, ranks: int) -> str | None:
     """Returns why the layout does not suit the rank count, or None if it does."""
     sizes = {"pipeline": parallel.pipeline, "tensor": parallel.tensor, "sequence": parallel.sequence}
-    ranks_per_pack = math.prod(sizes.values())
-    if ranks % ranks_per_pack:
+    ranks_per_micro_batch = math.prod(sizes.values())
+    if ranks % ranks_per_micro_batch:
         factors = [f"parallel.{name}={size}" for name, size in sizes.items() if size > 1]
         subject = " times ".join(factors)
         if len(factors) > 1:
-            subject += f" ({ranks_per_pack})"
+            subject += f" ({ranks_per_micro_batch})"
         return f"{subject} does not divide the rank count, {ranks}"
 
+    # FSDP2 can shard over the ranks that hold the same pipeline stage and the same tensor parallel slice.
     stage_ranks = ranks // (parallel.pipeline * parallel.tensor)
     num_shards = stage_ranks if parallel.shard == "auto" else parallel.shard
     if stage_ranks % num_shards:
@@ -40,6 +41,7 @@ def nearest_layout(parallel: ParallelConfig, ranks: int) -> ParallelConfig:
 
     def distance(sizes: tuple[int, ...]) -> float:
         pairs = zip(sizes, old_sizes, strict=True)
+        # Each changed size costs 1, plus more the further it moves.
         return sum(_log_distance(new, old) + 1 for new, old in pairs if new != old)
 
     for sizes in sorted(product(_divisors(ranks), repeat=len(names)), key=distance):

@@ -51,8 +51,8 @@ def from_dict(tree: Mapping[str, Any]) -> Config:
     return from_source(tree, {})
 
 
-def from_source(source: Any, replaced: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Like `load_config`, but `source` may also be a mapping, and the values in `replaced` win over all."""
+def from_source(source: Any, script_values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Like `load_config`, but `source` may also be a mapping, and `script_values` win over all others."""
     paths: list[Path] = []
     settings: list[Setting] = []
     if isinstance(source, Mapping):
@@ -64,7 +64,7 @@ def from_source(source: Any, replaced: Mapping[str, Any], overrides: Sequence[st
     for path in paths:
         settings += read_file(path, FIELDS)
     settings += [read_override(override) for override in overrides]
-    settings += [Setting(key, value, "Script") for key, value in replaced.items()]
+    settings += [Setting(key, value, "Script") for key, value in script_values.items()]
     return _build(settings, [path.parent for path in paths])
 
 
@@ -134,6 +134,7 @@ def _build(settings: list[Setting], config_folders: list[Path]) -> Config:
     config = _fill_section(Config(), values, prefix="")
 
     # Only verl's rollout.name=vllm may fall back to SGLang. Our own rollout.engine=vllm is binding.
+    # A translated setting has verl's key appended to its origin, so it matches none of these origins.
     native_origins = {setting.origin for setting in settings if setting.key == "rollout.engine"}
     if config.rollout.engine == "vllm" and origins["rollout.engine"] not in native_origins:
         config = on_vllm_or_sglang(config)

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Resources:
-    """How a run spends its memory. The defaults suit a model for which memory is ample."""
+    """How a run spends its memory. The defaults suit a model for which memory is ample.
+
+    A pack is a micro-batch whose sequences are concatenated without padding. A pass runs a model over all the
+    packs of a batch or a mini-batch.
+    """
 
     # Tokens per rank in a pass with gradients. A pack holds `parallel.sequence` times as many.
     max_tokens: int = 4096

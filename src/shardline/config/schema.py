@@ -1,22 +1,32 @@
-"""Every setting, with its type, default, bounds and meaning."""
+"""Every setting, with its type, default, bounds and meaning.
 
+Each dataclass is one section of the config. docs/write_config.py copies the meanings into docs/config.md.
+"""
+
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Auto = Literal["auto"]
 Role = Literal["actor", "critic", "reference", "teacher", "reward"]
 
+DEFAULT_ASYNC_REWARD_CALLS = 64
+
 
 def setting(
     default: Any,
     meaning: str,
     *,
-    least: float | None = None,
+    minimum: float | None = None,
     above: float | None = None,
-    most: float | None = None,
+    maximum: float | None = None,
 ) -> Any:
-    """A dataclass field. The bounds apply to a number, or to each number of a list."""
-    metadata = {"meaning": meaning, "least": least, "above": above, "most": most}
+    """Declares a setting as a dataclass field.
+
+    `minimum` and `maximum` are inclusive, and `above` is an exclusive minimum. The bounds apply to a number,
+    or to each number in a list.
+    """
+    metadata = {"meaning": meaning, "minimum": minimum, "above": above, "maximum": maximum}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -24,101 +34,179 @@ def setting(
 
 @dataclass(frozen=True)
 class ModelConfig:
-    path: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the actor.")
+    path: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "The Hub name or local folder of the model to train, which is called the actor.",
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "Compute type; auto is bfloat16 on a GPU, float32 on a CPU. Trained weights stay float32."
+        "auto",
+        "The dtype to compute in. auto is bfloat16 on a GPU and float32 on a CPU. Trained weights are "
+        "always kept in float32.",
     )
     fused: bool | Auto = setting(
-        "auto", "Fused kernels, by torch.compile, and the newest FlashAttention; auto is on for GPUs."
+        "auto",
+        "Whether to use kernels fused by torch.compile, and the newest FlashAttention. auto turns both on "
+        "for GPUs.",
     )
-    compile: bool = setting(False, "true is the same as fused: true.")
+    compile: bool = setting(False, "Setting this to true is another way to write model.fused=true.")
 
     def fuses(self, by_default: bool) -> bool:
-        return self.compile or (by_default if self.fused == "auto" else bool(self.fused))
+        """Whether to use fused kernels. `by_default` is what `auto` means on the device."""
+        if self.compile:
+            return True
+        return by_default if self.fused == "auto" else bool(self.fused)
 
 
 @dataclass(frozen=True)
 class DataConfig:
     train: tuple[str, ...] = setting(
         (),
-        "Prompt files (jsonl, json, parquet, arrow, csv, tsv, txt), saved datasets, or hf://owner/name:split.",
+        "The training prompts: files (jsonl, json, parquet, arrow, csv, tsv, txt), saved datasets, or "
+        "hf://owner/name:split.",
     )
     weights: tuple[float, ...] | None = setting(
-        None, "Each entry's share of the prompts; null goes by size.", least=0
+        None,
+        "The share of the prompts to draw from each entry of data.train. null draws in proportion to the "
+        "entries' sizes.",
+        minimum=0,
     )
-    validation: tuple[str, ...] = setting((), "The same, to validate on.")
-    encoding: str | None = setting(None, "Of text files; null is Unicode, or Windows-1252 with a warning.")
-    prompt_key: str = setting("prompt", "Column of the prompt: text, or a list of chat messages.")
-    answer_key: str = setting("answer", "Column passed to the reward as ground_truth; dots reach into it.")
-    source_key: str = setting("data_source", "Column passed to the reward as data_source.")
-    tools_key: str | None = setting("tools", "Column of tool schemas for the chat template.")
+    validation: tuple[str, ...] = setting(
+        (), "The validation prompts: files, saved datasets, or hf://owner/name:split."
+    )
+    encoding: str | None = setting(
+        None,
+        "The encoding of text data files. null reads Unicode, and falls back to Windows-1252 with a warning.",
+    )
+    prompt_key: str = setting(
+        "prompt", "The column that holds the prompt, as text or as a list of chat messages."
+    )
+    answer_key: str = setting(
+        "answer",
+        "The column that reward functions receive as ground_truth. A dotted name selects a nested field.",
+    )
+    source_key: str = setting("data_source", "The column that reward functions receive as data_source.")
+    tools_key: str | None = setting("tools", "The column that holds tool schemas for the chat template.")
     template: Literal["auto", "chat", "none"] | str = setting(
         "auto",
-        "Whether to apply the tokenizer's chat template (auto: if it has one), or a .jinja file to apply.",
+        "How prompts are rendered. chat applies the tokenizer's chat template, auto does so if the "
+        "tokenizer has one, and none applies no template. A .jinja file is used as the template.",
     )
-    template_args: dict[str, Any] = setting({}, "Arguments of the chat template, such as enable_thinking.")
-    system: str | None = setting(None, "A system message for prompts that have none.")
-    format: str = setting("{prompt}", "Wraps a text prompt, to add an instruction.")
-    max_prompt_tokens: int = setting(1024, "Longest prompt, counted after the template.", least=1)
+    template_args: dict[str, Any] = setting(
+        {}, "Extra arguments for the chat template, such as enable_thinking."
+    )
+    system: str | None = setting(None, "A system message to add to prompts that have none.")
+    format: str = setting(
+        "{prompt}",
+        "A pattern that wraps each text prompt, for example to add an instruction. It must contain {prompt}.",
+    )
+    max_prompt_tokens: int = setting(
+        1024,
+        "The maximum number of tokens in a prompt, counted after the chat template is applied.",
+        minimum=1,
+    )
     overlong: Literal["drop", "error", "cut_left", "cut_right", "cut_middle"] = setting(
-        "drop", "What happens to a longer prompt."
+        "drop", "What happens to a prompt that is longer than data.max_prompt_tokens."
     )
-    shuffle: bool = setting(True, "Take the prompts in a new order on each pass over the data.")
+    shuffle: bool = setting(True, "Whether to shuffle the prompts anew for each pass over the data.")
 
 
 @dataclass(frozen=True)
 class ValidationConfig:
-    samples_per_prompt: int = setting(1, "Responses to each validation prompt: the k of pass@k.", least=1)
-    max_new_tokens: int | None = setting(None, "Longest response; null takes the rollout's.", least=1)
-    temperature: float = setting(0.0, "Sampling temperature; 0 is greedy.", least=0)
-    top_p: float = setting(1.0, "Nucleus sampling; 1 is off.", above=0, most=1)
-    top_k: int = setting(0, "Top-k sampling; 0 is off.", least=0)
+    samples_per_prompt: int = setting(
+        1, "The number of responses to each validation prompt, which is the k of pass@k.", minimum=1
+    )
+    max_new_tokens: int | None = setting(
+        None,
+        "The maximum number of tokens in a validation response. null uses rollout.max_new_tokens.",
+        minimum=1,
+    )
+    temperature: float = setting(
+        0.0, "The sampling temperature for validation. 0 is greedy decoding.", minimum=0
+    )
+    top_p: float = setting(
+        1.0, "The top-p (nucleus) threshold for validation. 1 turns top-p off.", above=0, maximum=1
+    )
+    top_k: int = setting(
+        0, "Validation samples from this many of the likeliest tokens. 0 turns top-k off.", minimum=0
+    )
 
 
 @dataclass(frozen=True)
 class RolloutConfig:
     engine: Literal["auto", "sglang", "vllm", "torch"] = setting(
         "auto",
-        "What samples; auto is torch on a CPU, and on a GPU the first that can run the model.",
+        "The inference engine that generates responses. auto picks the built-in torch engine on a CPU. On a "
+        "GPU it picks the first of sglang, vllm and torch that can run the model.",
     )
-    samples_per_prompt: int = setting(1, "Responses to each prompt.", least=1)
-    max_new_tokens: int = setting(512, "Longest response.", least=1)
-    temperature: float = setting(1.0, "Divides the logits, in sampling and in training.", above=0)
-    top_p: float = setting(1.0, "Nucleus sampling; 1 is off.", above=0, most=1)
-    top_k: int = setting(0, "Top-k sampling; 0 is off.", least=0)
+    samples_per_prompt: int = setting(
+        1,
+        "The number of responses to each training prompt. The responses to one prompt form a group.",
+        minimum=1,
+    )
+    max_new_tokens: int = setting(
+        512, "The maximum number of tokens in a response, or in one turn of an episode.", minimum=1
+    )
+    temperature: float = setting(
+        1.0, "The sampling temperature. The trainer also divides its logits by this value.", above=0
+    )
+    top_p: float = setting(
+        1.0, "The top-p (nucleus) sampling threshold. 1 turns top-p off.", above=0, maximum=1
+    )
+    top_k: int = setting(
+        0, "The engine samples from this many of the likeliest tokens. 0 turns top-k off.", minimum=0
+    )
     stop: tuple[str, ...] = setting((), "Strings that end a response.")
-    ignore_eos: bool = setting(False, "Sample past the model's stop tokens.")
-    max_sequences: int = setting(256, "Responses that one engine samples at once.", least=1)
+    ignore_eos: bool = setting(False, "Whether to keep generating after the model's stop tokens.")
+    max_sequences: int = setting(
+        256, "The maximum number of responses that one engine generates at once.", minimum=1
+    )
     carry_over: float = setting(
-        0.0, "Share of extra prompts in flight; the slowest groups go on in the next step.", least=0, most=1
+        0.0,
+        "Partial rollouts: the extra prompts to keep in flight, as a fraction of a step's prompts. A step "
+        "trains on the groups that finish first, and the others continue in the next step.",
+        minimum=0,
+        maximum=1,
     )
     drafting: bool = setting(
-        True, "The torch engine guesses ahead when few responses run. The ids are the same."
+        True,
+        "Whether the torch engine uses speculative decoding when few responses are running. The sampled "
+        "tokens do not change.",
     )
-    tensor_parallel: int = setting(1, "Ranks that form one SGLang or vLLM engine.", least=1)
-    expert_parallel: int = setting(1, "Ranks of one such engine that share out the experts.", least=1)
+    tensor_parallel: int = setting(1, "The number of ranks that form one SGLang or vLLM engine.", minimum=1)
+    expert_parallel: int = setting(
+        1, "The number of ranks in one SGLang or vLLM engine among which the experts are divided.", minimum=1
+    )
     memory_fraction: float | Auto = setting(
         "auto",
-        "The engine's share of the device; auto is what the trainer leaves, at most 0.85.",
+        "The fraction of device memory for the engine's weights and KV cache. auto takes what the trainer "
+        "leaves free, up to 0.85.",
         above=0,
-        most=1,
+        maximum=1,
     )
-    release: bool = setting(True, "Free the engine's KV cache and weights while the models train.")
-    bucket_mb: float = setting(32.0, "Megabytes of weights that a rank receives at a time.", above=0)
+    release: bool = setting(True, "Whether to free the engine's KV cache and weights while the models train.")
+    bucket_mb: float = setting(
+        32.0,
+        "The megabytes of weights that a rank receives at a time when the engine's weights are updated.",
+        above=0,
+    )
     max_logprob_gap: float | Auto | None = setting(
         "auto",
-        "A larger gap between engine and trainer in the first step stops the run; null is off.",
+        "The run stops if the engine's and the trainer's log-probs differ by more than this on average in "
+        "the first step. auto picks a limit for the dtype, and null turns the check off.",
         above=0,
     )
     sglang_process: Literal["same", "child"] = setting(
-        "same", "Run SGLang's scheduler in the rank's own process, or its public Engine in child processes."
+        "same",
+        "Where SGLang runs. same runs its scheduler inside the rank's process, and child runs its public "
+        "Engine in child processes.",
     )
-    sglang: dict[str, Any] = setting({}, "Passed to SGLang's ServerArgs.")
-    vllm: dict[str, Any] = setting({}, "Passed to vLLM's EngineArgs.")
+    sglang: dict[str, Any] = setting({}, "Extra arguments for SGLang's ServerArgs.")
+    vllm: dict[str, Any] = setting({}, "Extra arguments for vLLM's EngineArgs.")
     validation: ValidationConfig = field(default_factory=ValidationConfig)
 
     @property
     def longest_response(self) -> int:
+        """The most tokens that a response can have, in training or in validation."""
         return max(self.max_new_tokens, self.validation.max_new_tokens or 0)
 
 
@@ -126,77 +214,154 @@ class RolloutConfig:
 class RewardConfig:
     function: str | tuple[str, ...] | None = setting(
         None,
-        "One or a list of: gsm8k, math, dapo, numina, qa, auto (by data_source), file.py:name, module:name.",
+        "The reward function, or a list of them. Each is file.py:name, module:name or a built-in rule: "
+        "gsm8k, math, dapo, numina, qa, or auto, which picks a rule by data_source.",
     )
-    weights: tuple[float, ...] | None = setting(None, "One for each function; null is 1 for all.")
-    kwargs: dict[str, Any] = setting({}, "Extra keyword arguments, for the functions that take them.")
-    model: str | None = setting(None, "A sequence classifier. With a function too, the scores add.")
-    label: str | None = setting(None, "Score with this class's probability; null takes the only output.")
-    workers: int = setting(4, "Calls of the function that run side by side on each rank.", least=1)
+    weights: tuple[float, ...] | None = setting(
+        None,
+        "The weight of each entry of reward.function in the score. null gives every function a weight of 1.",
+    )
+    kwargs: dict[str, Any] = setting(
+        {}, "Extra keyword arguments. Each is passed to the reward functions that accept it."
+    )
+    model: str | None = setting(
+        None,
+        "The Hub name or folder of a sequence classifier to use as a reward model. Its score is added to "
+        "the scores of any reward functions.",
+    )
+    label: str | None = setting(
+        None,
+        "The class of the reward model whose probability is the score. null uses the logit of a model with "
+        "a single output.",
+    )
+    workers: int = setting(
+        4, "The number of calls of a reward function that run in parallel on each rank.", minimum=1
+    )
     concurrency: int | None = setting(
-        None, "The same for an async function; null is 64, or workers if that has been changed.", least=1
+        None,
+        "The number of calls of an async reward function that run at once on each rank. null means 64, or "
+        "reward.workers if you have changed reward.workers.",
+        minimum=1,
     )
     special_tokens: bool = setting(
-        False, "The response's text keeps its special tokens, but for the last stop."
+        False,
+        "Whether the response text that reward functions receive keeps special tokens. The final stop token "
+        "is always removed.",
     )
     on_error: Literal["stop", "score"] = setting(
-        "stop", "When a call raises: save and stop, or treat it like one that ran out of time."
+        "stop",
+        "What happens when a reward function raises. stop saves and stops the run, and score treats the "
+        "call as timed out.",
     )
-    timeout: float = setting(30.0, "Seconds that one call may take.", above=0)
-    timeout_score: float = setting(0.0, "The score of a call that runs out of time.")
+    timeout: float = setting(30.0, "The seconds that one call of a reward function may take.", above=0)
+    timeout_score: float = setting(0.0, "The score that a reward function's call gets when it times out.")
     max_timeouts: float = setting(
-        0.1, "The run stops when more than this share of a step's calls run out of time.", least=0, most=1
+        0.1,
+        "The run stops if more than this fraction of a reward function's calls in a step time out. With "
+        "reward.on_error=score, calls that raise count too.",
+        minimum=0,
+        maximum=1,
     )
-    overlong_tokens: int = setting(0, "DAPO's penalty grows over this many final tokens; 0 is off.", least=0)
-    overlong_penalty: float = setting(1.0, "That penalty at the length limit.", least=0)
+    overlong_tokens: int = setting(
+        0,
+        "DAPO's length penalty grows over this many tokens before the length limit. 0 turns the penalty off.",
+        minimum=0,
+    )
+    overlong_penalty: float = setting(
+        1.0, "The size of DAPO's length penalty for a response that reaches the length limit.", minimum=0
+    )
 
     @property
     def functions(self) -> tuple[str, ...]:
-        return (self.function,) if isinstance(self.function, str) else self.function or ()
+        """`function` as a tuple, however many functions it names."""
+        if isinstance(self.function, str):
+            return (self.function,)
+        return self.function or ()
 
     @property
     def async_calls(self) -> int:
-        return self.concurrency or (64 if self.workers == RewardConfig.workers else self.workers)
+        """The number of calls of an async reward function that run at once on each rank."""
+        if self.concurrency:
+            return self.concurrency
+        has_default_workers = self.workers == RewardConfig.workers
+        return DEFAULT_ASYNC_REWARD_CALLS if has_default_workers else self.workers
 
 
 @dataclass(frozen=True)
 class AgentConfig:
     tools: tuple[str, ...] = setting(
-        (), "Functions as file.py:name or module:name, or verl's files of tools."
+        (),
+        "The tools that the policy may call: functions as file.py:name or module:name, or verl's tool files.",
     )
     environment: str | dict[str, Any] | None = setting(
-        None, "A class as file.py:Name, made once per episode; or a mapping from data source to class."
+        None,
+        "The environment class as file.py:Name, or a mapping from data source to class. Each episode gets "
+        "an instance of its own.",
     )
     servers: tuple[str, ...] = setting(
-        (), "MCP servers, each a command or a URL; their tools join the others."
+        (), "MCP servers whose tools the policy may call. Each is a command or a URL."
     )
-    function: str | None = setting(None, "An async function that drives each episode with an openai client.")
-    concurrency: int = setting(256, "Live episodes on each rank.", least=1)
-    max_calls: int = setting(8, "Tool calls in one turn.", least=1)
-    max_turns: int = setting(8, "The policy's turns; rollout.max_new_tokens limits each.", least=1)
+    function: str | None = setting(
+        None, "An async function, as file.py:name, that drives each episode through an OpenAI client."
+    )
+    concurrency: int = setting(
+        256,
+        "The maximum number of episodes that generate or wait for a call at once on each engine. With "
+        "rollout.carry_over, paused episodes stay alive in addition.",
+        minimum=1,
+    )
+    max_calls: int = setting(
+        8,
+        "The maximum number of tool calls in one turn. Further calls return an error to the policy.",
+        minimum=1,
+    )
+    max_turns: int = setting(
+        8,
+        "The maximum number of turns that the policy takes in an episode. rollout.max_new_tokens limits "
+        "each turn.",
+        minimum=1,
+    )
     max_tokens: int | None = setting(
-        None, "All tokens after the prompt; null is what the model can read.", least=1
+        None,
+        "The maximum number of tokens in an episode after the prompt, tool results included. null allows "
+        "the model's whole context length.",
+        minimum=1,
     )
-    timeout: float = setting(30.0, "Seconds for one tool call or one step of an environment.", above=0)
-    max_output_tokens: int = setting(1024, "A longer result is cut in the middle.", least=8)
+    timeout: float = setting(
+        30.0,
+        "The seconds that a tool call or a step of an environment may take. An agent function gets as "
+        "long between two requests to the policy.",
+        above=0,
+    )
+    max_output_tokens: int = setting(
+        1024,
+        "The maximum number of tokens in a tool result or an observation. A longer one is cut in the middle.",
+        minimum=8,
+    )
     on_error: Literal["stop", "score"] = setting(
-        "stop", "When an agent or environment raises: save and stop, or give the episode agent.failure_score."
+        "stop",
+        "What happens when an agent or environment raises. stop saves and stops the run, and score gives "
+        "the episode agent.failure_score.",
     )
     failure_score: float = setting(
-        0.0, "The score of a failed episode, and of one that a limit ends before it has a score."
+        0.0, "The score of an episode that fails, or that reaches a limit before it has a score."
     )
     max_failures: float = setting(
         0.5,
-        "With on_error=score, the run stops if more than this share of a step's episodes raise.",
-        least=0,
-        most=1,
+        "With agent.on_error=score, the run stops if more than this fraction of a step's episodes raise.",
+        minimum=0,
+        maximum=1,
     )
     episodes_per_process: int = setting(
-        1, "Episodes that share one process. More than 1 saves memory and gives up isolation.", least=1
+        1,
+        "The number of episodes that share one worker process. More than 1 saves memory, but the episodes "
+        "are no longer isolated from each other.",
+        minimum=1,
     )
 
     @property
     def enabled(self) -> bool:
+        """Whether the run samples multi-turn episodes instead of single responses."""
         return bool(self.tools or self.environment or self.servers or self.function)
 
 
@@ -204,117 +369,270 @@ class AgentConfig:
 class AlgorithmConfig:
     advantage: str = setting(
         "gae",
-        "gae, grpo, rloo, gdpo, gpg, reinforce_plus_plus(_baseline), none or file.py:name.",
+        "The advantage estimator: gae, grpo, rloo, gdpo, gpg, reinforce_plus_plus, "
+        "reinforce_plus_plus_baseline, none, or your own as file.py:name.",
     )
-    gamma: float = setting(1.0, "Discount per token.", least=0, most=1)
-    lam: float = setting(0.95, "GAE's lambda.", least=0, most=1)
-    divide_by_std: bool = setting(True, "GRPO divides by the group's spread; false is Dr. GRPO.")
-    critic: bool = setting(False, "Train a critic for an advantage of your own; gae always has one.")
-    loss: str = setting("ppo", "ppo, gspo, cispo, sapo, plain, kl_cov, clip_cov or file.py:name.")
+    gamma: float = setting(
+        1.0, "The discount factor per token, for gae and reinforce_plus_plus.", minimum=0, maximum=1
+    )
+    lam: float = setting(0.95, "The lambda of generalised advantage estimation (gae).", minimum=0, maximum=1)
+    divide_by_std: bool = setting(
+        True,
+        "Whether grpo and gdpo divide advantages by the group's standard deviation. false gives Dr. GRPO.",
+    )
+    critic: bool = setting(
+        False, "Whether to train a critic for your own advantage function. gae always trains one."
+    )
+    loss: str = setting(
+        "ppo",
+        "The policy loss: ppo, gspo, cispo, sapo, plain, kl_cov, clip_cov, or your own as file.py:name.",
+    )
     aggregation: Literal[
         "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
-    ] = setting("token-mean", "How the tokens' losses become one number.")
+    ] = setting(
+        "token-mean",
+        "How the losses of all tokens in an update are reduced to one number, as in verl's loss_agg_mode.",
+    )
     loss_scale: int | None = setting(
-        None, "Token divisor of seq-mean-token-sum-norm; null takes rollout.max_new_tokens.", least=1
+        None,
+        "The constant by which seq-mean-token-sum-norm divides each response's loss. null uses "
+        "rollout.max_new_tokens, or the maximum length of an episode.",
+        minimum=1,
     )
-    clip_low: float = setting(0.2, "The ratio is clipped at 1 minus this.", least=0)
-    clip_high: float = setting(0.2, "The ratio is clipped at 1 plus this.", least=0)
+    clip_low: float = setting(0.2, "The policy ratio is clipped from below at 1 minus this value.", minimum=0)
+    clip_high: float = setting(0.2, "The policy ratio is clipped from above at 1 plus this value.", minimum=0)
     clip_final: float | None = setting(
-        None, "clip_low moves linearly to this by the last step, and clip_high in proportion.", least=0
+        None,
+        "The value to which algorithm.clip_low moves linearly by the last step. algorithm.clip_high changes "
+        "in proportion. null keeps both constant.",
+        minimum=0,
     )
-    dual_clip: float | None = setting(3.0, "Caps the ratio where the advantage is negative.", above=1)
-    value_clip: float = setting(0.5, "How far a value may move within a step.", above=0)
-    cov_ratio: float = setting(0.0002, "Share of tokens that kl_cov and clip_cov pick.", above=0, most=1)
-    kl_cov_coef: float = setting(0.1, "kl_cov's penalty on the picked tokens.", least=0)
-    clip_cov_min: float = setting(1.0, "clip_cov picks among covariances above this.")
-    clip_cov_max: float = setting(5.0, "clip_cov picks among covariances below this.")
+    dual_clip: float | None = setting(
+        3.0,
+        "Dual-clip PPO's cap on the policy ratio of tokens with a negative advantage. null turns the cap "
+        "off.",
+        above=1,
+    )
+    value_clip: float = setting(
+        0.5,
+        "The critic's loss clips each value to within this distance of the value at the start of the step.",
+        above=0,
+    )
+    cov_ratio: float = setting(
+        0.0002,
+        "The fraction of tokens that the kl_cov loss penalises, or that the clip_cov loss masks.",
+        above=0,
+        maximum=1,
+    )
+    kl_cov_coef: float = setting(
+        0.1, "The weight of the penalty that the kl_cov loss puts on the tokens that it selects.", minimum=0
+    )
+    clip_cov_min: float = setting(
+        1.0,
+        "The clip_cov loss masks only tokens whose covariance of advantage and log-prob is above this value.",
+    )
+    clip_cov_max: float = setting(
+        5.0,
+        "The clip_cov loss masks only tokens whose covariance of advantage and log-prob is below this value.",
+    )
     sapo_tau: tuple[float, ...] = setting(
-        (1.0, 1.05), "sapo's gates, for positive and negative advantages.", above=0
+        (1.0, 1.05),
+        "The two temperatures of the sapo loss's gate: for positive advantages, and for negative ones.",
+        above=0,
     )
     gdpo_keys: tuple[str, ...] = setting(
-        (), "Results of a reward that gdpo reads, in place of each function's score."
+        (),
+        "The keys of a reward function's result that gdpo treats as separate rewards. If empty, gdpo uses "
+        "the score of each function.",
     )
-    gdpo_weights: tuple[float, ...] | None = setting(None, "One for each of those; null is 1 for all.")
-    mask_truncated: bool = setting(False, "Responses that were cut off give the actor no gradient.")
+    gdpo_weights: tuple[float, ...] | None = setting(
+        None, "The weight of each entry of algorithm.gdpo_keys. null gives every entry a weight of 1."
+    )
+    mask_truncated: bool = setting(
+        False, "Whether to leave responses that a length limit cut off out of the actor's loss."
+    )
     importance: Literal["none", "token", "sequence", "token_mask", "sequence_mask", "geometric_mask"] = (
-        setting("none", "Importance correction between engine and trainer: truncated, or masked.")
+        setting(
+            "none",
+            "The importance sampling correction for the gap between the engine's and the trainer's "
+            "log-probs. token and sequence truncate the weights, and the masks drop tokens or responses "
+            "whose weight is out of bounds.",
+        )
     )
-    importance_cap: float = setting(2.0, "Largest importance weight.", above=0)
+    importance_cap: float = setting(
+        2.0, "The upper bound on an importance weight. A larger weight is truncated or masked.", above=0
+    )
     importance_floor: float | None = setting(
-        None, "A mask drops what is below this, or above the cap.", above=0
+        None,
+        "The lower bound on an importance weight, if algorithm.importance is a mask. null sets no lower "
+        "bound.",
+        above=0,
     )
-    importance_normalize: bool = setting(False, "Rescale the importance weights to a mean of 1.")
+    importance_normalize: bool = setting(False, "Whether to rescale the importance weights to a mean of 1.")
     old_logprobs: Literal["trainer", "engine"] = setting(
         "trainer",
-        "Where the ratio's old log-probs come from; engine takes them from sampling, and saves a pass.",
+        "Where the old log-probs in the policy ratio come from. trainer recomputes them, and engine takes "
+        "them from sampling, which saves a forward pass.",
     )
-    routing_replay: bool = setting(False, "Experts: the actor trains with the routes that the engine took.")
-    sampling_mask: bool = setting(False, "Log-probs are taken among the tokens that top-k and top-p left.")
-    entropy_bonus: float = setting(0.0, "Weight of the entropy in the actor's loss.")
-    epochs: int = setting(1, "Passes over each step's samples.", least=1)
-    critic_warmup: int = setting(0, "First steps in which only the critic learns.", least=0)
+    routing_replay: bool = setting(
+        False,
+        "For a mixture of experts: whether the actor trains with the experts that the engine chose for each "
+        "token.",
+    )
+    sampling_mask: bool = setting(
+        False,
+        "Whether to normalise log-probs over only the tokens that top-k and top-p allowed during sampling.",
+    )
+    entropy_bonus: float = setting(0.0, "The weight of the entropy bonus in the actor's loss.")
+    epochs: int = setting(1, "The number of training passes over each step's samples.", minimum=1)
+    critic_warmup: int = setting(
+        0, "The number of steps at the start of the run in which only the critic is trained.", minimum=0
+    )
     filter_groups: str | None = setting(
-        None, "Dynamic sampling: replace groups in which this is constant (score, or a reward's key)."
+        None,
+        "Dynamic sampling: a group is replaced if all its responses have an equal value of this metric. "
+        "Name score, or a key of a reward function's result.",
     )
-    filter_rounds: int = setting(10, "Most rounds of sampling in a step, with filter_groups.", least=1)
-    filter_prompts: int | None = setting(None, "Prompts a round; null takes prompts_per_step.", least=1)
+    filter_rounds: int = setting(
+        10,
+        "The maximum number of sampling rounds in a step, with dynamic sampling (algorithm.filter_groups).",
+        minimum=1,
+    )
+    filter_prompts: int | None = setting(
+        None,
+        "The number of prompts in each round of dynamic sampling. null uses train.prompts_per_step.",
+        minimum=1,
+    )
 
 
 @dataclass(frozen=True)
 class KlConfig:
-    placement: Literal["reward", "loss"] = setting("reward", "Where the KL to the reference is charged.")
-    coef: float = setting(0.02, "Its weight; at 0 no reference model is loaded.", least=0)
-    reference: str | None = setting(None, "Hub name or folder of the reference; null takes model.path.")
-    estimator: Literal["auto", "k1", "abs", "k2", "k3", "k3+"] = setting(
-        "auto", "auto is k1 in the reward and k3 in the loss."
+    placement: Literal["reward", "loss"] = setting(
+        "reward",
+        "Whether the KL penalty against the reference model is subtracted from the reward or added to the "
+        "loss.",
     )
-    target: float | None = setting(None, "The weight adapts toward this KL per token.", above=0)
-    horizon: int = setting(10000, "In samples; smaller adapts faster.", least=1)
-    warn: float | None = setting(None, "Warn above this KL per token.", above=0)
-    halt: float | None = setting(None, "Save and stop above this KL per token.", above=0)
+    coef: float = setting(
+        0.02, "The weight of the KL penalty. At 0, no reference model is loaded.", minimum=0
+    )
+    reference: str | None = setting(
+        None, "The Hub name or folder of the reference model. null uses model.path."
+    )
+    estimator: Literal["auto", "k1", "abs", "k2", "k3", "k3+"] = setting(
+        "auto",
+        "The estimator of the KL to the reference model. auto is k1 for a penalty in the reward, and k3 for "
+        "a penalty in the loss.",
+    )
+    target: float | None = setting(
+        None,
+        "The KL per token toward which kl.coef is adapted after each step. null keeps kl.coef fixed.",
+        above=0,
+    )
+    horizon: int = setting(
+        10000,
+        "The number of samples over which kl.coef adapts toward kl.target. A smaller value adapts faster.",
+        minimum=1,
+    )
+    warn: float | None = setting(
+        None, "The run warns when the KL per token to the reference model is above this value.", above=0
+    )
+    halt: float | None = setting(
+        None,
+        "The run saves and stops when the KL per token to the reference model is above this value.",
+        above=0,
+    )
     early_stop: float | None = setting(
-        None, "A step's updates end once the KL to the policy that sampled passes 1.5 times this.", above=0
+        None,
+        "A step's remaining actor updates are skipped once the KL to the policy that sampled is above 1.5 "
+        "times this value.",
+        above=0,
     )
 
     @property
     def chosen_estimator(self) -> str:
-        return {"reward": "k1", "loss": "k3"}[self.placement] if self.estimator == "auto" else self.estimator
+        """`estimator`, with `auto` resolved."""
+        if self.estimator != "auto":
+            return self.estimator
+        return "k1" if self.placement == "reward" else "k3"
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int = setting(100, "Steps in the run.", least=1)
-    data_passes: int | None = setting(None, "Passes over the prompts, in place of steps.", least=1)
-    prompts_per_step: int = setting(256, "Prompts in a step, over all ranks.", least=1)
-    prompts_per_update: int | None = setting(
-        None, "Prompts in an optimizer update, over all ranks; null is the whole step.", least=1
+    steps: int = setting(
+        100,
+        "The number of steps in the run. Each step samples a batch of responses and trains on it.",
+        minimum=1,
     )
-    max_tokens_per_rank: int | Auto = setting("auto", "Tokens in one pass with gradients.", least=1)
-    max_tokens_no_grad: int | Auto = setting("auto", "Tokens per rank in one pass without.", least=1)
-    max_bad_updates: int = setting(3, "Non-finite gradients in a row that stop the run.", least=1)
+    data_passes: int | None = setting(
+        None,
+        "The length of the run in passes over the training prompts, as an alternative to train.steps.",
+        minimum=1,
+    )
+    prompts_per_step: int = setting(256, "The number of prompts in a step, over all ranks.", minimum=1)
+    prompts_per_update: int | None = setting(
+        None,
+        "The number of prompts in one optimizer update (a mini-batch), over all ranks. null puts a whole "
+        "step into one update.",
+        minimum=1,
+    )
+    max_tokens_per_rank: int | Auto = setting(
+        "auto",
+        "The token budget of a micro-batch on one rank, in passes with gradients. auto picks a budget that "
+        "fits in memory.",
+        minimum=1,
+    )
+    max_tokens_no_grad: int | Auto = setting(
+        "auto",
+        "The token budget of a micro-batch on one rank, in passes without gradients. auto picks a budget "
+        "that fits in memory.",
+        minimum=1,
+    )
+    max_bad_updates: int = setting(
+        3, "The run stops after this many updates in a row whose gradient is not finite.", minimum=1
+    )
 
 
 @dataclass(frozen=True)
 class TeacherConfig:
-    path: str | None = setting(None, "A model with the actor's vocabulary, for on-policy distillation.")
-    coef: float = setting(
-        1.0, "Weight of its log-prob minus the actor's, in each token's advantage.", above=0
+    path: str | None = setting(
+        None,
+        "The Hub name or folder of a teacher for on-policy distillation. The teacher must have the actor's "
+        "vocabulary.",
     )
-    clamp: float | None = setting(None, "That difference counts up to this, either way.", above=0)
+    coef: float = setting(
+        1.0,
+        "The weight with which the teacher's log-prob minus the actor's is added to each token's advantage.",
+        above=0,
+    )
+    clamp: float | None = setting(
+        None,
+        "The teacher's log-prob minus the actor's is clamped to plus or minus this value. null turns "
+        "clamping off.",
+        above=0,
+    )
 
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: int = setting(0, "Of the adapter that is trained in place of the weights; 0 is off.", least=0)
+    rank: int = setting(
+        0, "The rank of a LoRA adapter to train in place of the model's weights. 0 turns LoRA off.", minimum=0
+    )
     alpha: float | None = setting(
-        None, "The update is scaled by alpha / rank; null is twice the rank.", above=0
+        None, "The adapter's output is scaled by alpha / rank. null sets alpha to twice the rank.", above=0
     )
     targets: str | tuple[str, ...] = setting(
         "all-linear",
-        "all-linear, a list of endings of layers' names, or a regular expression for whole names.",
+        "The layers that get an adapter: all-linear, a list of suffixes of layer names, or a regular "
+        "expression that matches whole names.",
     )
-    exclude: str | tuple[str, ...] = setting((), "Layers to leave out, named in the same way.")
-    path: str | None = setting(None, "A PEFT adapter to start from. It sets the rank, alpha and targets.")
+    exclude: str | tuple[str, ...] = setting(
+        (),
+        "The layers that get no adapter: a list of suffixes of layer names, or a regular expression that "
+        "matches whole names.",
+    )
+    path: str | None = setting(
+        None, "A PEFT adapter to start from. The adapter determines the rank, alpha and targets."
+    )
 
     @property
     def enabled(self) -> bool:
@@ -323,78 +641,145 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    lr: float = setting(1e-6, "AdamW's learning rate.", least=0)
-    schedule: Literal["constant", "linear", "cosine"] = setting("constant", "Its decay over the run.")
-    warmup: int = setting(0, "Steps over which it first rises.", least=0)
-    warmup_ratio: float = setting(0.0, "That time as a share of the run, if warmup is 0.", least=0, most=1)
-    min_lr_ratio: float = setting(0.0, "The share of it at which the decay ends.", least=0, most=1)
-    beta1: float = setting(0.9, "AdamW's first beta.", least=0, most=0.999999)
-    beta2: float = setting(0.999, "AdamW's second beta.", least=0, most=0.999999)
-    weight_decay: float = setting(0.01, "AdamW's weight decay.", least=0)
-    max_grad_norm: float | None = setting(1.0, "Gradients are clipped to this norm; null is off.", above=0)
+    """How one model is trained. This is the section `actor`, and the base of the section `critic`."""
+
+    lr: float = setting(1e-6, "AdamW's learning rate.", minimum=0)
+    schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the learning rate decays over the run."
+    )
+    warmup: int = setting(
+        0, "The number of steps over which the learning rate rises at the start of the run.", minimum=0
+    )
+    warmup_ratio: float = setting(
+        0.0,
+        "The length of the learning rate's warm-up as a fraction of the run. It applies only if warmup is 0.",
+        minimum=0,
+        maximum=1,
+    )
+    min_lr_ratio: float = setting(
+        0.0, "The learning rate at the end of the decay, as a fraction of lr.", minimum=0, maximum=1
+    )
+    beta1: float = setting(0.9, "AdamW's first beta.", minimum=0, maximum=0.999999)
+    beta2: float = setting(0.999, "AdamW's second beta.", minimum=0, maximum=0.999999)
+    weight_decay: float = setting(0.01, "AdamW's weight decay.", minimum=0)
+    max_grad_norm: float | None = setting(
+        1.0, "Gradients are clipped to this norm. null turns clipping off.", above=0
+    )
     lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass(frozen=True)
 class CriticConfig(OptimizerConfig):
-    lr: float = setting(1e-5, "AdamW's learning rate.", least=0)
-    path: str | None = setting(None, "Hub name or folder of the critic; null takes the actor's.")
+    lr: float = setting(1e-5, "AdamW's learning rate.", minimum=0)
+    path: str | None = setting(
+        None, "The Hub name or folder of the model that the critic starts from. null uses model.path."
+    )
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
     shard: int | Auto = setting(
-        "auto", "Ranks per FSDP2 group: auto is all, fewer is hybrid, 1 replicates.", least=1
+        "auto",
+        "The number of ranks over which FSDP2 shards each model. auto uses all ranks, fewer gives hybrid "
+        "sharding, and 1 replicates the model.",
+        minimum=1,
     )
-    sequence: int = setting(1, "Ranks that share a sequence (Ulysses).", least=1)
-    tensor: int = setting(1, "Ranks that share each weight matrix.", least=1)
-    pipeline: int = setting(1, "Pipeline stages.", least=1)
-    expert: int = setting(1, "Ranks that share out each layer's experts.", least=1)
-    forward_prefetch: bool = setting(True, "Gather the next block's weights early in the forward pass.")
-    backward_prefetch: bool = setting(True, "Gather the next block's weights early in the backward pass.")
+    sequence: int = setting(
+        1, "The number of ranks over which each sequence is split (Ulysses sequence parallelism).", minimum=1
+    )
+    tensor: int = setting(
+        1, "The number of ranks over which each weight matrix is split (tensor parallelism).", minimum=1
+    )
+    pipeline: int = setting(1, "The number of pipeline stages.", minimum=1)
+    expert: int = setting(
+        1, "The number of ranks among which each layer's experts are divided (expert parallelism).", minimum=1
+    )
+    forward_prefetch: bool = setting(
+        True, "Whether FSDP2 gathers the next block's weights early in the forward pass."
+    )
+    backward_prefetch: bool = setting(
+        True, "Whether FSDP2 gathers the next block's weights early in the backward pass."
+    )
     min_group_parameters: int = setting(
-        0, "Neighbouring blocks are gathered together until they hold this many parameters.", least=0
+        0,
+        "FSDP2 gathers neighbouring transformer blocks together, in units of at least this many parameters.",
+        minimum=0,
     )
-    timeout: float = setting(1800.0, "Seconds without progress after which the job is stalled.", above=0)
+    timeout: float = setting(
+        1800.0, "The run ends as stalled if no rank makes progress for this many seconds.", above=0
+    )
 
 
 @dataclass(frozen=True)
 class MemoryConfig:
     offload: bool | Auto = setting(
-        "auto", "Move idle models to host memory; auto does so if a phase would pass 80% of the device."
+        "auto",
+        "Whether to move idle models to host memory. auto does so if a phase of a step would need more than "
+        "80% of the device.",
     )
     offload_layers: tuple[Role, ...] = setting(
-        (), "Models that stay on the host and cross a block at a time."
+        (),
+        "The models whose weights stay in host memory and are copied to the device one transformer block at "
+        "a time.",
     )
     recompute: bool | Auto = setting(
-        "auto", "Activation checkpointing; auto recomputes only as many blocks as a pack needs."
+        "auto",
+        "Whether to use activation checkpointing. auto recomputes only as many transformer blocks as a "
+        "micro-batch needs to fit.",
     )
     keep_gathered: bool | Auto = setting(
-        "auto", "Gather weights and reduce gradients once per update; auto does so when memory allows."
+        "auto",
+        "Whether FSDP2 gathers weights and reduces gradients once per update instead of once per "
+        "micro-batch. auto does so when memory allows.",
     )
 
 
 @dataclass(frozen=True)
 class OutputConfig:
-    dir: str = setting("runs/ppo", "The run folder. Running again with the same one resumes.")
-    save_every: int = setting(50, "Steps between checkpoints; 0 saves only at the end.", least=0)
-    keep: int = setting(2, "Checkpoints to keep.", least=1)
-    validate_every: int = setting(0, "Steps between validations; 0 validates only at the end.", least=0)
-    validate_first: bool = setting(True, "Validate before the first step too.")
-    best: str | None = setting(None, "A validation metric; best/ holds the model at its highest value.")
-    samples: int | Literal["all"] = setting(8, "Samples written per step.", least=0)
+    dir: str = setting(
+        "runs/ppo",
+        "The folder for the run's checkpoints, metrics and final model. Running again with the same folder "
+        "resumes the run.",
+    )
+    save_every: int = setting(
+        50, "The number of steps between checkpoints. 0 saves only at the end.", minimum=0
+    )
+    keep: int = setting(2, "The number of recent checkpoints to keep.", minimum=1)
+    validate_every: int = setting(
+        0,
+        "The number of steps between validations. 0 turns periodic validation off, but the run still "
+        "validates at the end.",
+        minimum=0,
+    )
+    validate_first: bool = setting(True, "Whether to validate before the first step too.")
+    best: str | None = setting(
+        None,
+        "The name of a validation metric. The folder best/ then holds the model with the highest value of "
+        "the metric.",
+    )
+    samples: int | Literal["all"] = setting(
+        8, "The number of samples that each step writes to the folder samples/.", minimum=0
+    )
     trackers: tuple[Literal["tensorboard", "wandb", "swanlab"], ...] = setting(
-        ("tensorboard",), "Where metrics go besides metrics.jsonl."
+        ("tensorboard",), "The trackers that receive the metrics, in addition to metrics.jsonl."
     )
     project: str = setting("shardline", "The project's name in wandb and swanlab.")
-    name: str | None = setting(None, "The run's name there; null takes the folder's.")
-    profile_steps: tuple[int, ...] = setting((), "Steps that write a torch profiler trace.", least=1)
-    profile_ranks: tuple[int, ...] = setting((0,), "Ranks that write it.", least=0)
+    name: str | None = setting(
+        None, "The run's name in wandb and swanlab. null uses the name of the run folder."
+    )
+    profile_steps: tuple[int, ...] = setting(
+        (), "The steps for which a torch profiler trace is written.", minimum=1
+    )
+    profile_ranks: tuple[int, ...] = setting(
+        (0,), "The ranks that write a profiler trace in output.profile_steps.", minimum=0
+    )
 
 
 @dataclass(frozen=True)
 class Config:
-    seed: int = setting(0, "Fixes the prompts' order and every sample.", least=0)
+    seed: int = setting(
+        0, "The random seed. It determines the order of the prompts and every sampled response.", minimum=0
+    )
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
@@ -412,11 +797,15 @@ class Config:
 
     @property
     def response_tokens(self) -> int:
-        """What plans count on after a prompt. For an episode without a limit: one result in every turn."""
-        agent, turn = self.agent, self.rollout.max_new_tokens
+        """The tokens after a prompt that the memory plan and the default `algorithm.loss_scale` assume.
+
+        Without `agent.max_tokens`, every turn of an episode counts as a full response and one tool result.
+        """
+        agent = self.agent
         if not agent.enabled:
-            return turn
-        return agent.max_tokens or agent.max_turns * (turn + agent.max_output_tokens)
+            return self.rollout.max_new_tokens
+        tokens_per_turn = self.rollout.max_new_tokens + agent.max_output_tokens
+        return agent.max_tokens or agent.max_turns * tokens_per_turn
 
     @property
     def uses_critic(self) -> bool:
@@ -428,14 +817,21 @@ class Config:
 
     @property
     def updates_per_step(self) -> int:
-        prompts = self.train.prompts_per_step
-        return self.algorithm.epochs * -(-prompts // (self.train.prompts_per_update or prompts))
+        prompts_per_update = self.train.prompts_per_update or self.train.prompts_per_step
+        updates_per_epoch = math.ceil(self.train.prompts_per_step / prompts_per_update)
+        return self.algorithm.epochs * updates_per_epoch
 
     @property
     def needs_old_log_probs(self) -> bool:
-        """Whether they are read before the step's first update could supply them."""
+        """Whether the actor needs a separate forward pass to compute the old log-probs.
+
+        If a step has only one update, that update's forward pass can supply them, unless the advantages or
+        the loss need them beforehand.
+        """
         algorithm = self.algorithm
-        return algorithm.old_logprobs == "trainer" and (
+        if algorithm.old_logprobs != "trainer":
+            return False
+        return (
             self.updates_per_step > 1
             or (self.uses_reference and self.kl.placement == "reward")
             or bool(self.teacher.path)

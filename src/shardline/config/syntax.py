@@ -62,7 +62,7 @@ def parse_inline(value: Any, openers: str = "[{" + QUOTES) -> Any:
 
 
 def flatten(tree: Mapping[str, Any], whole: Container[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields the dotted keys and the values of a nested mapping. A key in `whole` keeps its mapping."""
+    """Yields the dotted keys and the values of a nested mapping. Keys in `whole` are not expanded."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and key not in whole:
@@ -84,7 +84,7 @@ def read_override(argument: str) -> Setting:
 
 
 def read_file(path: Path, whole: Container[str]) -> list[Setting]:
-    """Returns the settings in a YAML file. `whole` is as for `flatten`."""
+    """Returns the settings in a YAML file. The value of a key in `whole` stays one mapping."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"{path} is too large for a config: the limit is {MAX_FILE_BYTES:,} bytes.")

@@ -15,7 +15,7 @@ class Unused(NamedTuple):
     reason: str  # completes the sentence "... has no effect, because"
 
 
-OFF_VALUES = (None, (), "", 0, "none", "constant")
+OFF_VALUES = (None, (), "", 0, "none", "constant")  # False is included, because it equals 0.
 # Each switch, with the settings that have no effect while the switch has one of the values above.
 DEPENDENT_KEYS = {
     "kl.coef": ["kl.target", "kl.warn", "kl.halt", "kl.reference"],
@@ -91,9 +91,8 @@ def switched_off(config: Config) -> Iterator[Unused]:
         if value not in OFF_VALUES:
             continue
         if switch == "algorithm.importance" and config.rollout.carry_over:
-            keys = [
-                "algorithm.importance_normalize"
-            ]  # The cap still applies to tokens that are carried over.
+            # The cap still applies to tokens that are carried over.
+            keys = ["algorithm.importance_normalize"]
         yield Unused(keys, _describe_switch(switch, value))
     if config.agent.enabled and config.agent.on_error == "stop":
         yield Unused(["agent.max_failures"], "agent.on_error is stop")

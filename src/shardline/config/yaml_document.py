@@ -161,6 +161,7 @@ class YamlDocument:
             )
 
     def _check_quoting(self, node: yaml.ScalarNode, key: str) -> None:
+        """Refuses LaTeX that double quotes have garbled, and unquoted text that a # has cut off."""
         where = self._at(node.start_mark.line + 1)
         if node.style == '"':
             latex = ESCAPED_LATEX.search(node.value)

@@ -9,4 +9,12 @@ Each module builds on the ones before it:
 - `fitting` resolves the `auto` settings, and `layout_search` looks for a layout that fits.
 - `pass_speed` and `speed` predict the time of each phase on one of the GPUs in `gpus`.
 - `planner` holds the entry points, and `formatting` the text that `--plan` prints.
+
+The package uses these terms:
+
+- A group is one prompt with all its responses.
+- A pack is a micro-batch whose sequences are concatenated without padding. A token budget limits its size.
+- A pass runs one model over all the packs of a batch. In each round of a pass, every rank runs one pack.
+- Scoring is any pass without gradients, whether it computes log-probs, values or rewards.
+- A layout is the set of parallel sizes, such as `parallel.tensor`.
 """

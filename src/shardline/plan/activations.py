@@ -90,6 +90,7 @@ class BlockActivations:
         kv_copies = 1 + group.samples_per_prompt * group.prompt_tokens / group.packed_tokens
         if uses_ulysses:
             kv_copies += 1
+        # Shared means that the attention kernel and the output projection save the same tensor.
         output_is_shared = self.flash_attention and not uses_ulysses and not self.model.latent_width
         output_copies = 1 if output_is_shared else 2
 

@@ -70,9 +70,9 @@ class Anatomy:
         self.splits_attention = any("attn" in pattern for pattern in dense_plan(parts.config))
         # For DeepSeek's latent attention, SGLang and vLLM cache one vector of this width per token and
         # layer, in place of keys and values. The width is 0 for other models.
-        self.latent_width = parts.layer_setting(0, "kv_lora_rank") + parts.layer_setting(
-            0, "qk_rope_head_dim"
-        )
+        compressed_width = parts.layer_setting(0, "kv_lora_rank")
+        rotary_width = parts.layer_setting(0, "qk_rope_head_dim")
+        self.latent_width = compressed_width + rotary_width
 
         block_parameters = sum(block.parameters for block in self.blocks)
         backbone_parameters = parameter_count(parts.backbone)
@@ -94,7 +94,7 @@ def _split_parameter_ids(backbone: nn.Module) -> set[int]:
     """Returns the `id` of each parameter that tensor parallelism splits by rows or by columns."""
     ids: set[int] = set()
     for name, style in planned_styles(backbone).items():
-        if style.endswith("wise"):
+        if style.endswith("wise"):  # such as colwise and rowwise
             ids.update(map(id, backbone.get_submodule(name).parameters()))
     return ids
 
@@ -159,6 +159,7 @@ def _measure_norms(block: nn.Module) -> tuple[int, bool]:
 
 
 def _measure_mixer(block: nn.Module) -> Mixer:
+    """Returns the sizes of the block's gated delta net (linear attention), or zeros if it has none."""
     mixer = Mixer()
     for net in delta_nets(block):
         state_elements = net.num_v_heads * net.head_k_dim * net.head_v_dim

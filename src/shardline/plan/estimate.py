@@ -67,7 +67,7 @@ class Estimate:
         self.engine = self._engine_memory()
 
         # The tokens on one rank: of one sequence, of one update, and of one step.
-        # A token budget above the last two would never be filled.
+        # A token budget above an update's or a step's tokens would never be filled.
         train = config.train
         self.sequence_tokens = ceil_div(self.group.sequence_tokens, config.parallel.sequence)
         self.update_tokens = self._tokens_per_rank(train.prompts_per_update or train.prompts_per_step)
@@ -76,7 +76,7 @@ class Estimate:
     def _tokens_per_rank(self, num_prompts: int) -> int:
         """Returns a rank's even share of these groups, plus one sequence for an uneven split."""
         parallel = self.config.parallel
-        ranks_per_token = parallel.tensor * parallel.pipeline
+        ranks_per_token = parallel.tensor * parallel.pipeline  # All these ranks process the same tokens.
         return num_prompts * self.group.packed_tokens * ranks_per_token // self.ranks + self.sequence_tokens
 
     def _engine_memory(self) -> EngineMemory:
@@ -149,7 +149,8 @@ class Estimate:
         )
 
     def _host_bytes(self, model: Footprint, resources: Resources) -> float:
-        # A checkpoint is written from a copy of the trained weights and of their two moments.
+        # A checkpoint is written from a copy of the trained weights and of their two moments. The moments
+        # are `optimizer_bytes`, and the weights are half as large.
         num_bytes = model.optimizer_bytes * 1.5
         if self._is_offloaded(model, resources):
             num_bytes += model.weight_bytes
@@ -188,6 +189,7 @@ class Estimate:
         return usage | self._idle_engine(resources)
 
     def _idle_engine(self, resources: Resources) -> Usage:
+        """Returns what the engine keeps on the device while it does not sample."""
         if self.config.rollout.release:
             return {}
         cache_bytes = self.cache_pool_bytes(resources) if self.engine.preallocates else 0
@@ -205,7 +207,8 @@ class Estimate:
         sending["engine", "gathered"] = min(bucket_bytes, engine.weight_bytes)
 
         generating = self._at_rest(stage, resources)
-        # That SGLang or vLLM takes its whole fraction matters only if it was set to more than is free.
+        # SGLang and vLLM fill their whole fraction with KV cache. The plan counts only the cache that the
+        # run needs, unless that fraction is more than the models leave free.
         free_fraction = MAX_ENGINE_FRACTION - _model_bytes(generating) / self.device_bytes
         cache_bytes = self.cache_pool_bytes(resources)
         if not (engine.preallocates and resources.engine_fraction > free_fraction):

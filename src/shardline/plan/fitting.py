@@ -16,7 +16,10 @@ BUDGET_MULTIPLE = 256  # A token budget that memory limits is rounded down to a 
 
 
 def choose(estimate: Estimate) -> Resources:
-    """Returns the fastest settings that keep every phase within the target, or else the smallest ones."""
+    """Returns the fastest settings that keep every phase within the target, or else the smallest ones.
+
+    The combinations are tried from the fastest to the most frugal, so the last one is the fallback.
+    """
     memory = estimate.config.memory
     limit_bytes = TARGET_FRACTION * estimate.device_bytes
     recompute_options = _options(memory.recompute, (False, True))
@@ -41,6 +44,7 @@ def _options(setting: bool | str, fastest_first: tuple[bool, ...]) -> tuple[bool
 
 
 def _packs_are_efficient(estimate: Estimate, resources: Resources, may_recompute: bool) -> bool:
+    """Whether the packs are good enough that no slower way to save memory needs to be tried."""
     if estimate.config.train.max_tokens_per_rank == "auto":
         efficient_tokens = min(MIN_EFFICIENT_TOKENS, estimate.kind.pack_tokens, estimate.update_tokens)
         return resources.max_tokens >= efficient_tokens
@@ -58,6 +62,7 @@ def _resolve(estimate: Estimate, may_recompute: bool, offload: bool, keep_gather
         engine_fraction = max(needed_fraction, MIN_ENGINE_FRACTION)
     else:
         engine_fraction = rollout.memory_fraction
+    # The two budgets are placeholders, and `recompute` is provisional. The calls below settle all three.
     resources = Resources(
         max_tokens=1,
         max_tokens_no_grad=1,
@@ -77,7 +82,11 @@ def _resolve(estimate: Estimate, may_recompute: bool, offload: bool, keep_gather
 
 
 def _with_training_budget(estimate: Estimate, resources: Resources) -> Resources:
-    """Sets the token budget of passes with gradients, and which packs recompute blocks."""
+    """Sets the token budget of passes with gradients, and which packs recompute blocks.
+
+    On entry, `resources.recompute` says whether a full pack may recompute blocks. In the result, it says
+    whether every pack recomputes every block.
+    """
     saving_all = replace(resources, recompute=False)
     recomputing_all = replace(resources, recompute=True)
     tokens_saving = _longest_pack(estimate, lambda tokens: estimate.updating_on(tokens, saving_all))
@@ -89,7 +98,7 @@ def _with_training_budget(estimate: Estimate, resources: Resources) -> Resources
     min_tokens = 1 if adaptive and not resources.recompute else estimate.sequence_tokens
     budget = _token_budget(
         estimate.config.train.max_tokens_per_rank,
-        fitting_tokens=tokens_recomputing if resources.recompute else tokens_saving,
+        tokens_that_fit=tokens_recomputing if resources.recompute else tokens_saving,
         min_tokens=min_tokens,
         max_tokens=min(estimate.kind.pack_tokens, estimate.update_tokens),
     )
@@ -108,7 +117,7 @@ def _with_scoring_budget(estimate: Estimate, resources: Resources) -> Resources:
 
     budget = _token_budget(
         estimate.config.train.max_tokens_no_grad,
-        fitting_tokens=_longest_pack(estimate, scoring_on),
+        tokens_that_fit=_longest_pack(estimate, scoring_on),
         min_tokens=estimate.sequence_tokens,
         max_tokens=min(estimate.kind.pack_tokens_no_grad, estimate.step_tokens),
     )
@@ -123,12 +132,13 @@ def _longest_pack(estimate: Estimate, phases_on: Callable[[int], Phases]) -> int
     )
 
 
-def _token_budget(setting: int | str, fitting_tokens: int, min_tokens: int, max_tokens: int) -> int:
+def _token_budget(setting: int | str, tokens_that_fit: int, min_tokens: int, max_tokens: int) -> int:
+    """Returns the user's budget, or for `auto` the tokens that fit, kept within the two bounds."""
     if isinstance(setting, int):
         return setting
-    if fitting_tokens >= max_tokens:
+    if tokens_that_fit >= max_tokens:
         return max_tokens
-    rounded_tokens = fitting_tokens // BUDGET_MULTIPLE * BUDGET_MULTIPLE
+    rounded_tokens = tokens_that_fit // BUDGET_MULTIPLE * BUDGET_MULTIPLE
     return max(min(min_tokens, max_tokens), rounded_tokens)
 
 

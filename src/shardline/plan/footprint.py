@@ -68,7 +68,7 @@ class Footprint:
         self.has_optimizer = spec.optimizer is not None
         self.frozen = not spec.trains_weights  # also true when only an adapter is trained
         self.on_host = (spec.shares_base_with or spec.role) in setup.offload_layers
-        self.packs_in_flight = parallel.pipeline - stage
+        self.packs_in_flight = parallel.pipeline - stage  # packs that await their backward pass here
 
         # Whether FSDP2 makes a copy of the weights for each pass.
         casts_or_reduces = not self.frozen and (self.element_bytes != FLOAT32_BYTES or stage_ranks > 1)
@@ -215,10 +215,11 @@ class Footprint:
         return self.element_bytes * parameters if self.gathers else 0
 
     def _logit_bytes(self, tokens: int) -> float:
+        """Returns the memory for turning the hidden states of `tokens` tokens into log-probs."""
         all_logits = tokens * self.head_parameters / self.model.hidden_size
         if not self.model.capabilities.plain_head:  # The model's own code computes all logits at once.
             return 4 * FLOAT32_BYTES * all_logits
-        # One block of logits, and their exponentials.
+        # One chunk of logits, and their exponentials.
         return 2 * FLOAT32_BYTES * min(self.kind.logits_at_once, all_logits)
 
 

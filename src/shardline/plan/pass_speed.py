@@ -26,7 +26,7 @@ class Accesses(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """The memory traffic of one kind of kernels. benchmarks/gpu_speed.py counts it."""
+    """The memory traffic with fused kernels, or without. benchmarks/gpu_speed.py counts it."""
 
     forward: Accesses
     backward: Accesses
@@ -71,9 +71,9 @@ class PassSpeed:
         """Returns the time for one pack.
 
         Args:
-            load: The work in the pack.
+            load: The pack's tokens, its query-key pairs, and its tokens that pass through the head.
             backward: Whether the pass computes gradients.
-            longest_pack: The tokens of the longest pack in this round, which decides what all recompute.
+            longest_pack: The tokens of the round's longest pack. They decide how much every rank recomputes.
             gathers: Whether FSDP2 communicates for this pack.
         """
         gpu = self.gpu
@@ -104,8 +104,9 @@ class PassSpeed:
             # One product each for the output, the input's gradient and, unless frozen, the weight's gradient.
             num_products = 2 if footprint.frozen else 3
             dense_flops *= num_products + recomputed
-            attention_flops *= 3.5 + recomputed  # The backward pass computes the scores again,
-            head_flops *= num_products + 1  # and also the logits.
+            # Attention's backward pass computes the scores again, and costs 2.5 forward passes in all.
+            attention_flops *= 3.5 + recomputed
+            head_flops *= num_products + 1  # The backward pass computes the logits again.
         stage_fraction = len(footprint.blocks) / len(self.model.blocks)
         stage_flops = stage_fraction * (dense_flops + attention_flops) + head_flops
         return stage_flops / (self.parallel.sequence * self.parallel.tensor)
@@ -132,9 +133,8 @@ class PassSpeed:
         mixer_elements = MIXER_ACCESSES * block.mixer.saved_elements * (2 if backward else 1)
         routed_elements = 0.0
         if block.expert_parameters:
-            unfused = (
-                UNFUSED_TRAFFIC.backward if backward else UNFUSED_TRAFFIC.forward
-            )  # Experts are not fused.
+            # Experts are not fused.
+            unfused = UNFUSED_TRAFFIC.backward if backward else UNFUSED_TRAFFIC.forward
             per_expert = unfused.mlp * block.expert_width + ROUTING_ACCESSES * hidden_size
             routed_elements = self.model.experts_per_token * per_expert / self.parallel.tensor
         return dense_elements + mixer_elements + routed_elements
@@ -147,9 +147,9 @@ class PassSpeed:
         num_logits = num_rows * footprint.head_parameters / hidden_size
         if not backward:
             return num_logits * self.traffic.forward_logit_bytes
-        # Each block of the vocabulary adds its part to the float32 gradient of the hidden states.
-        vocabulary_blocks = num_logits / footprint.kind.logits_at_once
-        sum_bytes = vocabulary_blocks * num_rows * hidden_size * (2 * FLOAT32_BYTES + footprint.element_bytes)
+        # Each chunk of the vocabulary adds its part to the float32 gradient of the hidden states.
+        vocabulary_chunks = num_logits / footprint.kind.logits_at_once
+        sum_bytes = vocabulary_chunks * num_rows * hidden_size * (2 * FLOAT32_BYTES + footprint.element_bytes)
         return num_logits * (self.traffic.forward_logit_bytes + self.traffic.backward_logit_bytes) + sum_bytes
 
     def _fsdp_bytes(self, backward: bool) -> FsdpBytes:

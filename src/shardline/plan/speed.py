@@ -37,7 +37,8 @@ def synthetic_samples(prompt_tokens: int, groups: Sequence[Sequence[int]]) -> li
     response_ids = np.zeros(max(map(max, groups)), np.int32)
     samples = []
     for index, response_lengths in enumerate(groups):
-        prompt = np.full(prompt_tokens, index, np.int32)  # Equal prompts would be packed as one group.
+        # Each prompt gets its own ids, because equal prompts would be packed as one group.
+        prompt = np.full(prompt_tokens, index, np.int32)
         for length in response_lengths:
             samples.append(TokenSequence(prompt, response_ids[: length - 1]))  # The last token is no input.
     return samples
@@ -72,7 +73,10 @@ class Speed:
         return phases
 
     def _has_scoring_pass(self, role: Role) -> bool:
-        """The forward pass of a step's only update can also supply the old log-probs and the values."""
+        """Whether the model runs a pass without gradients.
+
+        If a step has only one update, that update can also supply the old log-probs and the values.
+        """
         if role not in self.stages:
             return False
         if role == "actor":
@@ -152,6 +156,7 @@ class Speed:
         cached_tokens_read = sum(load.pairs for load in decode_loads)
 
         cache_bytes_per_token = estimate.engine.sequence_cache_bytes / estimate.group.sequence_tokens
+        # the KV cache of a running sequence, averaged over all decoding steps
         mean_sequence_bytes = cache_bytes_per_token * cached_tokens_read / decoded_tokens
         sequences_in_cache = estimate.cache_pool_bytes(self.resources) / mean_sequence_bytes
         batch_size = min(self.config.rollout.max_sequences, max(1, sequences_in_cache))

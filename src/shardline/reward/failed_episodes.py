@@ -37,9 +37,8 @@ def check_failures(samples: Sequence[Sample], config: AgentConfig) -> None:
             )
         log.warning(f"{summary}, which scored {config.failure_score:g}. The first error:\n{tracebacks[0]}")
 
-    reasons = [
-        episode.error for episode in episodes if episode.error and not (episode.raised or episode.turns)
-    ]
+    without_turns = [episode for episode in episodes if not episode.turns]
+    reasons = [episode.error for episode in without_turns if episode.error and not episode.raised]
     if reasons:
         log.warning(
             f"{len(reasons)} of {len(episodes)} episodes reached a limit before the policy's first turn, "

@@ -23,6 +23,8 @@ from shardline.text import short_repr
 TIMED_OUT = "timed_out"
 FAILED = "reward_error"
 OUTAGE_CALLS = 16  # This many calls in a row without a score, on one rank, stop the run.
+BACKLOG_PER_CONCURRENT_CALL = 8  # `offer` queues up to this many calls for each one that can run at once.
+POLL_SECONDS = 0.2
 
 CallKey = tuple[int, int]  # The prompt's position and the sample's index, for a call's first sample.
 Calls = dict[CallKey, Sequence[Sample]]
@@ -34,7 +36,7 @@ class RankResults(NamedTuple):
     """The results of one rank's calls. Some are missing if the run is about to stop."""
 
     results: dict[CallKey, CallResult]
-    outage: bool
+    outage: bool  # Whether `OUTAGE_CALLS` calls in a row gave no score.
 
 
 class FunctionReward:
@@ -52,13 +54,12 @@ class FunctionReward:
         async_calls = config.async_calls if function.is_async else None
         options = PoolOptions(config.timeout, config.workers, async_calls, interrupts=function.is_async)
         self.workers = WorkerPool(function, options)
-        self.max_backlog = 8 * (async_calls or config.workers)
+        self.max_backlog = BACKLOG_PER_CONCURRENT_CALL * (async_calls or config.workers)
         self.submitted: dict[CallKey, Future[CallResult]] = {}
 
     def offer(self, group: Sequence[Sample]) -> None:
-        if (
-            self.workers.num_pending < self.max_backlog
-        ):  # Otherwise `start` divides the group among all ranks.
+        # A rank that is far behind leaves the group to `start`, which divides the calls among all ranks.
+        if self.workers.num_pending < self.max_backlog:
             for samples in self._split_into_calls([group]).values():
                 self._submit(samples)
 
@@ -76,6 +77,7 @@ class FunctionReward:
         self.workers.close()
 
     def _split_into_calls(self, groups: Groups) -> Calls:
+        """Returns the samples of each call: a whole group for TRL's signature, and one sample for verl's."""
         calls: Calls = {}
         for group in groups:
             samples = [sample for sample in group if not is_unscorable(sample)]
@@ -102,6 +104,7 @@ class FunctionReward:
         scores: list[Score] = []
         for key, samples in calls.items():
             result = results[key]
+            # A call that raised or timed out has no value, and its samples get `reward.timeout_score`.
             extras = {FAILED: result.error.splitlines()[-1]} if result.error else {TIMED_OUT: True}
             scores += result.value or [Score(self.config.timeout_score, extras)] * len(samples)
         next_scores = iter(scores)
@@ -114,9 +117,9 @@ class FunctionReward:
         for key, future in futures.items():
             while not future.done():
                 num_pending = self.workers.num_pending
-                wait([future], 0.2)
+                wait([future], POLL_SECONDS)
                 if self.workers.num_pending < num_pending:
-                    self.mesh.heartbeat.beat()
+                    self.mesh.heartbeat.beat()  # Any finished call tells the watchdog of progress.
             result = future.result()
             results[key] = result
             if result.error and self.config.on_error == "stop":

@@ -13,7 +13,8 @@ MAX_SCORE = 1e38  # Scores are stored in float32.
 def read_score(result: Any, logged: Mapping[str, Any] | None = None, nan_is_none: bool = False) -> Score:
     """Reads a number, None, or a dict with either under "score". Raises ValueError for anything else.
 
-    The dict's other entries and those of `logged` become the extras.
+    The dict's other entries and those of `logged` become the extras. `logged` holds what the function passed
+    to TRL's `log_extra` and `log_metric`.
     """
     fields = dict(logged or {})
     fields.update(result if isinstance(result, Mapping) else {"score": result})
@@ -21,6 +22,7 @@ def read_score(result: Any, logged: Mapping[str, Any] | None = None, nan_is_none
     score = extras.pop("score", None)
     if "score" in fields:
         raw_score = fields["score"]
+        # Only NaN differs from itself. Unlike `math.isnan`, this test accepts any type.
         if raw_score is None or (nan_is_none and raw_score != raw_score):
             return Score(None, extras)
     if not isinstance(score, float) or abs(score) > MAX_SCORE:

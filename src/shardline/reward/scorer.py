@@ -179,6 +179,7 @@ class Scorer:
     def _finish_sample(
         self, sample: Sample, total: float, parts: dict[str, Any], extras: dict[str, Any]
     ) -> None:
+        """Checks that a reward applied, and reports the reward model's part of a mixed score separately."""
         if parts and all(value is None for value in parts.values()):
             raise StepFailed(f"No reward applies to {sample}: {' and '.join(parts)} returned None.")
         if self.functions and "model_input_cut" in extras:  # Only a reward model reports this extra.
@@ -201,7 +202,10 @@ def mean_extras(extras: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def reward_metrics(batch: Batch) -> dict[str, float]:
-    """Returns the means of a scored batch: of each extra, each reward and each data source."""
+    """Returns the means of a scored batch: of each extra, each reward and each data source.
+
+    The prefix `reward/` holds the extras, such as `acc`. The prefix `rewards/` holds the unweighted scores.
+    """
     assert batch.scores is not None and batch.reward_extras is not None and batch.reward_parts is not None
     metrics = {}
     for key, mean in mean_extras(batch.reward_extras).items():

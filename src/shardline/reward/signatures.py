@@ -55,6 +55,7 @@ class UserFunction:
         signature = inspect.signature(function)
         parameters = signature.parameters
         takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        # A function that names one of TRL's arguments has TRL's signature.
         self.per_group = not parameters.keys().isdisjoint((*TRL_ARGUMENTS, "environments"))
         self.kwargs = {
             key: value for key, value in inputs.kwargs.items() if takes_kwargs or key in parameters
@@ -64,9 +65,8 @@ class UserFunction:
         accepted = {*parameters, *standard} if takes_kwargs else set(parameters)
         accepted -= self.kwargs.keys()
         offered = dict.fromkeys((*standard, *VERL_ARGUMENTS, *NAMED_ONLY_ARGUMENTS))
-        self.argument_names = [
-            argument for argument in offered if argument in accepted
-        ]  # The arguments to pass.
+        # The arguments that each call passes, besides `self.kwargs`.
+        self.argument_names = [argument for argument in offered if argument in accepted]
         try:
             signature.bind(**dict.fromkeys(self.argument_names), **self.kwargs)
         except TypeError as error:
@@ -77,7 +77,7 @@ class UserFunction:
             ) from None
 
     def add_columns(self, columns: Collection[str]) -> None:
-        """Also passes these columns from now on, if the function takes them. They come from a user's loop."""
+        """Passes the columns of rows given to `Run.rollout` from now on, if the function takes them."""
         if not self.per_group:
             return
         parameters = inspect.signature(self.function).parameters
@@ -176,9 +176,8 @@ class UserFunction:
         scores = []
         for index, sample_result in enumerate(results):
             sample_logged = {key: values[index] for key, values in logged.items()}
-            scores.append(
-                read_score(sample_result, sample_logged, nan_is_none=self.per_group)
-            )  # As TRL does.
+            # In TRL, NaN means that the reward does not apply to the sample.
+            scores.append(read_score(sample_result, sample_logged, nan_is_none=self.per_group))
         return scores
 
 

@@ -3,6 +3,9 @@
 A rule gets all of verl's settings and the key to translate. It returns one value for each key in the entry's
 `to`, or `UNCHANGED` to leave that key alone. It raises `Ignored` if the key has no effect. The message of a
 `UserError` is a clause that follows "cannot use key=value:".
+
+For example, the entry for `actor.clip_ratio` has `to: algorithm.clip_low algorithm.clip_high`, so the rule
+`clip_ratio` returns `[clip_low, clip_high]`.
 """
 
 import os
@@ -20,7 +23,8 @@ UNCHANGED: Any = object()
 
 CORRECTION = "algorithm.rollout_correction"
 DISTILLATION_LOSS = "distillation.distillation_loss"
-# shardline's algorithm.importance for each supported pair of verl's rollout_rs and rollout_is.
+# shardline's algorithm.importance for each supported pair of verl's rollout_rs (rejection sampling) and
+# rollout_is (importance sampling). Both are looked up as text, so "None" means that rollout_is is not set.
 REJECTION_MASKS = {
     ("token_k1", "token"): "token_mask",
     ("seq_sum_k1", "sequence"): "sequence_mask",
@@ -59,6 +63,7 @@ def advantage(verl: VerlSettings, key: str) -> list[Any]:
 
 
 def distillation(verl: VerlSettings, key: str) -> list[Any]:
+    """Returns the teacher's path, coefficient and clamp, and the advantage estimator."""
     if not verl.get_bool(key):
         raise Ignored(FEATURE_IS_OFF)
     is_k1 = verl.get(f"{DISTILLATION_LOSS}.loss_mode") in ("k1", "kl")
@@ -78,6 +83,7 @@ def _only_distils(verl: VerlSettings) -> bool:
 
 
 def critic_enable(verl: VerlSettings, key: str) -> list[Any]:
+    """Sets nothing, and only checks that the value agrees with the advantage estimator."""
     has_critic = verl.get("algorithm.adv_estimator", "gae") == "gae"
     if verl.get(key) not in (None, has_critic):
         raise UserError("a run has a critic if, and only if, algorithm.adv_estimator is gae.")
@@ -129,6 +135,7 @@ def _thresholds(verl: VerlSettings, name: str) -> list[str]:
 
 
 def _rejection_mask(verl: VerlSettings) -> list[Any]:
+    """Returns the mask, floor and cap that correspond to verl's rejection sampling."""
     level = verl.get(f"{CORRECTION}.rollout_is")
     rejection = verl.get(f"{CORRECTION}.rollout_rs")
     mask = REJECTION_MASKS.get((str(rejection), str(level)))
@@ -173,7 +180,7 @@ def betas(verl: VerlSettings, key: str) -> list[Any]:
 
 
 def min_lr(verl: VerlSettings, key: str) -> list[Any]:
-    """verl takes the final learning rate, and shardline its ratio to the first."""
+    """verl takes the final learning rate, and shardline its ratio to the peak learning rate."""
     final_lr = verl.get(key)
     lr = verl.get("actor.optim.lr", 1e-6)
     if not (isinstance(final_lr, int | float) and isinstance(lr, int | float) and lr):
@@ -182,6 +189,7 @@ def min_lr(verl: VerlSettings, key: str) -> list[Any]:
 
 
 def lora(verl: VerlSettings, key: str) -> list[Any]:
+    """Passes on a LoRA setting, which matters only if the run creates a new adapter."""
     model = key.rpartition(".")[0]
     if verl.get(f"{model}.lora_adapter_path"):
         raise Ignored("the adapter's own settings apply")
@@ -262,6 +270,7 @@ def packing(verl: VerlSettings, key: str) -> list[Any]:
 
 
 def shard(verl: VerlSettings, key: str) -> list[Any]:
+    """Derives `parallel.shard` from FSDP's sharding strategy and `fsdp_size`."""
     strategy = str(verl.get("actor.fsdp_config.sharding_strategy", "FULL_SHARD")).upper()
     if strategy not in ("FULL_SHARD", "HYBRID_SHARD", "NO_SHARD"):
         raise UserError("the strategy must be FULL_SHARD, HYBRID_SHARD or NO_SHARD.")
@@ -276,6 +285,7 @@ def shard(verl: VerlSettings, key: str) -> list[Any]:
 
 def offload(verl: VerlSettings, key: str) -> list[Any]:
     """shardline has one switch for all models, and any of verl's offload switches turns it on."""
+    # In the table, all offload switches have identical entries.
     switches = [verl.get_bool(other_key) for other_key, entry in MAPPED.items() if entry == MAPPED[key]]
     return [any(switches)]
 

@@ -90,6 +90,7 @@ class VerlSettings:
 
 
 def table_name(key: str) -> str:
+    """Returns the table's name for any of verl's spellings of a key."""
     for pattern, replacement in TABLE["spellings"].items():
         key = re.sub(pattern, replacement, key)
     return key

@@ -63,11 +63,12 @@ def _split_mappings(settings: list[Setting]) -> Iterator[Setting]:
 def _uses_verl_defaults(settings: list[Setting], verl: VerlSettings) -> bool:
     """verl's defaults apply if the model is named in verl's way, unless a recipe of ours names one too."""
     has_recipe = any(setting.key == "model.path" and setting.origin != COMMAND_LINE for setting in settings)
+    # In `verl`, "model.path" is the table's name for actor_rollout_ref.model.path.
     return "model.path" in verl and not has_recipe
 
 
 def _add_defaults(verl: VerlSettings) -> list[Setting]:
-    """Adds verl's defaults for the keys that the user did not set, and returns them."""
+    """Stores verl's defaults in `verl` for the keys that the user did not set, and returns them."""
     defaults = []
     for key, entry in MAPPED.items():
         if "default" in entry and key not in verl:
@@ -100,6 +101,7 @@ def _translate_setting(setting: Setting, verl: VerlSettings) -> list[Setting]:
     if setting.origin != VERL_DEFAULT and not _is_verl_key(setting.key):
         return [setting]
     key = table_name(setting.key)
+    # `verl.raw` holds the last value that was given for each key.
     is_overridden = verl.raw[key] is not setting.value
     if is_overridden or setting.value == HYDRA_MISSING:
         return []
@@ -138,6 +140,7 @@ def _is_off(value: Any, entry: dict[str, Any]) -> bool:
 
 
 def _apply_entry(key: str, entry: dict[str, Any], verl: VerlSettings) -> dict[str, Any]:
+    """Returns shardline's keys and values for a mapped key. The top of verl.yaml explains `entry`."""
     _check_conditions(entry.get("when", {}), verl)
     native_keys = entry.get("to", "").split()
     value = verl.get(key)
@@ -158,6 +161,7 @@ def _apply_entry(key: str, entry: dict[str, Any], verl: VerlSettings) -> dict[st
 
 
 def _check_conditions(conditions: dict[str, str], verl: VerlSettings) -> None:
+    """Raises `Ignored` if a switch is set to another value than the required one. An unset one passes."""
     for switch, required in conditions.items():
         if switch in verl and verl.get(switch) != infer_types(Unquoted(required)):
             raise Ignored(f"{full_name(switch)} is {str(verl.get(switch)).lower()}")
