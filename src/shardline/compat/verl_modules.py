@@ -1,7 +1,8 @@
 """Provides stand-ins for verl's modules, so that files written for verl run where it is not installed.
 
 After `install()`, a reward file's `from verl.utils.reward_score import gsm8k` gets a module whose functions
-have verl's signatures and call shardline's rules. An installed verl is never changed.
+have verl's signatures and call shardline's rules. Parameters without a counterpart, such as `timeout`, are
+accepted and ignored. An installed verl is never changed.
 """
 
 import sys
@@ -123,7 +124,7 @@ def provide(modules: dict[str, dict[str, Any]]) -> None:
 
 def _needs_stand_ins() -> bool:
     spec = find_spec("verl")
-    if spec is None or spec.origin == __name__:
+    if spec is None or spec.origin == __name__:  # That origin marks a stand-in from an earlier call.
         return True
     if spec.submodule_search_locations is None:
         return False  # This is a file `verl.py`. It may be the user's script, which must not be run again.

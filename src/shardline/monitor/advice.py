@@ -71,7 +71,7 @@ class Adviser:
             log.warning(message)
 
     def _communication_remedy(self, collective: str, keep_gathered: bool) -> str:
-        if collective == "reshard":
+        if collective == "reshard":  # This sends the actor's weights to the engine.
             return "Raise rollout.bucket_mb, or raise train.prompts_per_step to send the weights less often."
 
         if collective in ("all_gather", "reduce_scatter") and self.shards > 1:
@@ -91,7 +91,7 @@ class Adviser:
 
 
 def _waiting_remedy(phase: str) -> str:
-    if phase in ("gen", "testing"):
+    if phase in ("gen", "testing"):  # These are verl's names for rollout and validation.
         return (
             "Long responses delay the others. Raise train.prompts_per_step or lower rollout.max_new_tokens."
         )

@@ -240,7 +240,10 @@ def peak_flops(mesh: Mesh, dtype: torch.dtype) -> float:
 
 
 def _mean_wait(communication_seconds: list[float]) -> float:
-    """The slowest rank of a phase waits for no other, so any further time in collectives is waiting."""
+    """Estimates how long the average rank waited in a phase, from each rank's time in collectives.
+
+    The slowest rank waits for no other, so the smallest time is pure transfer, and the excess is waiting.
+    """
     return fmean(communication_seconds) - min(communication_seconds)
 
 

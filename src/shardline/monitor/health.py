@@ -16,7 +16,10 @@ Metrics = dict[str, float]
 
 
 class Health:
-    """A user's loop may lack some metrics, and the checks that need them are then skipped."""
+    """Reviews the metrics of one step after another.
+
+    A user's loop may lack some metrics, and the checks that need them are then skipped.
+    """
 
     def __init__(self, config: Config) -> None:
         self.kl = config.kl
@@ -24,13 +27,15 @@ class Health:
         self.max_bad_updates = config.train.max_bad_updates
         self.has_teacher = bool(config.teacher.path)
         self.first_entropy: float | None = None
-        self.trouble_since: int | None = (
-            None  # The first of the latest steps with a high KL or bad gradients.
-        )
+        # The step since which every step has had a high KL or non-finite gradients. None while all is well.
+        self.trouble_since: int | None = None
         self.warned_at: dict[str, int] = {}  # The step at which each kind of warning was last given.
 
     def good_until(self, step: int) -> int:
-        """Returns the last step, up to this one, whose checkpoint dates from before the trouble."""
+        """Returns the last step, up to this one, whose checkpoint dates from before the trouble.
+
+        When old checkpoints are removed, one that is no newer than this step is kept to fall back on.
+        """
         if self.trouble_since is None:
             return step
         # A step's metrics describe the weights that the previous step produced, so that one is suspect too.
@@ -40,7 +45,8 @@ class Health:
         """Logs warnings. Returns the reason for which the run must halt, or None."""
         if self.first_entropy is None and metrics.get("actor/entropy", 0) > 0:
             self.first_entropy = metrics["actor/entropy"]
-        for kind, warning in (self._sample_warnings(metrics) | self._update_warnings(metrics)).items():
+        warnings = self._sample_warnings(metrics) | self._update_warnings(metrics)
+        for kind, warning in warnings.items():
             if step - self.warned_at.get(kind, -QUIET_STEPS) >= QUIET_STEPS:
                 self.warned_at[kind] = step
                 logger.warning("Step %d: %s", step, warning)

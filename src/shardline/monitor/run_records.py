@@ -1,4 +1,7 @@
-"""Reads a run folder's metrics, events, settings and samples for the report."""
+"""Reads a run folder's metrics, events, settings and samples for the report.
+
+The template `report.jinja` reads the properties of `RunRecords` directly.
+"""
 
 import json
 import math
@@ -78,7 +81,7 @@ class RunRecords:
         return RunStatus(state, last_event.get("text", ""))
 
     def _status_without_events(self) -> RunStatus:
-        """Infers the status of a run folder of format 1, which has no `events.jsonl`."""
+        """Infers the status of an earlier release's run folder (format 1), which has no `events.jsonl`."""
         with suppress(OSError, ValueError, KeyError):
             latest_state = max(self.folder.glob("checkpoints/step-*[0-9]/state.json"))
             halt_reason = json.loads(latest_state.read_bytes())["halt"]

@@ -2,7 +2,7 @@
 
 A step writes up to four files, such as `step-000007.jsonl`, with one line per sample:
 
-    step-        the samples of the lowest rows, so that the same prompts can be compared across epochs
+    step-        the samples whose rows come first in the dataset, to compare prompts across epochs
     range-       five samples from the lowest score to the highest
     failed-      failed episodes, which the other files would include only by chance
     validation-  all samples of a validation

@@ -151,7 +151,8 @@ def _result(score: float, is_correct: bool, answer: str | None) -> Result:
 
 
 def _compare_mathematically(answer: str | None, ground_truth: Any) -> Result:
-    # Both come before the test for an answer, so that trying a rule on an empty response reveals errors.
+    # `scorer.row_check` tries each rule on an empty response. So that it finds a missing package or a bad
+    # ground truth, these two lines come before the early return.
     math_verify = _import_math_verify()
     truths = [answers.last_box(truth) or truth.strip("$") for truth in answers.accepted_answers(ground_truth)]
     if not answer:

@@ -5,6 +5,9 @@ is a JSON list of its history followed by its unfinished turn. A list within it 
 object holds a turn, with its arrays in base64:
 
     [[[{"value": "a reset's text"}, "", false]], {"finished": true, "ids": "...", "log_probs": "..."}, ...]
+
+The keys are part of the checkpoint format, so some differ from the fields that they hold: "waits" is
+`times_carried`, "kept" is the sampling mask, and "crc" is a checksum of token ids.
 """
 
 import base64

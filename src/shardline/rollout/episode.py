@@ -35,6 +35,7 @@ from shardline.rollout.replay import Action, Replay, next_action, replay
 from shardline.rollout.routed_experts import RoutedExpertsLog
 from shardline.runtime.worker_protocol import CallResult
 
+# A turn is stored as a `Response`. Its key is unused, and the finish reason "abort" means that it may go on.
 EMPTY_TURN = Response(0, NO_TOKENS, np.zeros(0, np.float32), "abort")
 
 log = logging.getLogger(__name__)
@@ -105,8 +106,8 @@ class InflightEpisode:
         self._record_to_replay = record
         self._may_be_carried = may_be_carried
         self._steps: EpisodeSteps | None = None
-        self._replay: Replay | None = None  # While it is set, it stands between this class and `_steps`.
-        self._action: Action | None = None
+        self._replay: Replay | None = None  # During a replay, results are sent here and not to `_steps`.
+        self._action: Action | None = None  # What the episode is waiting for, or its sample.
         self._history: list[HistoryEntry] = []  # Every turn and call result that the episode has received.
         self._num_turns = 0  # The number of turns in the history.
         self._turn = EMPTY_TURN  # The current turn's tokens, which may come from several requests.

@@ -90,7 +90,8 @@ class RolloutManager:
     def rollout(self, own_prompts: PromptSet | None = None) -> Batch:
         """Samples the next prompts of the stream, or all of `own_prompts`.
 
-        Reward functions start in the background, and `score` waits for them.
+        `own_prompts` are sampled to their end and are not filtered, and the carried groups stay paused
+        meanwhile. Reward functions start in the background, and `score` waits for them.
         """
         if own_prompts is not None:
             generate = partial(self._generate_for_own_prompts, own_prompts)
@@ -177,7 +178,8 @@ class RolloutManager:
         num_in_flight = num_groups + num_extra_groups(num_groups, carry_over)
         num_new = max(0, num_in_flight - len(self.carried))
         groups = self.carried + _new_groups(partial(self.stream.take, num_new))
-        # Every overdue group must be selected. After a resume with a smaller step, there may be too many.
+        # Every overdue group must be selected, but after a resume with a smaller step there may be too many.
+        # The oldest groups come first, so those beyond `num_groups` may be carried once more.
         for index in range(num_groups, len(groups)):
             if groups[index].times_carried >= MAX_CARRIES:
                 groups[index] = replace(groups[index], times_carried=MAX_CARRIES - 1)
@@ -185,6 +187,7 @@ class RolloutManager:
         result = self._training_rounds.fly(groups, num_groups, self.agent, self.config.agent.concurrency)
         self.carried = result.carried
         self._idle_share = result.idle_share
+        # A run that is resumed without carry-over still finishes the groups of its checkpoint.
         if carry_over or any(group.records for group in groups):
             result.batch.mark_off_policy_tokens()
         return result.batch
@@ -302,11 +305,12 @@ def _identify_agent(agent: Agent | None) -> list[str]:
     """
     if agent is None:
         return []
-    names = ["agent"]
+    names = ["agent"]  # An agent with only MCP servers has no code, but must differ from having no agent.
     for function in agent.code:
         unwrapped = getattr(function, "func", function)  # This looks inside a functools.partial.
         names.append(getattr(unwrapped, "__name__", type(unwrapped).__name__))
-    return sorted([*names, *source_digests(agent.code)])
+    file_names = source_digests(agent.code).keys()
+    return sorted([*names, *file_names])
 
 
 def _all_prompts(prompts: PromptSet, first_position: int) -> list[Prompt]:
@@ -314,7 +318,11 @@ def _all_prompts(prompts: PromptSet, first_position: int) -> list[Prompt]:
 
 
 def _new_groups(take_prompts: Callable[[], list[Prompt]]) -> list[OpenGroup]:
-    """Taking prompts tokenizes them. If that fails, it fails on all ranks, so the run can still be saved."""
+    """Returns one group for each prompt.
+
+    Taking prompts tokenizes them. An error there occurs on all ranks, so it is raised as `StepFailed`, after
+    which the run can still be saved.
+    """
     try:
         return [OpenGroup(prompt) for prompt in take_prompts()]
     except UserError as error:

@@ -45,6 +45,7 @@ def longest_turn(sample: Sample) -> int:
     positions = np.flatnonzero(sample.loss_mask)  # [sampled tokens]: where each is in `sample.ids`.
     # Usually, tokens that were not sampled lie between two turns. But a turn can also directly follow a
     # fork, or an environment step that returned no text.
+    # The three lists hold the first token of a turn, as an index into `positions`.
     after_gaps = np.flatnonzero(np.diff(positions) > 1) + 1
     after_forks = np.searchsorted(positions, [fork.start for fork in sample.forks])
     after_steps = [last_token + 1 for last_token, _ in sample.episode.steps] if sample.episode else []

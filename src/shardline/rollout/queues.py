@@ -8,7 +8,8 @@ from shardline.data.batch import Prompt
 from shardline.engine.interface import SamplingParams
 from shardline.rollout.store import RoundStore
 
-# Neighbours in a queue have the same prompt, and share its prefill only if they are submitted together.
+# An engine claims at least this many episodes at once. Neighbours in a queue have the same prompt, and share
+# its prefill only if they are submitted together.
 MIN_CLAIM = 8
 # Splitting a group makes several engines prefill its prompt. That pays off only for responses that may be
 # this many times as long as their prompts, and at least this many tokens long.
@@ -97,7 +98,7 @@ class WorkStealingQueue:
     def __init__(self, queues: list[list[EpisodeId]], store: RoundStore) -> None:
         self._queues = queues
         self._store = store
-        self._num_reserved = 0
+        self._num_reserved = 0  # The length of each queue's head. The store counts from the end of it.
         self._nonempty: deque[int] = deque()  # The queues that may have episodes left, in the order of use.
 
     def take_first(self, capacity: int) -> list[EpisodeId]:

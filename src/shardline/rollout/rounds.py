@@ -3,6 +3,7 @@
 A step has one round, or several with dynamic sampling. A round has four parts:
 
 1. Each engine runs its episodes (`scheduler.py`). There are no collectives here, so no engine waits.
+   Only an engine's first rank holds episodes.
 2. The ranks tell each other how that went. If any failed or was interrupted, all of them raise.
 3. They select the groups to train on, which is all groups unless the rollout is partial.
 4. They exchange the samples of those groups, and the records of the groups that are carried over.
@@ -64,7 +65,7 @@ class _RankStatus(NamedTuple):
 
 
 @dataclass
-class _Extras:
+class _PickledResults:
     """What the ranks exchange by pickling, by episode key. All of it is empty for plain responses."""
 
     multi_turn_samples: dict[int, Sample] = field(default_factory=dict)
@@ -73,7 +74,7 @@ class _Extras:
     records: dict[int, EpisodeRecord] = field(default_factory=dict)  # Of the episodes that are carried over.
     restart_reasons: dict[int, str] = field(default_factory=dict)
 
-    def update(self, other: "_Extras") -> None:
+    def update(self, other: "_PickledResults") -> None:
         for name, entries in vars(other).items():
             getattr(self, name).update(entries)
 
@@ -128,7 +129,7 @@ class Rounds:
     def fly(
         self, groups: Sequence[OpenGroup], num_selected: int, agent: Agent | None, concurrency: int
     ) -> RoundResult:
-        """Generates until `num_selected` of the groups have finished. Collective.
+        """Runs one round, which generates until `num_selected` of the groups have finished. Collective.
 
         With an `agent`, each engine runs at most `concurrency` episodes at a time. Without one, every
         episode is a single response.
@@ -140,6 +141,7 @@ class Rounds:
         store = RoundStore(next(self._store_names), self.mesh, self.engine.ranks)
         overdue = [group.times_carried >= MAX_CARRIES for group in groups]
         budget = TokenBudget(overdue, num_selected, self.group_size, store)
+        # The queue leaves out the live groups, so it must be made before `_take_live_episodes` removes them.
         unstarted = self._make_queue(groups, store, steal_work=not budget.is_partial)
         factory = EpisodeFactory(agent, self.sampling, self.seed, self.purpose)
         scheduler = EpisodeScheduler(
@@ -234,23 +236,23 @@ class Rounds:
             key: episode for key, episode in episodes.items() if key // self.group_size in selection.groups
         }
         local_responses = {key: episode.sampled_tokens() for key, episode in selected.items()}
-        extras = _local_extras(episodes, local_responses, selection.budget, is_multi_turn)
-        for rank_extras in self.mesh.all_gather_object(extras):
-            extras.update(rank_extras)
-        warn_about_restarts(Counter(extras.restart_reasons.values()))
+        pickled = _pause_and_collect(episodes, local_responses, selection.budget, is_multi_turn)
+        for rank_pickled in self.mesh.all_gather_object(pickled):
+            pickled.update(rank_pickled)
+        warn_about_restarts(Counter(pickled.restart_reasons.values()))
 
         responses = all_gather_responses(local_responses, len(groups) * self.group_size, self.mesh)
         samples = []
         log_probs = []
         for index in sorted(selection.groups, key=lambda index: groups[index].prompt.position):
             for sample_index, key in enumerate(self._keys_of(index)):
-                samples.append(_build_sample(groups[index].prompt, sample_index, responses[key], extras))
+                samples.append(_build_sample(groups[index].prompt, sample_index, responses[key], pickled))
                 log_probs.append(responses[key].log_probs)
         if self.sampling.return_routed_experts:
             tables = [(episode.sample, episode.routed_experts) for episode in selected.values()]
             samples = attach_routed_experts(samples, tables, self.mesh)
         batch = Batch(samples, sampler_log_probs=torch.from_numpy(np.concatenate(log_probs)))
-        return batch, self._carry_over(groups, selection, episodes, extras.records)
+        return batch, self._carry_over(groups, selection, episodes, pickled.records)
 
     def _carry_over(
         self,
@@ -285,32 +287,35 @@ def _make_episode(
     return InflightEpisode(factory, group.prompt, index, record, may_be_carried)
 
 
-def _local_extras(
-    episodes: dict[int, InflightEpisode], selected: dict[int, Response], budget: int, is_multi_turn: bool
-) -> _Extras:
-    """Describes this rank's episodes, and pauses those that were not selected."""
-    extras = _Extras()
+def _pause_and_collect(
+    episodes: dict[int, InflightEpisode],
+    selected_responses: dict[int, Response],
+    budget: int,
+    is_multi_turn: bool,
+) -> _PickledResults:
+    """Pauses the episodes that were not selected, and returns what this rank has to send by pickling."""
+    pickled = _PickledResults()
     for key, episode in episodes.items():
         if episode.restart_reason is not None:
-            extras.restart_reasons[key] = episode.restart_reason
-        if key not in selected:
-            extras.records[key] = episode.carry_over(budget)
+            pickled.restart_reasons[key] = episode.restart_reason
+        if key not in selected_responses:
+            pickled.records[key] = episode.carry_over(budget)
             continue
         if is_multi_turn:
-            extras.multi_turn_samples[key] = episode.sample
+            pickled.multi_turn_samples[key] = episode.sample
         if episode.off_policy_tokens:
-            extras.off_policy_tokens[key] = episode.off_policy_tokens
-        sampling_mask = selected[key].sampling_mask
+            pickled.off_policy_tokens[key] = episode.off_policy_tokens
+        sampling_mask = selected_responses[key].sampling_mask
         if sampling_mask is not None:
-            extras.sampling_masks[key] = sampling_mask
-    return extras
+            pickled.sampling_masks[key] = sampling_mask
+    return pickled
 
 
-def _build_sample(prompt: Prompt, index: int, response: Response, extras: _Extras) -> Sample:
-    off_policy_tokens = extras.off_policy_tokens.get(response.key, 0)
-    sampling_mask = extras.sampling_masks.get(response.key)
-    if response.key in extras.multi_turn_samples:
-        sample = extras.multi_turn_samples[response.key]
+def _build_sample(prompt: Prompt, index: int, response: Response, pickled: _PickledResults) -> Sample:
+    off_policy_tokens = pickled.off_policy_tokens.get(response.key, 0)
+    sampling_mask = pickled.sampling_masks.get(response.key)
+    if response.key in pickled.multi_turn_samples:
+        sample = pickled.multi_turn_samples[response.key]
         return replace(sample, off_policy_tokens=off_policy_tokens, sampling_mask=sampling_mask)
     return Sample(
         prompt,

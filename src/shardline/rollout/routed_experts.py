@@ -40,7 +40,10 @@ class RoutedExpertsLog:
         self._covered_ids = np.append(context, new_ids)[:-1]
 
     def aligned_with(self, sample: Sample) -> TokenRows:
-        """Returns the rows for the sample's prompt followed by its ids."""
+        """Returns the rows for the sample's prompt followed by its ids.
+
+        The model never reads the last token, so that token's row is missing or zero.
+        """
         if sample.loss_mask is None and len(self._chunks) == 1:
             return self._chunks[0].rows
 
@@ -51,6 +54,7 @@ class RoutedExpertsLog:
         num_columns = self._chunks[0].rows.shape[1]
         table = np.zeros((prompt_length + len(sample.ids), num_columns), np.int16)
         for rows, num_sampled in self._chunks:
+            # A chunk ends just before the last token that its request sampled.
             end = sampled_positions[num_sampled - 1] if num_sampled else prompt_length - 1
             # What lies before a fork in the sample is another branch, so a chunk must not reach into it.
             start = max([end - len(rows), *(position for position in fork_positions if position <= end)])

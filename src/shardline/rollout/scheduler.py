@@ -7,6 +7,8 @@ the responses that have finished, and gets new requests. An episode cycles throu
                         ^                              |
                         +------ WAITING_FOR_CALLS <----+
 
+Calls can also come first or last, for example to reset an environment and to close it.
+
 An episode is *running* while it generates or waits for calls. In a partial rollout it can also stop running
 in two places (see `partial_rollout.py`). It is *held* in TURN_COMPLETE until the budget is known to cover
 its turn. It stays in NEEDS_TOKENS, until the next round, once it has used up the budget.
@@ -85,15 +87,18 @@ class EpisodeScheduler:
         self._running: set[int] = set()
         self._held: list[HeldEpisode] = []  # A min-heap.
         self._finished_calls: queue.SimpleQueue[int] = queue.SimpleQueue()  # Other threads put keys here.
-        self._first_contexts: dict[bytes, TokenIds] = {}
+        self._shared_prompts: dict[bytes, TokenIds] = {}  # One array for each distinct prompt.
         # What the current poll will return.
         self._new_requests: list[Request] = []
-        self._keys_to_release: list[int] = []
+        self._keys_to_release: list[int] = []  # Cancelling a finished request's key frees its KV cache.
 
     def poll(
         self, finished: list[Response], progress: Mapping[int, int], free: int
     ) -> tuple[list[Request], list[int]]:
         """Returns the requests to start and the keys to cancel. Blocks if the engine has nothing else to do.
+
+        `progress` has the number of new tokens of each request that the engine is running or has queued, and
+        `free` is the number of further requests that it could run at once.
 
         An error does not leave this method, because the other ranks would wait for this one. The scheduler
         stores it in `failure` and cancels all requests, so that the engine returns normally.
@@ -204,7 +209,7 @@ class EpisodeScheduler:
         if self._max_running is not None and episode.is_at_first_token:
             # Each multi-turn episode renders its own prompt. Equal prompts must be the same array for the
             # engine to prefill them once.
-            shared_ids = self._first_contexts.setdefault(request.ids.tobytes(), request.ids)
+            shared_ids = self._shared_prompts.setdefault(request.ids.tobytes(), request.ids)
             request = replace(request, ids=shared_ids)
         self._new_requests.append(request)
 
@@ -243,7 +248,7 @@ class EpisodeScheduler:
         with suppress(queue.Empty):
             key = self._finished_calls.get(timeout=IDLE_WAIT_SECONDS)
             self._finished_calls.put(key)  # `_handle_finished_calls` takes it from there.
-            self._heartbeat.beat()
+            self._heartbeat.beat()  # Only a finished call is progress, so that the watchdog sees a stall.
 
     # Waiting for the budget
 
