@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardline.config.load import load_config
-from shardline.monitor.clock import PhaseTimer
+from shardline.monitor.timer import PhaseTimer
 from shardline.parallel.mesh import Mesh
 
 REPLAYS = 20

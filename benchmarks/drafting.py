@@ -10,11 +10,11 @@ import torch
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig
 from shardline.engine.builtin.engine import TorchEngine
+from shardline.engine.fixed_requests import FixedRequests
 from shardline.engine.interface import Request, SamplingParams
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import held_shards
+from shardline.parallel.shards import local_shards
 from shardline.rendering.tokenizer import load_tokenizer, stop_ids
-from shardline.rollout.feeds import OneTurn
 from shardline.weights.building import materialize, stored_tensors
 from shardline.weights.loading import StoredModel
 
@@ -35,14 +35,14 @@ def start_engine(path: str) -> TorchEngine:
 
     config = Config(model=ModelConfig(path))
     engine = TorchEngine(config, Mesh(config.parallel), load_tokenizer(path), Resources())
-    engine.update_weights(held_shards(weights.items()))
+    engine.update_weights(local_shards(weights.items()))
     return engine
 
 
 def timed_run(engine: TorchEngine, requests: list[Request], drafting: bool) -> tuple[float, dict]:
     """Returns the seconds that the requests took, and the ids of each response by its key."""
     engine.config = replace(engine.config, drafting=drafting)
-    source = OneTurn(list(requests))
+    source = FixedRequests(list(requests))
     start = time.perf_counter()
     engine.run(source)
     seconds = time.perf_counter() - start
@@ -60,7 +60,9 @@ def main() -> None:
     chat = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     prompt = np.array(chat["input_ids"], np.int32)
     sampling = SamplingParams(256, stop_ids=stop_ids(options.model, engine.tokenizer))
-    engine.run(OneTurn([Request(0, prompt, 0, SamplingParams(2))]))  # the first run prepares the weights
+    engine.run(
+        FixedRequests([Request(0, prompt, 0, SamplingParams(2))])
+    )  # the first run prepares the weights
 
     plain_total = 0.0
     drafting_total = 0.0

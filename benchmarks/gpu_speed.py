@@ -15,8 +15,8 @@ from kit.synthetic import grpo_config, model_config
 
 from shardline.data.balance import BY_TOKENS, Workload
 from shardline.plan import gpus
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import Estimate
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB
 from shardline.plan.speed import Speed, synthetic_samples
@@ -45,7 +45,7 @@ MOST_BYTES, FORMULA_ERROR, LEAST_MFU = 0.4, 0.1, 0.5
 
 def speed_with(folder: Path, settings: dict[str, object]) -> Speed:
     config = grpo_config(str(folder), STEP | settings)
-    estimate = Estimate(config, anatomies(config), RANKS, GPU.memory_gb * GB, device.GPU)
+    estimate = MemoryEstimate(config, model_sizes(config), RANKS, GPU.memory_gb * GB, device.GPU)
     return Speed(estimate, choose(estimate), GPU)
 
 

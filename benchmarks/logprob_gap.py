@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shardline
 from shardline.config.user_objects import UserObjects
-from shardline.engine.builtin import phases
+from shardline.engine.builtin import forward_mode
 from shardline.training.gap import LIMITS, band_gaps, positions_of
 
 TOKENS = 96
@@ -38,8 +38,8 @@ def measure(model: str, dtype: str, folder: Path, faults: bool) -> None:
         run = stack.enter_context(unsaved_run(config, UserObjects([random_reward])))
         gaps = {"rounding": worst_band(run)}
         if faults:
-            window, phases.sliding_window = phases.sliding_window, lambda *_: TOKENS + 24
-            gaps["a window that only the last tokens pass"], phases.sliding_window = (
+            window, forward_mode.sliding_window = forward_mode.sliding_window, lambda *_: TOKENS + 24
+            gaps["a window that only the last tokens pass"], forward_mode.sliding_window = (
                 worst_band(run),
                 window,
             )

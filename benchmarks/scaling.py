@@ -77,9 +77,9 @@ def activations(path: str, groups: list[tuple[int, list[int]]], budget: int, seq
     def loss(samples: list[int], output: Any) -> Any:
         return output.log_probs.sum()
 
-    model.backward(random_batch([(2, [2])], model.base.parts.vocabulary), loss)  # creates the gradients
+    model.backward(random_batch([(2, [2])], model.base.parts.vocab_size), loss)  # creates the gradients
     with profile(profile_memory=True) as profiler:
-        model.backward(random_batch(groups, model.base.parts.vocabulary), loss)
+        model.backward(random_batch(groups, model.base.parts.vocab_size), loss)
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max() / 1e6
 

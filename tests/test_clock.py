@@ -14,9 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig
-from shardline.monitor import clock as clock_module
+from shardline.monitor import timer as clock_module
 from shardline.monitor.advice import Adviser
-from shardline.monitor.clock import PhaseTimer
+from shardline.monitor.timer import PhaseTimer
 from shardline.parallel.mesh import Mesh
 from shardline.runtime import cpu, device
 from shardline.runtime.heartbeat import Interrupted

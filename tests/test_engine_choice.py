@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from shardline.checkpoint.changes import run_so_far
+from shardline.checkpoint.changes import read_run_history
 from shardline.config.load import load_config, to_yaml
 from shardline.config.resources import Resources
 from shardline.engine.start import engine_settings, start_engine, with_chosen_engine
@@ -23,13 +23,13 @@ GB = 2**30
 GPU_MESH = SimpleNamespace(device=torch.device("cuda", 0), kind=GPU, is_rank0=True)
 
 
-def chosen(tiny, device, libraries, so_far=None, supporting=("sglang", "vllm")):
+def chosen(tiny, device, libraries, previous_engine=None, supporting=("sglang", "vllm")):
     mesh = SimpleNamespace(device=torch.device(device), is_rank0=True)
     with (
         installed(*libraries),
         mock.patch("shardline.engine.start.supports_model", lambda name, _: name in supporting),
     ):
-        return with_chosen_engine(engine_config(tiny(), engine="auto"), mesh, so_far).rollout.engine
+        return with_chosen_engine(engine_config(tiny(), engine="auto"), mesh, previous_engine).rollout.engine
 
 
 def test_auto_takes_sglang_then_vllm_then_torch_and_on_a_cpu_torch(tiny, caplog):
@@ -82,9 +82,9 @@ def test_sglang_in_float32_on_a_gpu_is_refused_before_it_starts(tiny):
 
 def test_a_checkpoint_names_the_engine_that_auto_chose(tiny, tmp_path):
     config = tiny_config(tiny(), tmp_path, {"rollout.engine": "auto", "train.steps": 1})
-    assert run_so_far(tmp_path / "none")[1] is None
+    assert read_run_history(tmp_path / "none")[1] is None
     train_on(1, config)
-    assert run_so_far(tmp_path / config.output.dir)[1] == "torch"
+    assert read_run_history(tmp_path / config.output.dir)[1] == "torch"
 
 
 def test_a_verl_command_gets_vllm_and_its_arguments_where_it_is_installed(caplog):

@@ -21,7 +21,7 @@ from support.engines import (
     engine_config,
     follows_updates,
     generate,
-    lose_weights_on_release,
+    lose_weights_on_sleep,
     needs_sglang,
     needs_vllm,
     on_engine_ranks,
@@ -79,7 +79,7 @@ def each_run(configs, run):
             return start_engine(config, *args)
         if not engines:
             engines.append(start_engine(config, *args))
-            lose_weights_on_release(engines[0])
+            lose_weights_on_sleep(engines[0])
         return engines[0]
 
     with mock.patch("shardline.lifecycle.startup.start_engine", shared_engine):

@@ -239,9 +239,9 @@ def test_a_tokenizer_that_garbles_text_is_repaired(tiny, tmp_path):
 
 def with_a_wrong_engine(configs):
     """The engine has a window that the trainer lacks, so only late positions are wrong."""
-    from shardline.engine.builtin import phases
+    from shardline.engine.builtin import forward_mode
 
-    phases.sliding_window, messages = lambda *_: 100, []
+    forward_mode.sliding_window, messages = lambda *_: 100, []
     with pytest.raises(UserError) as caught:
         train(configs[0])
     handler = logging.Handler()

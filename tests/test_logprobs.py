@@ -19,7 +19,7 @@ def test_blocks_equal_the_whole_softmax(softcap, weights):
     logits = (torch.tanh(logits / softcap) * softcap if softcap else logits) / 0.7
     whole = torch.distributions.Categorical(logits=logits)
     expected = whole.log_prob(targets), whole.entropy()
-    got = log_probs_and_entropy(*inputs, targets, Head(0.7, 0.5, softcap, logits_at_once=9 * 64), True)
+    got = log_probs_and_entropy(*inputs, targets, Head(0.7, 0.5, softcap, logits_per_chunk=9 * 64), True)
 
     def gradients(outputs):
         terms = zip(weights, outputs, strict=True)

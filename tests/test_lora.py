@@ -20,7 +20,7 @@ from shardline.errors import UserError
 from shardline.model.probe.checks import check_models
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import held_shards
+from shardline.parallel.shards import local_shards
 from shardline.runtime import cpu
 from shardline.weights.reshard import whole_tensors
 from support.families import save_small_model
@@ -77,7 +77,7 @@ def check_against_peft(cases):
         assert not any(
             weight.requires_grad or weight.grad is not None for weight in actor.module.parameters()
         )
-        gradients = held_shards((name, weight.grad) for name, weight in actor.optimizer.named.items())
+        gradients = local_shards((name, weight.grad) for name, weight in actor.optimizer.named.items())
         ours = actor.adapter.plan.to_peft(dict(whole_tensors(gradients, mesh, 1 << 20)))
         theirs = {
             name.replace(".default", ""): w.grad for name, w in plain.named_parameters() if w.requires_grad

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shardline.data.balance import BY_TOKENS, micro_batches
 from shardline.data.batch import Batch, Prompt, Sample
 from shardline.data.packing import Pack
-from shardline.parallel.pipeline import stage_blocks
+from shardline.parallel.pipeline import partition_blocks
 from support.plain import random_batch
 
 CPU = torch.device("cpu")
@@ -130,7 +130,7 @@ def test_the_heaviest_stage_is_as_light_as_possible(blocks, embedding, head, sta
             for stage in ranges
         )
 
-    found = stage_blocks(blocks, embedding, head, stages)
+    found = partition_blocks(blocks, embedding, head, stages)
     assert len(found) == stages and all(found)
     assert [i for stage in found for i in stage] == list(range(len(blocks)))
     cuts = combinations(range(1, len(blocks)), stages - 1)

@@ -18,8 +18,8 @@ from shardline.errors import UserError
 from shardline.model.probe.capabilities import probe_model
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import Estimate, peak
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate, peak
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB, describe_plan, plan_resources
 from shardline.runtime import device
@@ -98,7 +98,7 @@ def test_parameters_and_optimizer_state_shrink_as_the_layout_promises(tiny):
         (moe, "parallel.expert=2 parallel.shard=2", 2),
         (moe, "parallel.expert=2", 4),
     ]
-    whole = {path: 4 * anatomies(config_of(path))["actor"].parameters for path in (dense, moe)}
+    whole = {path: 4 * model_sizes(config_of(path))["actor"].parameters for path in (dense, moe)}
     for sizes in on_ranks(4, bytes_after_an_update, [promise[:2] for promise in promises]):
         for (path, layout, factor), (weights, moments) in zip(promises, sizes, strict=True):
             assert whole[path] / weights == pytest.approx(factor, rel=0.02), layout  # norms are not split
@@ -118,7 +118,7 @@ def test_one_rank_of_a_large_recipe_builds_what_the_plan_says(big, recipe, rank)
     config, ranks = config_of(big[recipe], recipe=recipe), RECIPES[recipe]
     [built] = on_ranks(1, build_one_rank, config, rank, ranks)
     stage = rank * config.parallel.pipeline // ranks
-    planned = Estimate(config, anatomies(config), ranks, 80 * GB, device.GPU).stages[stage]["actor"]
+    planned = MemoryEstimate(config, model_sizes(config), ranks, 80 * GB, device.GPU).stages[stage]["actor"]
     assert built == pytest.approx(planned.weight_bytes, rel=0.001)
 
 
@@ -160,8 +160,8 @@ def test_says_so_when_nothing_fits_or_the_layout_is_impossible(big):
 
 def test_auto_gives_up_speed_only_as_memory_gets_short(big):
     config = config_of(big["dapo_32b"], "rollout.tensor_parallel=8")
-    models = anatomies(config)
-    estimates = [Estimate(config, models, 32, size * GB, device.GPU) for size in (2000, 300, 80, 45)]
+    models = model_sizes(config)
+    estimates = [MemoryEstimate(config, models, 32, size * GB, device.GPU) for size in (2000, 300, 80, 45)]
     ample, *_, short = chosen = [choose(estimate) for estimate in estimates]
     assert (ample.offload, ample.keep_gathered, short.offload, short.keep_gathered) == (
         False,
@@ -179,7 +179,7 @@ def test_auto_gives_up_speed_only_as_memory_gets_short(big):
 
 def test_the_recomputed_share_is_the_least_that_fits(big):
     config = config_of(big["dapo_32b"], "rollout.max_new_tokens=16000 rollout.tensor_parallel=8")
-    estimate = Estimate(config, anatomies(config), 32, 80 * GB, device.GPU)
+    estimate = MemoryEstimate(config, model_sizes(config), 32, 80 * GB, device.GPU)
     resources = choose(estimate)
     assert resources.recomputed_share(resources.max_tokens) == 0
     for tokens in (8000, 12000, 17000):
@@ -216,7 +216,7 @@ def test_this_machine_with_an_encoder_as_reward_model(tiny):
 
 
 def test_chosen_budgets_stay_within_the_limit(big):
-    models = anatomies(config_of(big["qwen3_30b_a3b"]))
+    models = model_sizes(config_of(big["qwen3_30b_a3b"]))
 
     @settings(max_examples=25, deadline=None, derandomize=True)
     @given(
@@ -226,7 +226,9 @@ def test_chosen_budgets_stay_within_the_limit(big):
     )
     def check(size, response, split):
         overrides = f"parallel.{split}=4 rollout.max_new_tokens={response} rollout.tensor_parallel=8"
-        estimate = Estimate(config_of(big["qwen3_30b_a3b"], overrides), models, 32, size * GB, device.GPU)
+        estimate = MemoryEstimate(
+            config_of(big["qwen3_30b_a3b"], overrides), models, 32, size * GB, device.GPU
+        )
         resources = choose(estimate)
         assert 0 < resources.engine_fraction <= 0.85
         if resources.max_tokens > estimate.sequence_tokens:

@@ -77,7 +77,7 @@ def test_peak_memory_follows_the_chunk_of_logits():
     targets = torch.randint(vocabulary, (tokens,))
     for chunk in (32, 128):
         with LiveMemory() as memory:
-            head = Head(logits_at_once=chunk * vocabulary)
+            head = Head(logits_per_chunk=chunk * vocabulary)
             outputs = log_probs_and_entropy(hidden, weight, None, targets, head, True)
             gradients = torch.autograd.grad(sum(outputs).mean(), [hidden, weight])
         assert 4 * chunk * vocabulary < memory.peak < 5 * 4 * chunk * vocabulary + 2 * weight.nbytes

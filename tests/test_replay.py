@@ -50,7 +50,7 @@ def step_against_plain(config):
             else len(branch.prompt) + np.flatnonzero(branch.loss_mask)[-1]
         )
         ours = torch.from_numpy(np.concatenate(branch.routed_experts))
-        assert by_layer(ours[:end], recorder) == by_layer(recorder.last()[:end], recorder)
+        assert by_layer(ours[:end], recorder) == by_layer(recorder.routed_experts()[:end], recorder)
     expected = torch.cat(expected)
     for ours in (batch.sampler_log_probs, batch.old_log_probs):
         assert_close(ours, expected.detach(), atol=1e-4, rtol=0)
@@ -103,7 +103,9 @@ def replayed_in_bfloat16(config):
                 gaps[replays] += (
                     (run.actor.sharded.forward(one).log_probs - one.sampler_log_probs).abs().sum()
                 )
-                agreeing[replays] += by_layer(recorder.last(), recorder) == by_layer(engines, recorder)
+                agreeing[replays] += by_layer(recorder.routed_experts(), recorder) == by_layer(
+                    engines, recorder
+                )
     assert agreeing[False] < agreeing[True] == len(batch)
     assert gaps[True] < gaps[False]
 

@@ -22,7 +22,7 @@ from support.engines import (
     follows_updates,
     generate,
     installed,
-    lose_weights_on_release,
+    lose_weights_on_sleep,
     needs_sglang,
     on_sglang_ranks,
     shards_of,
@@ -51,7 +51,7 @@ OLMO_ROPE = {
 
 def family_follows_updates(config):
     engine, model = start(config)
-    lose_weights_on_release(engine)
+    lose_weights_on_sleep(engine)
     ids = follows_updates(engine, model)
     layout = engine.backend.weight_loader.layout
     if model.config.model_type != "deepseek_v3":
@@ -130,7 +130,7 @@ def test_shared_prompts_limits_and_unfilled_weights(tiny):
 def unknown_layout_across_nodes(config):
     os.environ.update(LOCAL_WORLD_SIZE="1", LOCAL_RANK="0")
     engine, model = start(config)
-    lose_weights_on_release(engine)
+    lose_weights_on_sleep(engine)
     load = engine.backend.model.load_weights
     engine.backend.model.load_weights = lambda weights: load(pair for pair in weights if pair[1].any())
     follows_updates(engine, model)

@@ -6,8 +6,8 @@ import pytest
 
 from shardline.config.load import load_config
 from shardline.plan import gpus
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import Estimate
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB, describe_plan
 from shardline.plan.speed import Speed, full_length_samples
@@ -33,7 +33,7 @@ def predict(tmp_path_factory):
             load_config(None, [f"model.path={path}", *f"{TASK} {overrides}".split()]),
             gpus.named(gpu),
         )
-        estimate = Estimate(config, anatomies(config), RANKS, gpu.memory_gb * GB, device.GPU)
+        estimate = MemoryEstimate(config, model_sizes(config), RANKS, gpu.memory_gb * GB, device.GPU)
         return Speed(estimate, choose(estimate), gpu).phases(full_length_samples(estimate.group, PROMPTS))
 
     return predict

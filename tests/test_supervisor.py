@@ -38,11 +38,11 @@ def loop(folder, culprit=None, trouble=None, timeout=600.0, can_save=True):
         (folder / f"child-{mesh.rank}").write_text(str(child and child.pid))
         supervisor.interruptible = not can_save
         for step in itertools.count(1):
-            mesh.heartbeat.enter("gen")
+            mesh.heartbeat.enter_phase("gen")
             if step == 3:
                 (folder / "running").touch()
                 if mesh.rank == culprit:
-                    mesh.heartbeat.enter("reward")
+                    mesh.heartbeat.enter_phase("reward")
                     trouble(mesh.heartbeat)
             time.sleep(0.02)
             if supervisor.should_stop():

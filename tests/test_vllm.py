@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
+from shardline.engine.fixed_requests import FixedRequests
 from shardline.engine.interface import Request, SamplingParams
 from shardline.errors import UserError
-from shardline.rollout.feeds import OneTurn
 from support.engines import (
     Group,
     adding_an_fp8_parameter,
@@ -21,7 +21,7 @@ from support.engines import (
     follows_updates,
     gap,
     generate,
-    lose_weights_on_release,
+    lose_weights_on_sleep,
     needs_vllm,
     on_engine_ranks,
     shards_of,
@@ -36,7 +36,7 @@ pytestmark = [needs_vllm, pytest.mark.xdist_group("vllm")]
 
 def family_follows_updates(config):
     engine, model = start(config)
-    lose_weights_on_release(engine)
+    lose_weights_on_sleep(engine)
     ids = follows_updates(engine, model)
     engine.update_weights(shards_of(model))
     engine.sleep()  # with the cache still asleep
@@ -93,7 +93,7 @@ def one_engine(config):
     mixed = [
         Request(key, group.prompt, 7, replace(plain, return_sampling_mask=bool(key))) for key in range(2)
     ]
-    engine.run(feed := OneTurn([*mixed, Request(2, group.prompt, 7, SamplingParams(8))]))
+    engine.run(feed := FixedRequests([*mixed, Request(2, group.prompt, 7, SamplingParams(8))]))
     whole, masked = feed.responses[0], feed.responses[1]
     assert whole.ids.tolist() == masked.ids.tolist() and (masked.log_probs > whole.log_probs).all()
     assert gap(model, [Group(group.prompt, (7,))], [whole]) < 1e-4

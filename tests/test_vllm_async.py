@@ -15,7 +15,7 @@ from support.engines import (
     follows_updates,
     gap,
     generate,
-    lose_weights_on_release,
+    lose_weights_on_sleep,
     needs_vllm,
     on_engine_ranks,
     shards_of,
@@ -35,7 +35,7 @@ def keeps_the_contract(config):
         engine, model = start(config)
     init.assert_called_once()
     if config.rollout.release:
-        lose_weights_on_release(engine)
+        lose_weights_on_sleep(engine)
 
     engine.update_weights(shards_of(model))
     check_requests(engine, model)  # with stop ids, stop strings and cancels

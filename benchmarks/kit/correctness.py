@@ -146,7 +146,7 @@ def check_offloading(path: str) -> Iterator[Finding]:
     changes = {}  # how the second update moved the log-probs, by whether offloading is on
     for enabled in (False, True):
         actor = sharded("actor", path, config, mesh, Resources())
-        batch = random_batch(GROUPS, actor.base.parts.vocabulary)
+        batch = random_batch(GROUPS, actor.base.parts.vocab_size)
         offloader = Offloader([actor], enabled)
         for _ in range(2):
             offloader.onload(actor, optimizer=True)

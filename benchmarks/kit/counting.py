@@ -112,7 +112,7 @@ def bytes_per_token(folder: Path, shape: str, fused: bool, **changes: Any) -> di
     model.module.requires_grad_()
     blocks = model.module.backbone.layers
     for length in lengths:
-        batch = random_batch([(int(PROMPT * length), [length + 1] * 2)], model.base.parts.vocabulary)
+        batch = random_batch([(int(PROMPT * length), [length + 1] * 2)], model.base.parts.vocab_size)
         counter, tokens = ByteCounter(), int((2 + PROMPT) * length)
 
         def run(batch: Any = batch, counter: ByteCounter = counter, tokens: int = tokens) -> None:
@@ -131,11 +131,13 @@ def bytes_per_token(folder: Path, shape: str, fused: bool, **changes: Any) -> di
                 counter.total = 0
                 kept.clear()
                 with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-                    model._pass(batch.sequences, loss, entropy=False)
+                    model.run_pass(batch.sequences, loss, entropy=False)
                 totals[tokens, count, "kept"] = sum(kept.values())
                 totals[tokens, count, "backward"] = counter.total
 
-        with patch.object(device, "GPU", replace(device.GPU, logits_at_once=VOCABULARY_BLOCK * batch.tokens)):
+        with patch.object(
+            device, "GPU", replace(device.GPU, logits_per_chunk=VOCABULARY_BLOCK * batch.tokens)
+        ):
             counter.count_fused(run)
 
     short, long = sorted({tokens for tokens, *_ in totals})

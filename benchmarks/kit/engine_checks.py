@@ -20,7 +20,7 @@ from shardline.data.batch import Sample
 from shardline.engine.interface import Engine, Request, Response, SamplingParams
 from shardline.engine.start import prepare_environment, start_engine
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import held_shards
+from shardline.parallel.shards import local_shards
 
 SAMPLES_PER_PROMPT = 4
 ENGINE_FRACTION = 0.3  # of the GPU
@@ -61,7 +61,7 @@ def check_decoding(path: str) -> Iterator[Finding]:
         settings = {"rollout.engine": "torch", "rollout.max_sequences": 10, "model.dtype": dtype}
         engine = start_engine(grpo_config(path, settings), mesh, tokenizer, Resources())
         engine.burst = 16  # as on a GPU
-        engine.update_weights(held_shards(model.named_parameters()))
+        engine.update_weights(local_shards(model.named_parameters()))
         replay = torch.cuda.CUDAGraph.replay
         with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
             rollout = _generate(engine, mesh, model.config.vocab_size, sampling)
@@ -83,7 +83,7 @@ def check_sleep(path: str, engine_name: str, tensor_parallel: int) -> Iterator[F
     config = grpo_config(path, settings)
     prepare_environment(config.rollout)
     mesh = Mesh(config.parallel)
-    dtype = mesh.kind.compute_dtype(config.model.dtype)
+    dtype = mesh.device_kind.compute_dtype(config.model.dtype)
     model = load_plain_model(path, torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(path)
     resources = Resources(engine_fraction=ENGINE_FRACTION)
@@ -92,7 +92,7 @@ def check_sleep(path: str, engine_name: str, tensor_parallel: int) -> Iterator[F
         for wake in (1, 2):
             name = f"{engine_name}, {mesh.size} rank(s), wake {wake}"
             # Each weight comes from one rank, so that the reshard has to send it to the other.
-            engine.update_weights(held_shards(model.named_parameters())[mesh.rank :: mesh.size])
+            engine.update_weights(local_shards(model.named_parameters())[mesh.rank :: mesh.size])
             rollout = _generate(engine, mesh, model.config.vocab_size, SamplingParams(16))
             limit = _tolerance(model, rollout, dtype)
             yield at_most(f"{name}: log-probs", _log_prob_error(model, rollout), limit)

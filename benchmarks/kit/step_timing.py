@@ -15,8 +15,8 @@ from kit.synthetic import grpo_config, parameters, save_model, save_prompts
 from shardline.config.schema import Config
 from shardline.engine.start import prepare_environment
 from shardline.plan import gpus
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import Estimate
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate
 from shardline.plan.fitting import choose
 from shardline.plan.planner import GB
 from shardline.plan.speed import Speed, synthetic_samples
@@ -158,7 +158,7 @@ def _describe(workload: Workload, timings: list[Timing], baseline: Timing | None
 def _compare_with_plan(workload: Workload, timings: list[Timing], gpu: gpus.Gpu) -> str:
     ranks = timings[0].ranks
     config = workload.config("torch", ranks)
-    estimate = Estimate(config, anatomies(config), ranks, gpu.memory_gb * GB, device.GPU)
+    estimate = MemoryEstimate(config, model_sizes(config), ranks, gpu.memory_gb * GB, device.GPU)
     response_lengths = [[workload.response_length] * SAMPLES_PER_PROMPT] * len(workload.prompt_lengths)
     samples = synthetic_samples(int(mean(workload.prompt_lengths)), response_lengths)
     lines = []

@@ -5,8 +5,8 @@ from typing import Any
 from turns import Turns, varied_reward
 
 import shardline
-from shardline.monitor.clock import PhaseTimer
 from shardline.monitor.logger import RunLogger
+from shardline.monitor.timer import PhaseTimer
 from shardline.rendering import conversation
 from shardline.rendering.tool_calls import ToolCall
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from shardline.engine.fixed_requests import FixedRequests
 from shardline.engine.interface import Request, SamplingParams
-from shardline.rollout.feeds import OneTurn
 from support.engines import engine_config, shards_of, start
 from support.ranks import free_port, rank_environment
 
@@ -62,7 +62,7 @@ def check_response(model, request, response):
 
 
 def sample(engine, requests):
-    source = OneTurn(requests)
+    source = FixedRequests(requests)
     engine.run(source)
     return [source.responses[request.key] for request in requests]
 

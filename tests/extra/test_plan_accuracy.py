@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from shardline.monitor.clock import PhaseTimer
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import Estimate, total
+from shardline.monitor.timer import PhaseTimer
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate, total
 from shardline.plan.fitting import choose
 from shardline.runtime import device
 from support.live_memory import LiveMemory
@@ -45,7 +45,7 @@ def phases_of_second_step(config):
     PhaseTimer.phase = measuring
     with memory:
         train(config)
-    estimate = Estimate(config, anatomies(config), 2, 2**36, device.CPU)
+    estimate = MemoryEstimate(config, model_sizes(config), 2, 2**36, device.CPU)
     planned = estimate.phases(choose(estimate))
     return {name: (total(usage), measured[name]) for name, usage in planned.items() if name in measured}
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from shardline.engine.fixed_requests import FixedRequests
 from shardline.engine.interface import Request, SamplingParams
-from shardline.rollout.feeds import OneTurn
 from support.engines import Group, gap, generate, some_requests
 from support.tiny import TOKENS
 
@@ -153,5 +153,5 @@ def check_pause_across_ranks(engine):
     )
 
     requests, begun, whole = mesh.all_gather_object((requests, begun, whole))[(mesh.rank + 1) % mesh.size]
-    engine.run(rest := OneTurn(list(map(continued, requests, begun))))
+    engine.run(rest := FixedRequests(list(map(continued, requests, begun))))
     assert [ids + rest.responses[key].ids.tolist() for key, ids in enumerate(begun)] == whole

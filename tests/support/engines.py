@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from shardline.config.engines import NAMES, VERSIONS
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, DataConfig, ModelConfig, RolloutConfig
+from shardline.engine.fixed_requests import FixedRequests
 from shardline.engine.interface import Request, SamplingParams
 from shardline.engine.start import start_engine
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import held_shards
-from shardline.rollout.feeds import OneTurn
+from shardline.parallel.shards import local_shards
 from shardline.runtime.heartbeat import Interrupted
 from support.ranks import on_ranks
 
@@ -67,7 +67,7 @@ class Group(NamedTuple):
 def generate(engine, groups, sampling):
     """One response per seed, in order, on all of the engine's ranks."""
     pairs = enumerate((group.prompt, seed) for group in groups for seed in group.seeds)
-    feed = OneTurn([Request(key, ids, seed, sampling) for key, (ids, seed) in pairs])
+    feed = FixedRequests([Request(key, ids, seed, sampling) for key, (ids, seed) in pairs])
     engine.run(feed)
     responses = [response for _, response in sorted(feed.responses.items())]
     if engine.ranks > 1:
@@ -119,7 +119,7 @@ def shards_of(model):
     weights = model.state_dict()
     if model.config.tie_word_embeddings:
         del weights["lm_head.weight"]
-    return held_shards(weights.items())[dist.get_rank() :: dist.get_world_size()]
+    return local_shards(weights.items())[dist.get_rank() :: dist.get_world_size()]
 
 
 def perturb(model, seed):
@@ -128,7 +128,7 @@ def perturb(model, seed):
         weight += 0.05 * torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
-def lose_weights_on_release(engine):
+def lose_weights_on_sleep(engine):
     """Make sleeping lose the weights, as on a GPU. On a CPU they would hide any that an update misses."""
     sleep = engine.backend.sleep
 

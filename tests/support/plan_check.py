@@ -5,8 +5,8 @@ import numpy as np
 from shardline.config.load import load_config
 from shardline.data.batch import Batch, Prompt, Sample
 from shardline.parallel.mesh import Mesh
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import Estimate, total
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate, total
 from shardline.plan.fitting import choose
 from support.live_memory import LiveMemory
 from support.models import sharded
@@ -33,12 +33,12 @@ def planned_and_measured(path, overrides):
     """Per phase, the plan's bytes and this rank's peak of live tensor bytes."""
     config = load_config(None, [f"model.path={path}", *SETTINGS.split(), *overrides.split()])
     mesh = Mesh(config.parallel)
-    estimate = Estimate(config, anatomies(config), mesh.size, 2**36, mesh.kind)
+    estimate = MemoryEstimate(config, model_sizes(config), mesh.size, 2**36, mesh.device_kind)
     resources = choose(estimate)
     packs = 2 * mesh.size // mesh.tensor.size  # the peak comes with the second one, or a full pipeline
     packs *= 2 if config.parallel.pipeline > 1 else 1
     batch = full_length_batch(
-        packs * TOKENS // (PROMPT + GROUP * RESPONSE), estimate.models["actor"].vocabulary
+        packs * TOKENS // (PROMPT + GROUP * RESPONSE), estimate.models["actor"].vocab_size
     )
     measured = {}
     with LiveMemory() as memory:

@@ -7,7 +7,7 @@ from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig, ParallelConfig, RolloutConfig
 from shardline.engine.builtin.engine import TorchEngine
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import held_shards
+from shardline.parallel.shards import local_shards
 from support.engines import Group
 
 PREFIX = [1, 9, 8, 7, 6, 5, 4, 3, 9]
@@ -24,7 +24,7 @@ def requests_for(prompts=PROMPTS, samples=(3, 1, 4, 2, 3, 1)):
 def shards_of(model):
     stored = model.state_dict()
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
-    return held_shards([*model.named_parameters(), *buffers])
+    return local_shards([*model.named_parameters(), *buffers])
 
 
 def start(path, dtype="float32", resources=None, burst=1, **rollout):

@@ -15,12 +15,12 @@ import numpy as np
 
 from shardline.checkpoint import archive
 from shardline.compat.checkpoints import has_row_checksums, upgrade_state
-from shardline.config.load import dotted
+from shardline.config.load import to_dotted_dict
 from shardline.config.schema import Config
 from shardline.data.prompts import PromptSet
 from shardline.errors import UserError
 from shardline.runtime.agreement import differences
-from shardline.runtime.supervisor import AFTER_HALT, Halted
+from shardline.runtime.supervisor import HALT_ADVICE, Halted
 
 # Settings that start with one of these change the prompts' text. The data's fingerprint covers only the rows.
 PROMPT_SETTINGS = ("data.format", "data.system", "data.template")
@@ -62,7 +62,7 @@ def newest_state(run: Path) -> dict[str, Any] | None:
     return None
 
 
-def run_so_far(run: Path) -> RunHistory:
+def read_run_history(run: Path) -> RunHistory:
     state = newest_state(run)
     if state is None:
         return RunHistory(archive.FORMAT, engine=None, data_fingerprint=None)
@@ -115,8 +115,8 @@ def resumable_steps(
 
 def _changed_settings(state: dict[str, Any], config: Config) -> dict[str, str]:
     # A setting that is newer than the checkpoint had its default value.
-    old_settings = dotted(Config()) | state["config"]
-    changed = differences(old_settings, dotted(config))
+    old_settings = to_dotted_dict(Config()) | state["config"]
+    changed = differences(old_settings, to_dotted_dict(config))
     return {key: f"{old} -> {new}" for key, (old, new) in changed.items()}
 
 
@@ -164,7 +164,7 @@ def _steps_after_halt(
     if not possible_fixes:
         raise Halted(
             f"{run} halted after step {state['step']} and its settings have not changed. "
-            f"{state['halt']}\n{AFTER_HALT}"
+            f"{state['halt']}\n{HALT_ADVICE}"
         )
     if possible_fixes <= HALT_LIMITS:
         return steps

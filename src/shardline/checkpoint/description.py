@@ -62,7 +62,7 @@ def _read_files(path: str, patterns: list[str]) -> dict[str, bytes]:
 
 def _config_changes(model: ShardedModel) -> dict[str, Any]:
     changes: dict[str, Any] = {"dtype": str(model.dtype).removeprefix("torch."), "quantization_config": None}
-    if model.base.head_apart:
+    if model.base.has_untied_head:
         changes["tie_word_embeddings"] = False
     if model.spec.head == "values":
         # A critic is exported as a token classifier with one label.

@@ -19,10 +19,10 @@ from shardline.checkpoint.writer import AtomicFolder, ModelWriter
 from shardline.errors import UserError
 from shardline.model.lora.peft_format import TEXT_ONLY_FOLDER, adapter_files
 from shardline.model.sharded import ShardedModel
-from shardline.parallel.shards import held_shards, shard_of
+from shardline.parallel.shards import local_shards, shard_of
 from shardline.runtime.agreement import run_on_rank0
 from shardline.weights.building import empty_model
-from shardline.weights.formats import Format
+from shardline.weights.formats import CheckpointFormat
 from shardline.weights.loading import StoredModel
 from shardline.weights.reshard import whole_tensors
 
@@ -35,10 +35,10 @@ def export_model(model: ShardedModel, out: Path, extra_files: Mapping[str, bytes
     """Writes the model, with any adapter merged in, and then replaces `out`. All ranks must call this."""
     mesh = model.mesh
     shards = model.shards()
-    mesh.heartbeat.enter("export")
+    mesh.heartbeat.enter_phase("export")
 
     source = StoredModel(model.path)
-    weight_format = Format(source.empty(torch.float32, None).model)
+    weight_format = CheckpointFormat(source.empty(torch.float32, None).model)
     names_on_any_rank = set().union(*mesh.all_gather_object({shard.name for shard in shards}))
     writer = ModelWriter(out, model.dtype, weight_format, source.untrained(names_on_any_rank))
 
@@ -50,7 +50,7 @@ def export_model(model: ShardedModel, out: Path, extra_files: Mapping[str, bytes
 
     run_on_rank0(lambda: writer.begin({**describe(model), **extra_files}))
     for file, names in writer.files.items():
-        mesh.heartbeat.enter("export")
+        mesh.heartbeat.enter_phase("export")
         file_pieces = [piece for piece in pieces if piece.name in names]
         tensors = dict(whole_tensors(file_pieces, mesh, BUCKET_BYTES, only_rank=0))
         run_on_rank0(partial(writer.write_weights, file, tensors))
@@ -66,7 +66,7 @@ def export_adapter(model: ShardedModel, out: Path) -> None:
 def gather_adapter_files(model: ShardedModel) -> dict[str, bytes]:
     """Returns the files of a PEFT folder on rank 0, and nothing on the others. All ranks must call this."""
     assert model.adapter
-    shards = held_shards(model.adapter.tensors().items())
+    shards = local_shards(model.adapter.tensors().items())
     factors = dict(whole_tensors(shards, model.mesh, BUCKET_BYTES, only_rank=0))
     if not model.mesh.is_rank0:
         return {}
@@ -112,7 +112,7 @@ def _export_saved_model(model: SavedModel, out: Path, dtype: torch.dtype) -> Non
     sizes = model.weight_sizes()
     source = model.source
     copied_tensors = source.untrained(sizes) if source and model.role == "actor" else {}
-    weight_format = Format(empty_model(model.hf_config, torch.float32, None))
+    weight_format = CheckpointFormat(empty_model(model.hf_config, torch.float32, None))
     writer = ModelWriter(out, dtype, weight_format, copied_tensors)
     writer.plan_files(sizes)
 

@@ -21,7 +21,7 @@ from shardline.config.schema import Config
 from shardline.data.prompts import PromptSet
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
-from shardline.runtime.agreement import confirm_same, run_on_all_ranks, run_on_rank0
+from shardline.runtime.agreement import check_same_on_all_ranks, run_on_all_ranks, run_on_rank0
 
 CONFIG_FILE = "config.yaml"
 EXPORTS = ("model", "best", "adapter")
@@ -56,7 +56,7 @@ class RunFolder:
         self.prompts = prompts
         self.code = code
         self._lock = RunLock(self.path)
-        confirm_same("data", {"fingerprint of data.train": prompts.fingerprint})
+        check_same_on_all_ranks("data", {"fingerprint of data.train": prompts.fingerprint})
         try:
             claim = run_on_rank0(self._claim)
             run_on_all_ranks(lambda: self._confirm_shared(claim.lock_owner, mesh))
@@ -64,7 +64,7 @@ class RunFolder:
             self.close()
             raise
         self.models = claim.model_fingerprints
-        self.candidates = claim.resumable_steps
+        self.resumable_steps = claim.resumable_steps
 
     def _claim(self) -> _Claim:
         """Checks and locks the folder, on rank 0.

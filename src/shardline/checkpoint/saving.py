@@ -18,7 +18,7 @@ from shardline.checkpoint.description import describe
 from shardline.checkpoint.folder import RunFolder
 from shardline.checkpoint.writer import write_files
 from shardline.compat.checkpoints import tied_tensor_name
-from shardline.config.load import dotted
+from shardline.config.load import to_dotted_dict
 from shardline.errors import UserError
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.mesh import Mesh
@@ -70,7 +70,7 @@ class Checkpoints:
     def resume(self) -> int:
         """Loads the newest undamaged checkpoint that the run folder allows. Returns its step, or 0."""
         damaged: dict[int, str] = {}
-        for step in self.folder.candidates:
+        for step in self.folder.resumable_steps:
             path = archive.checkpoint_path(self.folder.path, step)
             try:
                 state = self._verify(path)
@@ -154,7 +154,7 @@ class Checkpoints:
             "data": self.folder.prompts.fingerprint,
             "code": self.folder.code,
             "models": {role: self.folder.models[role] for role in self.models},
-            "config": dotted(self.folder.config),
+            "config": to_dotted_dict(self.folder.config),
         }
         arguments = (tensors, state, self._user_snapshot)
         self._thread = threading.Thread(target=self._write_or_report, args=arguments, daemon=True)
@@ -163,7 +163,7 @@ class Checkpoints:
     def _write_or_report(
         self, tensors: dict[str, Tensor], state: dict[str, Any], user_bytes: bytes | None
     ) -> None:
-        """Runs in the writer thread. The main thread's next `Heartbeat.enter` raises any error from here."""
+        """Runs in the writer thread. The main thread raises any error from here in its next phase."""
         final = archive.checkpoint_path(self.folder.path, state["step"])
         partial = final.with_name(final.name + archive.PARTIAL)
         try:
@@ -233,7 +233,7 @@ class Checkpoints:
         if self._thread:
             self._thread.join()
             self._thread = None
-        self.mesh.heartbeat.enter("save_checkpoint")  # This raises the writer thread's error.
+        self.mesh.heartbeat.enter_phase("save_checkpoint")  # This raises the writer thread's error.
 
     def close(self) -> None:
         """Waits briefly for a save in progress, and frees the process group unless the save still uses it."""

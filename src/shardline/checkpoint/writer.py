@@ -29,7 +29,7 @@ from shardline.checkpoint import archive
 from shardline.errors import StepFailed
 from shardline.model.lora import peft_format
 from shardline.parallel.shards import Shard
-from shardline.weights.formats import Format
+from shardline.weights.formats import CheckpointFormat
 
 MAX_PARAMETERS_PER_FILE = 10**9
 
@@ -84,7 +84,7 @@ class ModelWriter:
         self,
         destination: Path,
         dtype: torch.dtype,
-        weight_format: Format,
+        weight_format: CheckpointFormat,
         copied_tensors: Mapping[str, tuple[int, Callable[[], Tensor]]],
     ) -> None:
         self.folder = AtomicFolder(destination)

@@ -112,7 +112,7 @@ def norms(tensors: list[Tensor]) -> Iterable[Tensor]:
     return _resolve("torch:_foreach_norm")(tensors)
 
 
-def scale_all(tensors: list[Tensor], factor: float) -> None:
+def foreach_mul_(tensors: list[Tensor], factor: float) -> None:
     """Multiplies all tensors by `factor` in place."""
     _resolve("torch:_foreach_mul_")(tensors, factor)
 
@@ -205,6 +205,6 @@ def onednn_has_bfloat16() -> bool:
     return has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def vllm_draw(sampler: Any) -> Any:
+def vllm_sample_random(sampler: Any) -> Any:
     """Returns the method of vLLM's sampler that applies top-k and top-p and then samples the tokens."""
     return _attribute(sampler, "_sample_random")

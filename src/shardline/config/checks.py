@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 
-from shardline.config.engines import beyond_vllm
+from shardline.config.engines import why_vllm_cannot_run
 from shardline.config.fields import FIELDS
 from shardline.config.layout import SIZES, nearest_engine_size, nearest_layout, why_invalid
 from shardline.config.schema import (
@@ -38,7 +38,9 @@ BUILT_IN = {
     "reward.function": ("gsm8k", "math", "dapo", "numina", "qa", "auto"),
 }
 MAX_SAMPLING_MASK_IDS = 4096  # SGLang's limit
-ONE_RANK = "rollout.tensor_parallel needs rollout.engine=sglang or vllm: the torch engine runs on one rank."
+TORCH_ENGINE_NEEDS_ONE_RANK = (
+    "rollout.tensor_parallel needs rollout.engine=sglang or vllm: the torch engine runs on one rank."
+)
 
 
 def check_combinations(config: Config, origins: Mapping[str, str]) -> None:
@@ -126,7 +128,7 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_batch_sizes(config.train)
     yield from _check_kl_limits(config.kl)
     if rollout.engine == "vllm":
-        reason = beyond_vllm(config)
+        reason = why_vllm_cannot_run(config)
         if reason:
             yield f"rollout.engine=vllm cannot run this: {reason}."
 
@@ -246,7 +248,7 @@ def _check_engine(rollout: RolloutConfig) -> Iterator[str]:
             "rollout.sglang_process=child. Set it to same."
         )
     if rollout.engine == "torch" and rollout.tensor_parallel > 1:
-        yield ONE_RANK
+        yield TORCH_ENGINE_NEEDS_ONE_RANK
     if rollout.tensor_parallel % rollout.expert_parallel:
         yield (
             f"rollout.expert_parallel={rollout.expert_parallel} must divide "

@@ -42,7 +42,7 @@ def why_missing(engine: str, gpu: bool) -> str | None:
     return None
 
 
-def beyond_vllm(config: Config) -> str | None:
+def why_vllm_cannot_run(config: Config) -> str | None:
     """Return why vLLM cannot do what `config` asks for, or None if it can."""
     rollout = config.rollout
     if config.algorithm.routing_replay:
@@ -52,7 +52,7 @@ def beyond_vllm(config: Config) -> str | None:
     return None
 
 
-def on_vllm_or_sglang(config: Config) -> Config:
+def fall_back_to_sglang(config: Config) -> Config:
     """Switch a verl command that asks for vLLM over to SGLang, with a warning, where vLLM cannot run it."""
     reason = _why_prefer_sglang(config)
     if reason is None:
@@ -63,7 +63,9 @@ def on_vllm_or_sglang(config: Config) -> Config:
 
 def _why_prefer_sglang(config: Config) -> str | None:
     # The first check avoids importing torch where vLLM is not installed at all.
-    reason = why_missing("vllm", gpu=True) or why_missing("vllm", gpu=_has_gpu()) or beyond_vllm(config)
+    reason = (
+        why_missing("vllm", gpu=True) or why_missing("vllm", gpu=_has_gpu()) or why_vllm_cannot_run(config)
+    )
     if reason:
         return reason
     if config.rollout.sglang or config.rollout.sglang_process != "same":

@@ -12,7 +12,7 @@ import yaml
 from shardline.compat.verl_config.table import MAPPED
 from shardline.compat.verl_config.translate import translate
 from shardline.config.checks import check_combinations
-from shardline.config.engines import on_vllm_or_sglang
+from shardline.config.engines import fall_back_to_sglang
 from shardline.config.fields import FIELDS, SECTIONS, enclosing_mapping
 from shardline.config.paths import resolve_paths
 from shardline.config.schema import Config
@@ -95,7 +95,7 @@ def to_dict(config: Any) -> dict[str, Any]:
     return tree
 
 
-def dotted(config: Config) -> dict[str, Any]:
+def to_dotted_dict(config: Config) -> dict[str, Any]:
     """Returns every setting under its dotted key, with the values that a JSON file would give back."""
     tree = json.loads(json.dumps(asdict(config), default=str))
     return dict(flatten(tree, whole=()))
@@ -137,7 +137,7 @@ def _build(settings: list[Setting], config_folders: list[Path]) -> Config:
     # A translated setting has verl's key appended to its origin, so it matches none of these origins.
     native_origins = {setting.origin for setting in settings if setting.key == "rollout.engine"}
     if config.rollout.engine == "vllm" and origins["rollout.engine"] not in native_origins:
-        config = on_vllm_or_sglang(config)
+        config = fall_back_to_sglang(config)
     check_combinations(config, origins)
     return config
 

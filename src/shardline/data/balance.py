@@ -51,7 +51,7 @@ BY_TOKENS: Cost = attrgetter("tokens")
 _BALANCE_MEASURES: tuple[Callable[[MicroBatch], float], ...] = (attrgetter("cost"), attrgetter("load.tokens"))
 
 
-def segment_load(queries: int, keys: int, predictions: int = 0) -> Workload:
+def segment_workload(queries: int, keys: int, predictions: int = 0) -> Workload:
     """Returns the workload of the last `queries` tokens of a causal sequence that has `keys` tokens."""
     masked_pairs = queries * (queries - 1) // 2
     return Workload(queries, queries * keys - masked_pairs, predictions)
@@ -131,7 +131,7 @@ def _split_group(
     A piece has at least one sequence, even if that sequence is longer.
     """
     prompt_length = len(sequences[group[0]].prompt)
-    prompt_load = segment_load(prompt_length, prompt_length)
+    prompt_load = segment_workload(prompt_length, prompt_length)
     load = prompt_load
     members: list[int] = []
     for index in group:
@@ -141,7 +141,7 @@ def _split_group(
             yield MicroBatch(members, load, cost(load))
             load = prompt_load
             members = []
-        load = load.plus(segment_load(length, prompt_length + length, sequence.predictions))
+        load = load.plus(segment_workload(length, prompt_length + length, sequence.predictions))
         members.append(index)
     yield MicroBatch(members, load, cost(load))
 

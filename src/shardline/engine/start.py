@@ -8,8 +8,8 @@ from importlib.util import find_spec
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from shardline.config.checks import ONE_RANK
-from shardline.config.engines import NAMES, beyond_vllm, why_missing
+from shardline.config.checks import TORCH_ENGINE_NEEDS_ONE_RANK
+from shardline.config.engines import NAMES, why_missing, why_vllm_cannot_run
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, RolloutConfig
 from shardline.engine.builtin.engine import TorchEngine
@@ -81,7 +81,7 @@ def start_engine(
     if engine == "vllm":
         return VllmEngine(engine_settings(config, mesh, resources), mesh, tokenizer)
     if config.rollout.tensor_parallel > 1:
-        raise UserError(ONE_RANK)
+        raise UserError(TORCH_ENGINE_NEEDS_ONE_RANK)
     return TorchEngine(config, mesh, tokenizer, resources)
 
 
@@ -90,7 +90,7 @@ def engine_settings(config: Config, mesh: Mesh, resources: Resources) -> EngineS
     max_response_length = max(config.rollout.longest_response, config.response_tokens)
     return EngineSettings(
         model_path=config.model.path,
-        dtype=str(mesh.kind.compute_dtype(config.model.dtype)).removeprefix("torch."),
+        dtype=str(mesh.device_kind.compute_dtype(config.model.dtype)).removeprefix("torch."),
         rollout=config.rollout,
         max_sequence_length=config.data.max_prompt_tokens + max_response_length,
         memory_fraction=resources.engine_fraction,
@@ -135,7 +135,7 @@ def _why_unusable(engine: str, config: Config, device: torch.device) -> str | No
     reason = why_missing(engine, on_gpu)
     if reason:
         return reason
-    reason = beyond_vllm(config) if engine == "vllm" else _why_sglang_cannot_restart(config.rollout)
+    reason = why_vllm_cannot_run(config) if engine == "vllm" else _why_sglang_cannot_restart(config.rollout)
     if reason:
         return reason
     if not supports_model(engine, config.model.path):

@@ -3,7 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from shardline.checkpoint.changes import run_so_far
+from shardline.checkpoint.changes import read_run_history
 from shardline.checkpoint.folder import RunFolder
 from shardline.checkpoint.saving import Checkpoints, Stateful
 from shardline.config.schema import Config
@@ -46,7 +46,7 @@ class TrainingJob:
         loss = load_loss(config)
         if built_in_loop:
             check_functions_of_built_in_loop(config)
-        history = run_on_rank0(lambda: run_so_far(Path(config.output.dir)))
+        history = run_on_rank0(lambda: read_run_history(Path(config.output.dir)))
         self.inputs = inputs = Inputs(config, mesh, cleanup, user_objects, training=True, history=history)
         if built_in_loop:
             inputs.require_reward()
@@ -64,7 +64,7 @@ class TrainingJob:
         self.components = components = start_components(inputs, cleanup, self.stream, history.engine)
         self.roll_call = cleanup.enter_context(closing(RollCall(supervisor.heartbeat)))
         self.phases = cleanup.enter_context(closing(Phases(components.timer, self.roll_call)))
-        has_checkpoint = bool(self.folder.candidates)
+        has_checkpoint = bool(self.folder.resumable_steps)
         self.roles = Roles(config, components, self.phases, loss, resumed=has_checkpoint)
         self.advantage = AdvantageEstimator(advantage, config.algorithm, inputs.scorer.weights, self.phases)
         self.health = Health(config)

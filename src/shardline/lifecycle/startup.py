@@ -23,7 +23,7 @@ from shardline.model.kernel_report import prepare_kernels, with_working_fusion
 from shardline.model.offload import Offloader
 from shardline.model.probe.checks import max_context_length
 from shardline.model.sharded import ShardedModel
-from shardline.monitor.clock import PhaseTimer
+from shardline.monitor.timer import PhaseTimer
 from shardline.parallel.mesh import Mesh
 from shardline.plan.planner import plan_resources
 from shardline.rendering.renderer import Renderer
@@ -140,7 +140,7 @@ def start_components(
     config = with_chosen_engine(with_working_fusion(inputs.config, mesh), mesh, previous_engine)
     # All ranks plan for the smallest device, because they must cut a batch into the same micro-batches.
     device_bytes = min(mesh.all_gather_object(capacity(mesh.device)))
-    resources = plan_resources(config, mesh.size, device_bytes, mesh.kind, training)
+    resources = plan_resources(config, mesh.size, device_bytes, mesh.device_kind, training)
     if mesh.size > 1 or config.model.dtype == "bfloat16":  # FSDP2 then allocates weights in every pass.
         keep_freed_memory(mesh.device)
 

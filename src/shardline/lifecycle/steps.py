@@ -18,7 +18,7 @@ from shardline.plugins import user_traceback
 from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
 from shardline.runtime.heartbeat import Interrupted
 from shardline.training.step import Metrics, StepRecord
-from shardline.training.summary import batch_metrics, token_mean
+from shardline.training.summary import batch_metrics, mean_or_zero
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class StepLoop:
         metrics["training/nonfinite_in_a_row"] = max(model.nonfinite_in_a_row for model in job.roles.trained)
 
         # This phase's roll call keeps a step from counting if another rank has failed in it.
-        with job.phases.enter("adv", interruptible=False):
+        with job.phases.enter("adv", can_drop_step=False):
             batch = _step_batch(record)
             if len(batch):  # What the loop has logged itself takes precedence.
                 metrics = batch_metrics(batch, job.config.data.max_prompt_tokens) | metrics
@@ -155,7 +155,9 @@ class StepLoop:
             if roles.teacher:
                 offloader.onload(roles.actor.sharded)
                 actor_log_probs = roles.actor.sharded.forward(batch).log_probs
-                metrics["val-core/teacher/kl"] = token_mean(actor_log_probs - roles.teacher.log_probs(batch))
+                metrics["val-core/teacher/kl"] = mean_or_zero(
+                    actor_log_probs - roles.teacher.log_probs(batch)
+                )
             if job.config.output.best:
                 keep_if_best(roles.actor.sharded, job.config.output.best, step, metrics)
         return batch, metrics

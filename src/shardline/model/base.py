@@ -16,10 +16,10 @@ from shardline.model.probe.capabilities import probe_model
 from shardline.model.probe.layout import layout_problem
 from shardline.model.routing_replay import RoutingReplay
 from shardline.parallel import tensor
-from shardline.parallel.expert import Dispatcher, expert_modules
+from shardline.parallel.expert import ExpertDispatcher, expert_modules
 from shardline.parallel.fsdp import FSDPUnits
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.pipeline import Stage, stage_blocks
+from shardline.parallel.pipeline import Stage, partition_blocks
 from shardline.runtime.cpu import use_training_kernels
 from shardline.weights.building import (
     ModelParts,
@@ -31,7 +31,7 @@ from shardline.weights.building import (
 )
 from shardline.weights.loading import StoredModel
 
-NEW_HEAD = ("score.weight", "score.bias")  # the value head, which a critic's checkpoint may lack
+VALUE_HEAD_NAMES = ("score.weight", "score.bias")  # the value head, which a critic's checkpoint may lack
 
 
 class BaseModel:
@@ -50,26 +50,26 @@ class BaseModel:
     def __init__(self, spec: ModelSpec, config: Config, mesh: Mesh, weights: bool) -> None:
         is_classifier = spec.head == "classes"
         self.mesh = mesh
-        self.dtype = mesh.kind.compute_dtype(config.model.dtype)
+        self.dtype = mesh.device_kind.compute_dtype(config.model.dtype)
         self.hf_config = model_config(spec.path)
         self.capabilities = probe_model(self.hf_config, is_classifier)
-        self.dispatchers: dict[str, Dispatcher] = {}  # by the name of their experts' module
+        self.dispatchers: dict[str, ExpertDispatcher] = {}  # by the name of their experts' module
         # The weights for which each tensor parallel rank computes only a part of the gradient.
-        self.tensor_partial: list[str] = []
+        self.partial_gradient_names: list[str] = []
         # The name of a tied embedding, on the first and last pipeline stages, which each hold a copy of it.
         self.tied_across_stages: str | None = None
 
         checkpoint = StoredModel(spec.path, is_classifier) if weights else None
         self.parts = self._build_on_meta(spec, checkpoint, self.capabilities.attention)
         # Whether the checkpoint stores an LM head of its own although its config ties it to the embedding.
-        self.head_apart = bool(checkpoint and checkpoint.head_apart)
+        self.has_untied_head = bool(checkpoint and checkpoint.has_untied_head)
         # A classifier that cannot be packed on this layout runs its own forward pass, on padded rows.
         runs_padded = is_classifier and not self._can_pack(config.parallel)
         if runs_padded:
             self.parts = self._build_on_meta(spec, checkpoint, attention=None)
 
         # A compiled block must run the same code for every length. The probe shows that only for a model
-        # that can be packed. Padded rows never call `BlockRunner.expect`, so their blocks run eagerly anyway.
+        # that can be packed. Padded rows are not packs, so `BlockRunner` runs their blocks eagerly anyway.
         can_compile = self.capabilities.supports_packing or runs_padded
         self.fusion = _choose_fusion(config.model, mesh, can_compile)
         self.flop_counter = FlopCounter(self.parts)  # counts the whole model, so it comes before the split
@@ -100,7 +100,7 @@ class BaseModel:
 
     def value_head(self, device: torch.device | str) -> nn.Linear:
         """Returns a new linear layer that maps the model's last hidden states to one value."""
-        input_size = self.parts.head.in_features if self.capabilities.plain_head else self.parts.hidden
+        input_size = self.parts.head.in_features if self.capabilities.plain_head else self.parts.hidden_size
         return nn.Linear(input_size, 1, device=device)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -108,7 +108,7 @@ class BaseModel:
         if not isinstance(self.module, Network):
             return stored_tensors(self.module)
         tensors = self.module.tensors()
-        if self.tied_across_stages and self.module.stage.last:
+        if self.tied_across_stages and self.module.stage.is_last:
             tensors[self.tied_across_stages] = tensors.pop(f"{self.parts.head_name}.weight")
         return tensors
 
@@ -141,7 +141,7 @@ class BaseModel:
             for layer in delta_nets(self.parts.backbone):
                 enable_packing(layer)
         for name, experts in expert_modules(self.parts.model).items():
-            self.dispatchers[name] = Dispatcher(experts, self.mesh)
+            self.dispatchers[name] = ExpertDispatcher(experts, self.mesh)
         return network.eval()
 
     def _choose_head(self, network: Network, spec: ModelSpec) -> None:
@@ -151,11 +151,11 @@ class BaseModel:
             # If the logits take more than a linear layer, the model's own code computes them, and it may
             # use any of its modules.
             if self.capabilities.plain_head:
-                head_names = [parts.head_name] if network.stage.last else []
-                parts.keep_only(parts.prefix, *head_names)
+                head_names = [parts.head_name] if network.stage.is_last else []
+                parts.keep_only(parts.backbone_name, *head_names)
             return
-        parts.keep_only(parts.prefix)
-        if network.stage.last and not spec.adapter:  # an adapter brings its own value head
+        parts.keep_only(parts.backbone_name)
+        if network.stage.is_last and not spec.adapter:  # an adapter brings its own value head
             network.score = parts.head if spec.head == "classes" else self.value_head("meta")
 
     def _apply_pipeline_parallelism(self, stage: Stage, has_lm_head: bool, has_tied_head: bool) -> None:
@@ -163,17 +163,17 @@ class BaseModel:
         pipeline = self.mesh.pipeline
         block_sizes = [parameter_count(block) for block in parts.blocks]
         head_size = parts.head.weight.numel() if has_lm_head else 0
-        blocks_by_stage = stage_blocks(
+        blocks_by_stage = partition_blocks(
             block_sizes, parameter_count(parts.embedding), head_size, pipeline.size
         )
         stage.keep(parts.backbone, parts.blocks, blocks_by_stage[pipeline.rank], self.dtype)
-        if has_tied_head and (stage.first or stage.last):
+        if has_tied_head and (stage.is_first or stage.is_last):
             self.tied_across_stages = f"{parts.embedding_name}.weight"
 
     def _apply_tensor_parallelism(self, has_lm_head: bool, has_tied_head: bool) -> None:
         parts = self.parts
         names_in_backbone = tensor.split_blocks(parts.backbone, self.mesh)
-        self.tensor_partial = [f"{parts.prefix}.{name}" for name in names_in_backbone]
+        self.partial_gradient_names = [f"{parts.backbone_name}.{name}" for name in names_in_backbone]
         tensor.split_embedding(parts.embedding, self.mesh)
         if has_lm_head:
             tensor.split_rows(parts.head, self.mesh)
@@ -183,12 +183,12 @@ class BaseModel:
     def _load_weights(self, spec: ModelSpec, checkpoint: StoredModel, stays_on_host: bool) -> None:
         parameter_device = torch.device("cpu") if stays_on_host else self.mesh.device
         materialize(self.module, parameter_device, self.mesh.device)
-        optional_names = NEW_HEAD if spec.head == "values" else ()
+        optional_names = VALUE_HEAD_NAMES if spec.head == "values" else ()
         checkpoint.fill(self.tensors(), optional_names, self.mesh.heartbeat.beat)
 
 
 def _choose_fusion(model_settings: ModelConfig, mesh: Mesh, can_compile: bool) -> Fusion:
     """Applies `model.fused`. A failure to compile is an error only if the user asked for fused kernels."""
-    enabled = model_settings.fuses(mesh.kind.fast_path) and can_compile
+    enabled = model_settings.fuses(mesh.device_kind.fast_path) and can_compile
     explicitly_requested = model_settings.fuses(by_default=False)
     return Fusion(enabled, forgiving=not explicitly_requested)

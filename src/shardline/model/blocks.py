@@ -19,7 +19,7 @@ class BlockRunner:
     """Replaces the `forward` method of every block with a wrapper around the block's own code.
 
     The wrapper decides for each pack whether the block is compiled and whether it is recomputed in the
-    backward pass. Call `expect` before each pack.
+    backward pass. Call `prepare_for_pack` before each pack.
 
     Args:
         blocks: The blocks that this rank holds.
@@ -48,7 +48,7 @@ class BlockRunner:
         for index, block in enumerate(blocks):
             block.forward = partial(self._forward, index, block)
 
-    def expect(self, tokens: int, recomputed_share: float) -> None:
+    def prepare_for_pack(self, tokens: int, recomputed_share: float) -> None:
         """Sets the length of the next pack, and the fraction of the blocks to recompute for it.
 
         The first blocks are the ones to be recomputed. The backward pass reaches them last, when the

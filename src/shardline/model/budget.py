@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from shardline.config.checks import SIZES
+from shardline.config.layout import SIZES
 from shardline.config.resources import Resources
 from shardline.config.schema import MemoryConfig
 from shardline.errors import UserError

@@ -53,12 +53,12 @@ class Classifier(ShardedModel):
             # transformers classifies a text by its last token that is not padding.
             last_index = np.flatnonzero(ids != pad_token_id).max(initial=0)
             sequences.append(TokenSequence(ids[: last_index + 1]))
-        logits_by_label = self._pass(sequences, None, False, self.hf_config.num_labels)
+        logits_by_label = self.run_pass(sequences, None, False, self.hf_config.num_labels)
         return torch.stack(logits_by_label, 1)
 
     def _padded_logits(self, texts: list[list[int]]) -> Tensor:
         longest = max(map(len, texts), default=1)
-        return self._within_budget(partial(self._local_padded_logits, texts), longest, gradients=False)
+        return self.run_within_budget(partial(self._local_padded_logits, texts), longest, gradients=False)
 
     def _local_padded_logits(self, texts: list[list[int]], token_budget: int) -> Tensor:
         """Runs this rank's share of the texts. Returns [texts, labels], with zeros for the other texts."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from shardline.config.models import ModelSpec
-from shardline.data.balance import Workload, segment_load
+from shardline.data.balance import Workload, segment_workload
 from shardline.data.packing import Pack
 from shardline.parallel.expert import expert_modules
 from shardline.weights.building import ModelParts
@@ -15,10 +15,10 @@ from shardline.weights.building import ModelParts
 class Heads(NamedTuple):
     """The attention heads of one block. All fields are 0 for a block without softmax attention."""
 
-    queries: int = 0  # the number of query heads
-    kv: int = 0  # the number of key and value heads
-    width: int = 0  # the size of a query or key head
-    value_width: int = 0  # the size of a value head
+    num_heads: int = 0  # the number of query heads
+    num_kv_heads: int = 0  # the number of key and value heads
+    head_dim: int = 0  # the size of a query or key head
+    value_dim: int = 0  # the size of a value head
 
 
 def heads_of(parts: ModelParts, layer: int) -> Heads:
@@ -26,12 +26,12 @@ def heads_of(parts: ModelParts, layer: int) -> Heads:
     num_heads = parts.layer_setting(layer, "num_attention_heads", "n_head", "num_heads")
     if not num_heads or not _has_softmax_attention(parts.blocks[layer]):
         return Heads()
-    head_dim = parts.layer_setting(layer, "qk_head_dim", "head_dim") or parts.hidden // num_heads
+    head_dim = parts.layer_setting(layer, "qk_head_dim", "head_dim") or parts.hidden_size // num_heads
     return Heads(
-        queries=num_heads,
-        kv=parts.layer_setting(layer, "num_key_value_heads") or num_heads,
-        width=head_dim,
-        value_width=parts.layer_setting(layer, "v_head_dim") or head_dim,
+        num_heads=num_heads,
+        num_kv_heads=parts.layer_setting(layer, "num_key_value_heads") or num_heads,
+        head_dim=head_dim,
+        value_dim=parts.layer_setting(layer, "v_head_dim") or head_dim,
     )
 
 
@@ -69,16 +69,18 @@ class FlopCounter:
 
     def __init__(self, parts: ModelParts) -> None:
         heads_by_layer = [heads_of(parts, layer) for layer in range(len(parts.blocks))]
-        self.head_widths = {heads.width for heads in heads_by_layer if heads.queries}
+        self.head_dims = {heads.head_dim for heads in heads_by_layer if heads.num_heads}
         self.has_experts = bool(expert_modules(parts.blocks))
-        self.hidden_size = parts.hidden
+        self.hidden_size = parts.hidden_size
         self.frozen = False  # a frozen model computes no gradients for its own weights
         self.flops = 0.0
 
         # The forward FLOPs for one unit of each field of `Workload`. A multiply-add counts as two.
         self.per_token = 2 * _active_parameters(parts)
-        self.per_pair = 2 * sum(heads.queries * (heads.width + heads.value_width) for heads in heads_by_layer)
-        self.per_prediction = 2 * parts.hidden * parts.vocabulary
+        self.per_pair = 2 * sum(
+            heads.num_heads * (heads.head_dim + heads.value_dim) for heads in heads_by_layer
+        )
+        self.per_prediction = 2 * parts.hidden_size * parts.vocab_size
 
     def of_role(self, spec: ModelSpec) -> "FlopCounter":
         """Returns a separate counter for one role of this model, with that role's head."""
@@ -109,5 +111,5 @@ class FlopCounter:
         """Counts a pass over `pack`, of which this rank computes the fraction `share`."""
         load = Workload(predictions=pack.predictions)
         for num_queries, num_keys in zip(pack.seqlens_q, pack.seqlens_k, strict=True):
-            load = load.plus(segment_load(num_queries, num_keys))
+            load = load.plus(segment_workload(num_queries, num_keys))
         self.flops += share * self.pass_flops(load, backward)

@@ -32,7 +32,7 @@ def with_working_fusion(config: Config, mesh: Mesh) -> Config:
     If the user asked for fused kernels explicitly, that failure is an error. All ranks must call this, and
     they must do so before the memory plan, which expects fused kernels to need less memory.
     """
-    if not config.model.fuses(mesh.kind.fast_path):
+    if not config.model.fuses(mesh.device_kind.fast_path):
         return config
     failure = _first_message(mesh.all_gather_object(compiler_failure(mesh.device)))
     if not failure:
@@ -104,7 +104,7 @@ def _flash_head_dims(model: ShardedModel) -> list[int]:
     softcap = getattr(model.base.parts.config, "attn_logit_softcapping", None)
     return [
         head_dim
-        for head_dim in model.flop_counter.head_widths
+        for head_dim in model.flop_counter.head_dims
         if flash.is_supported(model.mesh.device, model.dtype, head_dim, softcap)
     ]
 

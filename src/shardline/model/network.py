@@ -37,8 +37,8 @@ class Network(nn.Module):
         self.stage = Stage(mesh.pipeline)
         self.score: Any = None  # a critic's or classifier's linear head, used in place of the LM head
         self.replay: RoutingReplay | None = None
-        self.max_token_id = parts.vocabulary - 1
-        ids_per_tensor_rank = ceil(parts.vocabulary / mesh.tensor.size)
+        self.max_token_id = parts.vocab_size - 1
+        ids_per_tensor_rank = ceil(parts.vocab_size / mesh.tensor.size)
         self.head_settings = replace(
             plain_head(parts.config, temperature),
             group=mesh.tensor,
@@ -91,7 +91,7 @@ class Network(nn.Module):
             return self._run_with_own_head(pack, input_ids, targets, sampling_mask, entropy)
 
         hidden = self._run_backbone(pack, input_ids)  # [1, tokens, hidden_size]
-        if not self.stage.last:
+        if not self.stage.is_last:
             return (hidden.clone(),)  # FSDP2 does not want a view as its root's output
         hidden = hidden.squeeze(0)
         hidden = hidden.index_select(0, pack.prediction_indices)  # [local predictions, hidden_size]
@@ -110,7 +110,8 @@ class Network(nn.Module):
         # Each Ulysses rank fills in its own predictions, and the sum gives every rank all of them.
         zeros = torch.zeros(pack.predictions, device=hidden.device)
         return tuple(
-            self.mesh.sequence.sum(zeros.index_copy(0, pack.prediction_slots, output)) for output in outputs
+            self.mesh.sequence.all_reduce(zeros.index_copy(0, pack.prediction_slots, output))
+            for output in outputs
         )
 
     def _run_backbone(self, pack: Pack, input_ids: Tensor) -> Tensor:

@@ -75,7 +75,9 @@ class ShardedAdamW(torch.optim.AdamW):
                 continue
             gradients = [self._local_gradient(self.named[name]) for name in names]
             flat = torch.cat([gradient.flatten() for gradient in gradients])
-            sums = group.reduce(flat.to(self.mesh.device)).split([gradient.numel() for gradient in gradients])
+            sums = group.all_reduce_(flat.to(self.mesh.device)).split(
+                [gradient.numel() for gradient in gradients]
+            )
             for gradient, total in zip(gradients, sums, strict=True):
                 gradient.copy_(total.view_as(gradient))
 
@@ -99,7 +101,7 @@ class ShardedAdamW(torch.optim.AdamW):
         """Clips the gradients, whose norm is `grad_norm`, takes one step, and clears them."""
         gradients = [self._local_gradient(parameter) for parameter in self.named.values()]
         if self.max_grad_norm is not None and grad_norm > self.max_grad_norm:
-            private_api.scale_all(gradients, self.max_grad_norm / (grad_norm + 1e-6))
+            private_api.foreach_mul_(gradients, self.max_grad_norm / (grad_norm + 1e-6))
         for group in self.param_groups:
             group["lr"] = lr
         self.step()

@@ -88,7 +88,7 @@ class ModelPass:
             output.backward(output_gradient)
 
         def receive_buffer(index: int) -> Tensor:
-            shape = (1, packs(index)[0].length, self.base.parts.hidden)
+            shape = (1, packs(index)[0].length, self.base.parts.hidden_size)
             return torch.empty(shape, dtype=self.base.dtype, device=mesh.device)
 
         adapter_applied = self.adapter.applied() if self.adapter else nullcontext()
@@ -134,14 +134,14 @@ class ModelPass:
         longest_pack = max(micro_batch.load.tokens for micro_batch in round_batches)
         tokens_per_rank = math.ceil(longest_pack / mesh.sequence.size)
         recomputed_share = self.budget.recomputed_share(tokens_per_rank) if self.loss else 0
-        self.base.runner.expect(packs[0].length, recomputed_share)
+        self.base.runner.prepare_for_pack(packs[0].length, recomputed_share)
 
         value_head = self.adapter.score if self.adapter else None
         outputs = self.base.module(packs, received, self.entropy, value_head)
         flop_share = mesh.data.size / mesh.size  # The sequence, tensor and pipeline ranks share each pack.
         for pack in packs:
             self.flop_counter.add(pack, self.loss is not None, flop_share)
-        if not self.base.module.stage.last:
+        if not self.base.module.stage.is_last:
             return outputs[0]
 
         # All ranks of a sequence-parallel or tensor-parallel group have the outputs, and one reports them.

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardline.model.probe.capabilities import Capabilities
-from shardline.model.probe.tiny_model import random_model, trying_out
+from shardline.model.probe.tiny_model import random_model, tiny_model_context
 from shardline.parallel.expert import expert_modules
 from shardline.weights.building import ModelParts
 
@@ -71,7 +71,7 @@ class RoutingRecorder:
         arguments = (*args, *kwargs.values())
         self.chosen[layer] = arguments[1]
 
-    def last(self) -> Tensor:
+    def routed_experts(self) -> Tensor:
         """Returns the `routed_experts` table of the latest forward pass."""
         dense_layer_filler = torch.zeros_like(next(iter(self.chosen.values())))
         columns = [self.chosen.get(layer, dense_layer_filler) for layer in range(self.layers)]
@@ -140,7 +140,7 @@ def can_replay(capabilities: Capabilities) -> bool:
     """Tests on the model's tiny copy whether one sequence can be forced to use the experts of another."""
     if capabilities.tiny_config is None:
         return False
-    with trying_out(capabilities.tiny_config):
+    with tiny_model_context(capabilities.tiny_config):
         parts = random_model(capabilities.tiny_config, "eager")
         if not list(_expert_layers(parts)):
             return False
@@ -148,6 +148,6 @@ def can_replay(capabilities: Capabilities) -> bool:
         replay = RoutingReplay(parts)
         input_ids = torch.arange(3, 20)[None]
         parts.model(input_ids=input_ids, use_cache=False)
-        replay.routed_experts = recorder.last()
+        replay.routed_experts = recorder.routed_experts()
         parts.model(input_ids=input_ids + 20, use_cache=False)
-        return torch.equal(recorder.last(), replay.routed_experts)
+        return torch.equal(recorder.routed_experts(), replay.routed_experts)

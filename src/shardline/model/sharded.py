@@ -16,7 +16,7 @@ from shardline.model.lora.adapter import Adapter
 from shardline.model.optimizer import PartialGradients, ShardedAdamW
 from shardline.model.passes import MicroBatchLoss, ModelPass
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import Shard, held_shards
+from shardline.parallel.shards import Shard, local_shards
 
 
 class PolicyOutput(NamedTuple):
@@ -77,7 +77,7 @@ class ShardedModel:
 
     def shards(self) -> list[Shard]:
         """Returns this rank's slices of the whole model, under transformers' names and with LoRA merged."""
-        shards = held_shards(self.base.tensors().items())
+        shards = local_shards(self.base.tensors().items())
         return self.adapter.merged(shards) if self.adapter else shards
 
     def state(self) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ class ShardedModel:
     @torch.no_grad()
     def forward(self, batch: Batch, entropy: bool = False) -> Any:
         """Computes the batch's outputs without gradients."""
-        return self._role_output(self._pass(batch.sequences, None, entropy))
+        return self._role_output(self.run_pass(batch.sequences, None, entropy))
 
     def backward(
         self, batch: Batch, loss: MicroBatchLoss, entropy: bool = False, entropy_grad: bool = False
@@ -112,7 +112,7 @@ class ShardedModel:
 
         if self.has_gradients:
             self.optimizer.prepare_to_accumulate(self._partial_gradients())
-        outputs = self._pass(batch.sequences, loss_of_outputs, entropy or entropy_grad)
+        outputs = self.run_pass(batch.sequences, loss_of_outputs, entropy or entropy_grad)
         self.optimizer.sum_partial_gradients(self._partial_gradients())
         return self._role_output(outputs)
 
@@ -137,12 +137,15 @@ class ShardedModel:
         if self.adapter:
             return self.adapter.partial_gradients
         tied_embedding = [self.base.tied_across_stages] if self.base.tied_across_stages else []
-        return [(self.mesh.pipeline_ends, tied_embedding), (self.mesh.tensor, self.base.tensor_partial)]
+        return [
+            (self.mesh.pipeline_ends, tied_embedding),
+            (self.mesh.tensor, self.base.partial_gradient_names),
+        ]
 
     def _role_output(self, outputs: Sequence[Tensor]) -> Any:
         return outputs[0] if self.spec.head == "values" else PolicyOutput(*outputs)
 
-    def _pass(
+    def run_pass(
         self,
         sequences: list[TokenSequence],
         loss: MicroBatchLoss | None,
@@ -160,7 +163,7 @@ class ShardedModel:
             self.base, self.adapter, self.budget, self.flop_counter, sequences, loss, entropy, num_outputs
         )
         if loss is None:
-            return list(self._within_budget(model_pass.run, model_pass.longest_sequence, gradients=False))
+            return list(self.run_within_budget(model_pass.run, model_pass.longest_sequence, gradients=False))
 
         passes = [*self._accumulated_passes, model_pass]
 
@@ -172,11 +175,11 @@ class ShardedModel:
             return model_pass.run(max_tokens)
 
         longest = max(each_pass.longest_sequence for each_pass in passes)
-        outputs = self._within_budget(attempt, longest, gradients=True)
+        outputs = self.run_within_budget(attempt, longest, gradients=True)
         self._accumulated_passes = passes
         return list(outputs)
 
-    def _within_budget(self, attempt: Callable[[int], Tensor], longest: int, gradients: bool) -> Tensor:
+    def run_within_budget(self, attempt: Callable[[int], Tensor], longest: int, gradients: bool) -> Tensor:
         """Returns the sum over all ranks of `attempt(max_tokens)`, which is retried if memory runs out."""
 
         def reset() -> None:
@@ -204,13 +207,15 @@ class ShardedModel:
         sums = torch.zeros(3, device=self.mesh.device)
         dispatchers = self.base.dispatchers.values()
         if dispatchers:
-            loads = torch.stack([dispatcher.load for dispatcher in dispatchers])  # [layers, experts]
-            self.mesh.data.reduce(self.mesh.sequence.reduce(loads))
+            loads = torch.stack(
+                [dispatcher.tokens_per_expert for dispatcher in dispatchers]
+            )  # [layers, experts]
+            self.mesh.data.all_reduce_(self.mesh.sequence.all_reduce_(loads))
             max_load = loads.amax(1) / loads.mean(1).clamp(min=1e-9)
             idle_share = (loads == 0).float().mean(1)
             sums += torch.stack([max_load, idle_share, torch.ones_like(max_load)]).sum(1)
             for dispatcher in dispatchers:
-                dispatcher.load.zero_()
+                dispatcher.tokens_per_expert.zero_()
         max_load_sum, idle_share_sum, layers = self.mesh.all_reduce(sums).tolist()
         return {
             f"{self.role}/router/max_load": max_load_sum / layers,

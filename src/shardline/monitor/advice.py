@@ -3,7 +3,7 @@
 import logging
 
 from shardline.config.schema import ParallelConfig
-from shardline.runtime.device import local_ranks
+from shardline.runtime.device import local_world_size
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +75,8 @@ class Adviser:
             return "Raise rollout.bucket_mb, or raise train.prompts_per_step to send the weights less often."
 
         if collective in ("all_gather", "reduce_scatter") and self.shards > 1:
-            spans_nodes = self.shards > local_ranks()
-            fewer_shards = local_ranks() if spans_nodes else 1
+            spans_nodes = self.shards > local_world_size()
+            fewer_shards = local_world_size() if spans_nodes else 1
             if keep_gathered:
                 return (
                     f"Set parallel.shard={fewer_shards} if memory allows, or raise train.prompts_per_update."

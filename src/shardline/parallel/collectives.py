@@ -1,10 +1,10 @@
 """Differentiable collectives among the ranks along one axis of the mesh.
 
-`Group.fork` and `Group.sum` are Megatron's "copy to" and "reduce from" the tensor-parallel region:
+`Group.fork` and `Group.all_reduce` are Megatron's "copy to" and "reduce from" the tensor-parallel region:
 
     x = group.fork(x)          # forward: nothing       backward: all-reduce
     y = local_layers(x)        # differs between the ranks
-    y = group.sum(y)           # forward: all-reduce    backward: nothing
+    y = group.all_reduce(y)           # forward: all-reduce    backward: nothing
 """
 
 from dataclasses import dataclass
@@ -32,14 +32,14 @@ class Group:
         """Returns the group that this rank belongs to along the named axis."""
         return Group(mesh.get_group(axis), mesh.get_local_rank(axis), mesh[axis].size(), traffic)
 
-    def reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def all_reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """All-reduces `tensor` in place and returns it. This is not differentiable."""
         if self.size > 1:
             self.traffic.all_reduce(tensor, op, self.ranks)
         return tensor
 
     @torch.compiler.disable
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """Adds up the ranks' parts. All ranks must go on to compute the same thing from the sum."""
         return _Sum.apply(part, self) if self.size > 1 else part
 
@@ -51,7 +51,7 @@ class Group:
         """
         return _Fork.apply(shared, self) if self.size > 1 else shared
 
-    def exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Runs an all-to-all along dim 0: `send[r]` rows go to rank r, and `receive[r]` rows come from it."""
         return _AllToAll.apply(rows, send, receive, self) if self.size > 1 else rows
 
@@ -61,7 +61,7 @@ ALONE = Group(None, 0, 1, None)  # type: ignore[arg-type]
 
 
 def _all_reduce_copy(tensor: Tensor, group: Group) -> Tensor:
-    return group.reduce(tensor.clone(memory_format=torch.contiguous_format))
+    return group.all_reduce_(tensor.clone(memory_format=torch.contiguous_format))
 
 
 class _Sum(torch.autograd.Function):

@@ -45,7 +45,7 @@ def _expert_parameter_names(experts: Any) -> list[str]:
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
-    """Returns the modules that `Dispatcher` can run, by name."""
+    """Returns the modules that `ExpertDispatcher` can run, by name."""
     return {name: module for name, module in model.named_modules() if _is_stack_of_experts(module)}
 
 
@@ -59,7 +59,7 @@ def _is_stack_of_experts(module: nn.Module) -> bool:
     return not getattr(module, "has_post_expert_norm", False)
 
 
-class Dispatcher:
+class ExpertDispatcher:
     """Takes over the forward pass of one layer's experts, and counts the tokens that each expert gets.
 
     Given a mesh, it also splits the experts' parameters over the ranks. Without one, all experts stay local.
@@ -71,7 +71,7 @@ class Dispatcher:
         self.tensor_group = ALONE
         self.expert_group = ALONE
         # [num_experts]: how many of this rank's tokens chose each expert. The model reads and resets it.
-        self.load = torch.zeros(self.num_experts, device=mesh.device if mesh else None)
+        self.tokens_per_expert = torch.zeros(self.num_experts, device=mesh.device if mesh else None)
         # The LoRA factors of the active adapter, by the name of the matrix that they change.
         self.factors: dict[str, Any] = {}
         if mesh:
@@ -97,7 +97,7 @@ class Dispatcher:
 
         expert_ids = topk_ids.flatten()  # [tokens * top_k], one entry for each choice of a token
         counts = torch.bincount(expert_ids, minlength=self.num_experts)
-        self.load += counts
+        self.tokens_per_expert += counts
         counts = counts.view(self.expert_group.size, tensor_group.size, -1)
         counts = counts[:, tensor_group.rank]  # [expert ranks, experts per rank], for this rank's column
 
@@ -111,7 +111,7 @@ class Dispatcher:
         outputs = self._dispatch_and_combine(hidden.index_select(0, token_indices), counts)
         outputs = outputs.float() * topk_weights.flatten().index_select(0, order)[:, None]
         total = torch.zeros_like(hidden, dtype=torch.float32).index_add(0, token_indices, outputs)
-        return tensor_group.sum(total.to(hidden.dtype))
+        return tensor_group.all_reduce(total.to(hidden.dtype))
 
     def _dispatch_and_combine(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Sends the rows to their experts' ranks, and returns the outputs in the order of `rows`.
@@ -125,17 +125,17 @@ class Dispatcher:
             return self._run_local_experts(rows, counts[0])
 
         one_per_rank = [1] * group.size
-        incoming = group.exchange(counts, one_per_rank, one_per_rank)  # [sending ranks, local experts]
+        incoming = group.all_to_all(counts, one_per_rank, one_per_rank)  # [sending ranks, local experts]
         # Both lists come from one tensor, so that the host waits for the device only once.
         send_counts, receive_counts = torch.stack([counts.sum(1), incoming.sum(1)]).tolist()
-        rows = group.exchange(rows, send_counts, receive_counts)
+        rows = group.all_to_all(rows, send_counts, receive_counts)
 
         # The rows arrive sorted by sender, and the grouped matmul needs them sorted by expert.
         local_ids = torch.arange(counts.shape[1], device=rows.device).repeat(group.size)
         local_ids = local_ids.repeat_interleave(incoming.flatten(), output_size=len(rows))  # [rows]
         order = local_ids.argsort(stable=True)
         outputs = self._run_local_experts(rows.index_select(0, order), incoming.sum(0))
-        return group.exchange(outputs.index_select(0, order.argsort()), receive_counts, send_counts)
+        return group.all_to_all(outputs.index_select(0, order.argsort()), receive_counts, send_counts)
 
     def _run_local_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Applies this rank's experts to rows that are sorted by expert. Expert e has `counts[e]` rows."""

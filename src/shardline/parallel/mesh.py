@@ -42,7 +42,7 @@ class Mesh:
         self.config = config
         self.heartbeat = heartbeat or Heartbeat()
         self.device = claim_device()
-        self.kind = kind_of(self.device)
+        self.device_kind = kind_of(self.device)
         if not dist.is_initialized():  # outside a supervised run
             _init_default_group(self.device)
         self.rank = dist.get_rank()
@@ -64,7 +64,7 @@ class Mesh:
         self.pipeline = Group.along(self.compute, "pipeline", self.traffic)
         self.pipeline_ends = self._group_pipeline_ends() if config.pipeline > 1 else self.pipeline
         # NCCL needs all ranks of a group in its first call, but a pipeline's sends involve only neighbours.
-        self.pipeline.reduce(torch.zeros(1, device=self.device))
+        self.pipeline.all_reduce_(torch.zeros(1, device=self.device))
 
     def _group_pipeline_ends(self) -> Group:
         end_ranks = self.compute.mesh[[0, -1]].flatten(1)  # [2, ranks per stage]

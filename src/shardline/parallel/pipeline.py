@@ -33,7 +33,7 @@ _PREVIOUS = -1
 _NEXT = 1
 
 
-def stage_blocks(blocks: list[int], embedding: int, head: int, stages: int) -> list[range]:
+def partition_blocks(blocks: list[int], embedding: int, head: int, stages: int) -> list[range]:
     """Returns the block indices of each stage, chosen so that the largest stage is as small as possible.
 
     Args:
@@ -85,8 +85,8 @@ class Stage:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.first = group.rank == 0
-        self.last = group.rank == group.size - 1
+        self.is_first = group.rank == 0
+        self.is_last = group.rank == group.size - 1
         self.received: Tensor | None = None  # the previous stage's hidden states, during a forward pass
 
     def keep(self, backbone: Any, blocks: nn.ModuleList, own_blocks: range, dtype: torch.dtype) -> None:
@@ -111,9 +111,9 @@ class Stage:
             if child is blocks or not list(child.parameters()):
                 continue
             if isinstance(child, nn.Embedding):
-                if not self.first:
+                if not self.is_first:
                     setattr(backbone, name, _Placeholder(zero_embeddings))
-            elif not self.last:
+            elif not self.is_last:
                 setattr(backbone, name, nn.Identity())
 
     def run(
@@ -145,10 +145,10 @@ class Stage:
         new_buffer: Callable[[int], Tensor],
     ) -> None:
         for index in range(num_micro_batches):
-            received = None if self.first else new_buffer(index)
+            received = None if self.is_first else new_buffer(index)
             self._communicate(_PREVIOUS, receive=received)
             output = forward(index, received)
-            if not self.last:
+            if not self.is_last:
                 self._communicate(_NEXT, send=output)
             del output  # Frees it before the next forward pass.
 
@@ -171,7 +171,7 @@ class Stage:
             has_forward = step < num_micro_batches
             has_backward = backward_index >= 0
 
-            received = new_buffer(step) if has_forward and not self.first else None
+            received = new_buffer(step) if has_forward and not self.is_first else None
             self._communicate(_PREVIOUS, send=input_grad, receive=received)
             output = None
             if has_forward:
@@ -181,7 +181,7 @@ class Stage:
                 in_flight.append((received, output))
 
             output_grad = None
-            if not self.last:
+            if not self.is_last:
                 output_grad = new_buffer(backward_index) if has_backward else None
                 self._communicate(_NEXT, send=output, receive=output_grad)
             if has_backward:

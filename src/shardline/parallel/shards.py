@@ -21,7 +21,7 @@ class Shard:
     offsets: tuple[int, ...]  # where the piece starts in each dimension of the whole parameter
     tensor: Tensor  # a view, so writing to it changes the parameter
     # LoRA factors [..., rows, rank] and [..., rank, columns], whose product is to be added to the piece.
-    update: tuple[Tensor, Tensor] | None = None
+    lora_factors: tuple[Tensor, Tensor] | None = None
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -31,9 +31,9 @@ class Shard:
 
     def cut(self, index: tuple[int | slice, ...]) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         """Returns `tensor[index]` and the factors of its update. `index` has an entry for every dimension."""
-        if self.update is None:
+        if self.lora_factors is None:
             return self.tensor[index], None
-        left, right = self.update
+        left, right = self.lora_factors
         *experts, rows, columns = index
         left = left[(*experts, rows)]
         right = right[(*experts, slice(None), columns)]
@@ -65,7 +65,7 @@ def shard_of(name: str, parameter: Tensor) -> Shard:
     return Shard(name, shape, private_api.shard_offsets(tensor), tensor.to_local())
 
 
-def held_shards(parameters: Iterable[tuple[str, Tensor]]) -> list[Shard]:
+def local_shards(parameters: Iterable[tuple[str, Tensor]]) -> list[Shard]:
     """Returns this rank's pieces of the named parameters, leaving out empty ones."""
     shards = (shard_of(name, parameter) for name, parameter in parameters)
     return [shard for shard in shards if shard.tensor.numel()]

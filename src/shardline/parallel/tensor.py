@@ -125,7 +125,7 @@ def _colwise_forward(module: Any, x: Tensor) -> Tensor:
 def _rowwise_forward(module: Any, x: Tensor) -> Tensor:
     group: Group = module.tensor_ranks
     bias_share = None if module.bias is None else module.bias / group.size  # The sum restores the bias.
-    return group.sum(F.linear(x, local(module.weight), bias_share))
+    return group.all_reduce(F.linear(x, local(module.weight), bias_share))
 
 
 def _embedding_forward(embedding: Any, group: Group, ids: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ def _embedding_forward(embedding: Any, group: Group, ids: Tensor) -> Tensor:
         padding_row = embedding.padding_idx - first_id
 
     vectors = torch.where(is_local[..., None], F.embedding(rows, weight, padding_row), 0)
-    vectors = group.sum(vectors)  # [*ids.shape, hidden_size]
+    vectors = group.all_reduce(vectors)  # [*ids.shape, hidden_size]
     scale = getattr(embedding, "embed_scale", None)  # Gemma scales its embeddings.
     if scale is None:
         return vectors

@@ -34,7 +34,7 @@ def _heads_of_rank(num_heads: int, rank: int, num_ranks: int) -> range:
     return range(num_heads * rank // num_ranks, num_heads * (rank + 1) // num_ranks)
 
 
-def own_heads(heads: int, group: Group) -> slice:
+def local_heads(heads: int, group: Group) -> slice:
     """Returns which of `heads` heads this rank computes."""
     own = _heads_of_rank(heads, group.rank, group.size)
     return slice(own.start, own.stop)
@@ -67,7 +67,7 @@ def _transpose_per_rank(tensor: Tensor, num_ranks: int) -> Tensor:
     return tensor.unflatten(0, (num_ranks, -1)).transpose(1, 2).flatten(0, 1)
 
 
-def across_ranks(
+def ulysses_attention(
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
     query: Tensor,
     key: Tensor,
@@ -94,15 +94,15 @@ def across_ranks(
 
     # Q, K and V travel in one all-to-all, as [heads of all ranks, local tokens, head_dim].
     outgoing = torch.cat([query, key, value], 1).transpose(0, 1).index_select(0, send_order)
-    by_rank = group.exchange(outgoing, qkv_counts, [qkv_counts[group.rank]] * group.size)
+    by_rank = group.all_to_all(outgoing, qkv_counts, [qkv_counts[group.rank]] * group.size)
     qkv = _transpose_per_rank(by_rank, group.size)  # [all tokens, own Q, K and V heads, head_dim]
     output = attend(*qkv.split([num_queries, num_kvs, num_kvs], 1))  # [all tokens, own heads, head_dim]
     by_rank = _transpose_per_rank(output, group.size)  # [ranks * own heads, local tokens, head_dim]
-    return group.exchange(by_rank, [num_queries] * group.size, query_counts).transpose(0, 1)
+    return group.all_to_all(by_rank, [num_queries] * group.size, query_counts).transpose(0, 1)
 
 
-def by_heads(mix: Callable[..., Tensor], tensors: list[Tensor], group: Group) -> Tensor:
-    """Like `across_ranks`, for any function that mixes tokens but treats every head separately.
+def run_by_heads(mix: Callable[..., Tensor], tensors: list[Tensor], group: Group) -> Tensor:
+    """Like `ulysses_attention`, for any function that mixes tokens but treats every head separately.
 
     The tensors and the result are [local tokens, heads, ...], and all have the same number of heads.
     """
@@ -113,9 +113,9 @@ def by_heads(mix: Callable[..., Tensor], tensors: list[Tensor], group: Group) ->
     own_counts = [head_counts[group.rank]] * group.size
 
     def gather_tokens(tensor: Tensor) -> Tensor:
-        by_rank = group.exchange(tensor.transpose(0, 1), head_counts, own_counts)
+        by_rank = group.all_to_all(tensor.transpose(0, 1), head_counts, own_counts)
         return _transpose_per_rank(by_rank, group.size)  # [all tokens, own heads, ...]
 
     output = mix(*[gather_tokens(tensor) for tensor in tensors])
     by_rank = _transpose_per_rank(output, group.size)  # [ranks * own heads, local tokens, ...]
-    return group.exchange(by_rank, own_counts, head_counts).transpose(0, 1)
+    return group.all_to_all(by_rank, own_counts, head_counts).transpose(0, 1)

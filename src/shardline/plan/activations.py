@@ -7,7 +7,7 @@ with the tensors of real passes.
 from dataclasses import dataclass
 
 from shardline.config.schema import ParallelConfig
-from shardline.plan.anatomy import Anatomy, Block
+from shardline.plan.anatomy import Block, ModelSizes
 
 FLOAT32_BYTES = 4
 
@@ -34,7 +34,7 @@ class GroupShape:
 class BlockActivations:
     """Computes bytes per token for the blocks of one model."""
 
-    model: Anatomy
+    model: ModelSizes
     parallel: ParallelConfig
     group: GroupShape
     element_bytes: int  # of the compute type
@@ -44,8 +44,8 @@ class BlockActivations:
     def attention_widths(self, block: Block) -> tuple[float, float]:
         """Returns the elements per token of this rank's queries, and of its keys."""
         tensor_ranks = self.parallel.tensor if self.model.splits_attention else 1
-        head_width = block.heads.width / tensor_ranks
-        return block.heads.queries * head_width, block.heads.kv * head_width
+        head_width = block.heads.head_dim / tensor_ranks
+        return block.heads.num_heads * head_width, block.heads.num_kv_heads * head_width
 
     def saved_bytes(self, block: Block) -> float:
         """Returns what the block saves for its backward pass."""
@@ -83,7 +83,7 @@ class BlockActivations:
         query_width, key_width = self.attention_widths(block)
         uses_ulysses = self.parallel.sequence > 1
         # Ulysses gives each rank at least one KV head.
-        key_width = max(key_width, self.parallel.sequence * block.heads.width)
+        key_width = max(key_width, self.parallel.sequence * block.heads.head_dim)
 
         # Each response has its own copy of its prompt's keys and values.
         group = self.group

@@ -46,7 +46,7 @@ class Block:
         return self.replicated_parameters + self.split_parameters + self.expert_parameters
 
 
-class Anatomy:
+class ModelSizes:
     """The sizes of one whole model. They do not depend on the layout or on the compute type."""
 
     def __init__(self, spec: ModelSpec) -> None:
@@ -58,15 +58,15 @@ class Anatomy:
         self.capabilities = probe_model(hf_config, is_classifier)
         self.flop_counter = FlopCounter(parts).of_role(spec)
 
-        self.hidden_size = parts.hidden
-        self.vocabulary = parts.vocabulary if spec.head == "tokens" else 0  # logits per token
+        self.hidden_size = parts.hidden_size
+        self.vocab_size = parts.vocab_size if spec.head == "tokens" else 0  # logits per token
         self.experts_per_token = experts_per_token(parts)
         split_ids = _split_parameter_ids(parts.backbone)
         self.blocks = [_measure_block(parts, layer, split_ids) for layer in range(len(parts.blocks))]
 
         widest_heads = max((block.heads for block in self.blocks), default=Heads())
-        self.num_heads = max(1, widest_heads.queries)
-        self.num_kv_heads = max(1, widest_heads.kv)
+        self.num_heads = max(1, widest_heads.num_heads)
+        self.num_kv_heads = max(1, widest_heads.num_kv_heads)
         self.splits_attention = any("attn" in pattern for pattern in dense_plan(parts.config))
         # For DeepSeek's latent attention, SGLang and vLLM cache one vector of this width per token and
         # layer, in place of keys and values. The width is 0 for other models.
@@ -78,16 +78,16 @@ class Anatomy:
         backbone_parameters = parameter_count(parts.backbone)
         self.tied = parts.tied
         self.embedding_parameters = parameter_count(parts.embedding)
-        self.head_parameters = self.vocabulary * self.hidden_size
+        self.head_parameters = self.vocab_size * self.hidden_size
         # The last norm and any learned position embeddings.
         self.other_parameters = backbone_parameters - block_parameters - self.embedding_parameters
         self.parameters = backbone_parameters + (0 if self.tied else self.head_parameters)
         self.adapter_parameters = adapter_plan(spec, parts).parameters if spec.adapter else 0
 
 
-def anatomies(config: Config, training: bool = True) -> dict[Role, Anatomy]:
+def model_sizes(config: Config, training: bool = True) -> dict[Role, ModelSizes]:
     """Returns the sizes of every model of the run."""
-    return {role: Anatomy(spec) for role, spec in model_specs(config, training).items()}
+    return {role: ModelSizes(spec) for role, spec in model_specs(config, training).items()}
 
 
 def _split_parameter_ids(backbone: nn.Module) -> set[int]:
@@ -116,10 +116,10 @@ def _measure_block(parts: ModelParts, layer: int, split_ids: set[int]) -> Block:
 
     mlp_width = _dense_mlp_width(block)
     if not mlp_width and not expert_parameters:
-        mlp_width = ASSUMED_MLP_RATIO * parts.hidden
+        mlp_width = ASSUMED_MLP_RATIO * parts.hidden_size
     mixer = _measure_mixer(block)
-    if not heads.queries and not mixer.saved_elements:
-        mixer = Mixer(saved_elements=ASSUMED_MIXER_RATIO * parts.hidden)
+    if not heads.num_heads and not mixer.saved_elements:
+        mixer = Mixer(saved_elements=ASSUMED_MIXER_RATIO * parts.hidden_size)
     norm_width, has_qk_norm = _measure_norms(block)
 
     return Block(
@@ -127,7 +127,7 @@ def _measure_block(parts: ModelParts, layer: int, split_ids: set[int]) -> Block:
         split_parameters=split_parameters,
         expert_parameters=expert_parameters,
         mlp_width=mlp_width,
-        expert_width=down_projection_parameters // parts.hidden,
+        expert_width=down_projection_parameters // parts.hidden_size,
         norm_width=norm_width,
         has_qk_norm=has_qk_norm,
         heads=heads,

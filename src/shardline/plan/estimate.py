@@ -11,7 +11,7 @@ from shardline.config.models import engine_shares_base, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, Role
 from shardline.plan.activations import FLOAT32_BYTES, GroupShape
-from shardline.plan.anatomy import Anatomy
+from shardline.plan.anatomy import ModelSizes
 from shardline.plan.footprint import Footprint, PassMemory, TrainerSetup
 from shardline.runtime.device import DeviceKind
 
@@ -43,11 +43,16 @@ class EngineMemory:
     cache_bytes: float  # the KV cache that the plan asks for
 
 
-class Estimate:
+class MemoryEstimate:
     """The memory of a whole run, with every prompt and response as long as the config allows."""
 
     def __init__(
-        self, config: Config, models: dict[Role, Anatomy], ranks: int, device_bytes: float, kind: DeviceKind
+        self,
+        config: Config,
+        models: dict[Role, ModelSizes],
+        ranks: int,
+        device_bytes: float,
+        kind: DeviceKind,
     ) -> None:
         self.config = config
         self.models = models
@@ -88,7 +93,7 @@ class Estimate:
 
         read_weight_bytes = element_bytes * actor.parameters / engine_ranks
         weight_bytes = read_weight_bytes
-        if engine_shares_base(self.config, self.ranks) and self.kind.own_memory:
+        if engine_shares_base(self.config, self.ranks) and self.kind.has_own_memory:
             # The engine still has its own copy of the experts, because it merges the adapter into them.
             expert_parameters = sum(block.expert_parameters for block in actor.blocks)
             weight_bytes = element_bytes * (expert_parameters + actor.adapter_parameters)
@@ -166,7 +171,7 @@ class Estimate:
             return True
         if stays_on_device(model.model.spec, self.config, self.ranks):
             return False
-        return resources.offload and self.kind.own_memory
+        return resources.offload and self.kind.has_own_memory
 
     def _at_rest(
         self, stage: Stage, resources: Resources, active: Role | None = None, updating: bool = False
@@ -256,13 +261,13 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def _cached_elements_per_token(actor: Anatomy, engine_ranks: int, caches_latents: bool) -> int:
+def _cached_elements_per_token(actor: ModelSizes, engine_ranks: int, caches_latents: bool) -> int:
     """Returns the elements that a token adds to the KV cache on one rank of an engine."""
-    heads_by_layer = [block.heads for block in actor.blocks if block.heads.queries]
+    heads_by_layer = [block.heads for block in actor.blocks if block.heads.num_heads]
     if actor.latent_width and caches_latents:
         return actor.latent_width * len(heads_by_layer)
     # A key and a value for each of the rank's KV heads, of which it has at least one.
-    return sum(2 * max(1, heads.kv // engine_ranks) * heads.width for heads in heads_by_layer)
+    return sum(2 * max(1, heads.num_kv_heads // engine_ranks) * heads.head_dim for heads in heads_by_layer)
 
 
 def _as_usage(role: Role, memory: PassMemory) -> Usage:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from shardline.config.resources import Resources
-from shardline.plan.estimate import MAX_ENGINE_FRACTION, Estimate, Phases, peak
+from shardline.plan.estimate import MAX_ENGINE_FRACTION, MemoryEstimate, Phases, peak
 
 TARGET_FRACTION = 0.8  # of the device. The rest is left for fragmentation, kernels and NCCL.
 MIN_ENGINE_FRACTION = 0.1  # of the device, for an engine that never releases its memory
@@ -15,7 +15,7 @@ MAX_SEARCHED_TOKENS = 1 << 22
 BUDGET_MULTIPLE = 256  # A token budget that memory limits is rounded down to a multiple of this.
 
 
-def choose(estimate: Estimate) -> Resources:
+def choose(estimate: MemoryEstimate) -> Resources:
     """Returns the fastest settings that keep every phase within the target, or else the smallest ones.
 
     The combinations are tried from the fastest to the most frugal, so the last one is the fallback.
@@ -23,7 +23,7 @@ def choose(estimate: Estimate) -> Resources:
     memory = estimate.config.memory
     limit_bytes = TARGET_FRACTION * estimate.device_bytes
     recompute_options = _options(memory.recompute, (False, True))
-    offload_options = _options(memory.offload, (False, True) if estimate.kind.own_memory else (False,))
+    offload_options = _options(memory.offload, (False, True) if estimate.kind.has_own_memory else (False,))
     gather_options = _options(memory.keep_gathered, (True, False))
 
     for recompute, offload, keep_gathered in product(recompute_options, offload_options, gather_options):
@@ -43,7 +43,7 @@ def _options(setting: bool | str, fastest_first: tuple[bool, ...]) -> tuple[bool
     return (setting,) if isinstance(setting, bool) else fastest_first
 
 
-def _packs_are_efficient(estimate: Estimate, resources: Resources, may_recompute: bool) -> bool:
+def _packs_are_efficient(estimate: MemoryEstimate, resources: Resources, may_recompute: bool) -> bool:
     """Whether the packs are good enough that no slower way to save memory needs to be tried."""
     if estimate.config.train.max_tokens_per_rank == "auto":
         efficient_tokens = min(MIN_EFFICIENT_TOKENS, estimate.kind.pack_tokens, estimate.update_tokens)
@@ -53,7 +53,7 @@ def _packs_are_efficient(estimate: Estimate, resources: Resources, may_recompute
     return may_recompute or not resources.recomputed_share(full_pack_tokens)
 
 
-def _resolve(estimate: Estimate, may_recompute: bool, offload: bool, keep_gathered: bool) -> Resources:
+def _resolve(estimate: MemoryEstimate, may_recompute: bool, offload: bool, keep_gathered: bool) -> Resources:
     """Works out the remaining settings. `may_recompute` says whether a full pack may recompute blocks."""
     rollout = estimate.config.rollout
     engine = estimate.engine
@@ -81,7 +81,7 @@ def _resolve(estimate: Estimate, may_recompute: bool, offload: bool, keep_gather
     return resources
 
 
-def _with_training_budget(estimate: Estimate, resources: Resources) -> Resources:
+def _with_training_budget(estimate: MemoryEstimate, resources: Resources) -> Resources:
     """Sets the token budget of passes with gradients, and which packs recompute blocks.
 
     On entry, `resources.recompute` says whether a full pack may recompute blocks. In the result, it says
@@ -109,7 +109,7 @@ def _with_training_budget(estimate: Estimate, resources: Resources) -> Resources
     return replace(resources, max_tokens=budget, recompute=False, fitting_tokens=fitting_tokens)
 
 
-def _with_scoring_budget(estimate: Estimate, resources: Resources) -> Resources:
+def _with_scoring_budget(estimate: MemoryEstimate, resources: Resources) -> Resources:
     """Sets the token budget of passes without gradients."""
 
     def scoring_on(tokens: int) -> Phases:
@@ -124,7 +124,7 @@ def _with_scoring_budget(estimate: Estimate, resources: Resources) -> Resources:
     return replace(resources, max_tokens_no_grad=budget)
 
 
-def _longest_pack(estimate: Estimate, phases_on: Callable[[int], Phases]) -> int:
+def _longest_pack(estimate: MemoryEstimate, phases_on: Callable[[int], Phases]) -> int:
     """Returns the most tokens with which the phases stay within the target, or 0 if not even one fits."""
     limit_bytes = TARGET_FRACTION * estimate.device_bytes
     return bisect_right(
@@ -142,7 +142,7 @@ def _token_budget(setting: int | str, tokens_that_fit: int, min_tokens: int, max
     return max(min(min_tokens, max_tokens), rounded_tokens)
 
 
-def _largest_engine_fraction(estimate: Estimate, resources: Resources) -> float:
+def _largest_engine_fraction(estimate: MemoryEstimate, resources: Resources) -> float:
     """Returns what the models leave free, but at least enough for the weights and one sequence."""
     free_fraction = MAX_ENGINE_FRACTION - estimate.bytes_beside_engine(resources) / estimate.device_bytes
     free_fraction = int(1000 * free_fraction) / 1000  # three decimals, as the plan prints it

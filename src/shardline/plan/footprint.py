@@ -13,9 +13,9 @@ from typing import NamedTuple
 from shardline.config.resources import Resources
 from shardline.config.schema import ModelConfig, ParallelConfig, Role
 from shardline.model.probe.checks import layout_problem
-from shardline.parallel.pipeline import stage_blocks
+from shardline.parallel.pipeline import partition_blocks
 from shardline.plan.activations import FLOAT32_BYTES, BlockActivations, GroupShape
-from shardline.plan.anatomy import Anatomy, Block
+from shardline.plan.anatomy import Block, ModelSizes
 from shardline.runtime.device import DeviceKind
 
 # Under FSDP2 a rank holds the block in use, the next block, and the buffer in which that block arrives.
@@ -52,7 +52,7 @@ class PassMemory(NamedTuple):
 class Footprint:
     """The memory of one model on a rank of the pipeline stage `stage`."""
 
-    def __init__(self, model: Anatomy, setup: TrainerSetup, stage: int) -> None:
+    def __init__(self, model: ModelSizes, setup: TrainerSetup, stage: int) -> None:
         parallel = setup.parallel
         stage_ranks = setup.ranks // (parallel.pipeline * parallel.tensor)
         self.num_shards = stage_ranks if parallel.shard == "auto" else parallel.shard
@@ -91,7 +91,7 @@ class Footprint:
         model = self.model
         parallel = self.parallel
         block_sizes = [block.parameters for block in model.blocks]
-        stages = stage_blocks(
+        stages = partition_blocks(
             block_sizes, model.embedding_parameters, model.head_parameters, parallel.pipeline
         )
         self.blocks = [model.blocks[index] for index in stages[stage]]
@@ -220,10 +220,10 @@ class Footprint:
         if not self.model.capabilities.plain_head:  # The model's own code computes all logits at once.
             return 4 * FLOAT32_BYTES * all_logits
         # One chunk of logits, and their exponentials.
-        return 2 * FLOAT32_BYTES * min(self.kind.logits_at_once, all_logits)
+        return 2 * FLOAT32_BYTES * min(self.kind.logits_per_chunk, all_logits)
 
 
-def _runs_under_fsdp_alone(model: Anatomy, parallel: ParallelConfig) -> bool:
+def _runs_under_fsdp_alone(model: ModelSizes, parallel: ParallelConfig) -> bool:
     """Whether this is a reward model that cannot follow the run's layout, and so is only sharded."""
     if model.spec.head != "classes":
         return False

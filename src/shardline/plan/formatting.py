@@ -2,7 +2,7 @@
 
 from shardline.config.layout import SIZES
 from shardline.config.resources import Resources
-from shardline.plan.estimate import Estimate, Phases, total
+from shardline.plan.estimate import MemoryEstimate, Phases, total
 from shardline.plan.gpus import Gpu
 from shardline.plan.host_memory import live_episodes
 from shardline.plan.speed import Time
@@ -11,7 +11,7 @@ GB = 2**30
 PURPOSES = ("weights", "optimizer", "gradients", "gathered", "activations", "KV cache")
 
 
-def heading(estimate: Estimate) -> list[str]:
+def heading(estimate: MemoryEstimate) -> list[str]:
     """Names the devices, the sequence lengths and the models."""
     group = estimate.group
     lines = [
@@ -47,7 +47,7 @@ def _memory_row(phase: str, owner: str, cells: list[str]) -> str:
     return f"  {phase:<16}{owner:<10}{columns}".rstrip()
 
 
-def overrides(estimate: Estimate, resources: Resources) -> list[str]:
+def overrides(estimate: MemoryEstimate, resources: Resources) -> list[str]:
     """Lists the layout and the memory settings in a form that can be pasted into a command."""
     config = estimate.config
     recompute = "auto" if resources.fitting_tokens else resources.recompute
@@ -63,7 +63,7 @@ def overrides(estimate: Estimate, resources: Resources) -> list[str]:
     ]
 
 
-def recomputation(estimate: Estimate, resources: Resources) -> list[str]:
+def recomputation(estimate: MemoryEstimate, resources: Resources) -> list[str]:
     """Says which packs recompute blocks, if that depends on their length."""
     if not resources.fitting_tokens:
         return []
@@ -74,7 +74,7 @@ def recomputation(estimate: Estimate, resources: Resources) -> list[str]:
     ]
 
 
-def host_memory(estimate: Estimate, resources: Resources) -> list[str]:
+def host_memory(estimate: MemoryEstimate, resources: Resources) -> list[str]:
     rank_bytes = estimate.host_bytes(resources)
     lines = [f"Offloading and saving take {rank_bytes / GB:.1f} GB of host memory per rank."]
     agent = estimate.config.agent

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from shardline.config.episode_memory import live_episode_bytes
 from shardline.config.inflight import max_live_episodes
 from shardline.config.resources import Resources
-from shardline.plan.estimate import Estimate, ceil_div, peak
+from shardline.plan.estimate import MemoryEstimate, ceil_div, peak
 
 
 class LiveEpisodes(NamedTuple):
@@ -15,7 +15,7 @@ class LiveEpisodes(NamedTuple):
     host_bytes: int
 
 
-def live_episodes(estimate: Estimate, training: bool = True) -> LiveEpisodes:
+def live_episodes(estimate: MemoryEstimate, training: bool = True) -> LiveEpisodes:
     config = estimate.config
     rollout = config.rollout
     num_groups = config.train.prompts_per_step
@@ -32,10 +32,12 @@ def live_episodes(estimate: Estimate, training: bool = True) -> LiveEpisodes:
     return LiveEpisodes(num_episodes, host_bytes)
 
 
-def node_bytes(estimate: Estimate, resources: Resources, episodes: LiveEpisodes, node_ranks: int) -> float:
+def node_bytes(
+    estimate: MemoryEstimate, resources: Resources, episodes: LiveEpisodes, node_ranks: int
+) -> float:
     """Returns the host memory that a node with `node_ranks` ranks needs for its models and its episodes."""
     rank_bytes = estimate.host_bytes(resources)
-    if not estimate.kind.own_memory:  # On a CPU, the models compute in host memory too.
+    if not estimate.kind.has_own_memory:  # On a CPU, the models compute in host memory too.
         rank_bytes += peak(estimate.phases(resources))
     num_engines = ceil_div(node_ranks, estimate.config.rollout.tensor_parallel)
     return node_ranks * rank_bytes + num_engines * episodes.host_bytes

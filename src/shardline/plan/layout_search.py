@@ -11,8 +11,8 @@ from shardline.config.resources import Resources
 from shardline.config.schema import LoraConfig, ParallelConfig
 from shardline.errors import UserError
 from shardline.model.probe.checks import layout_problem
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import MAX_ENGINE_FRACTION, Estimate, peak
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MAX_ENGINE_FRACTION, MemoryEstimate, peak
 from shardline.plan.fitting import TARGET_FRACTION
 
 MAX_RANKS = 4096
@@ -28,7 +28,7 @@ SMALLEST_RESOURCES = Resources(
 )
 
 
-def find_layout(estimate: Estimate, max_ranks: int = MAX_RANKS) -> Estimate | None:
+def find_layout(estimate: MemoryEstimate, max_ranks: int = MAX_RANKS) -> MemoryEstimate | None:
     """Returns the run on the simplest layout that fits: on the same ranks, or on twice as many, and so on."""
 
     @cache
@@ -48,7 +48,7 @@ def find_layout(estimate: Estimate, max_ranks: int = MAX_RANKS) -> Estimate | No
     return None
 
 
-def find_layout_with_lora(estimate: Estimate) -> Estimate | None:
+def find_layout_with_lora(estimate: MemoryEstimate) -> MemoryEstimate | None:
     """Returns a run that fits the same ranks by training adapters in place of weights, if there is one."""
     config = estimate.config
     sections: dict[str, Any] = {}
@@ -64,7 +64,9 @@ def find_layout_with_lora(estimate: Estimate) -> Estimate | None:
     for rollout in rollouts:
         trial = replace(config, rollout=rollout, **sections)
         with suppress(UserError):  # The model may have no layer that an adapter fits.
-            adapted = Estimate(trial, anatomies(trial), estimate.ranks, estimate.device_bytes, estimate.kind)
+            adapted = MemoryEstimate(
+                trial, model_sizes(trial), estimate.ranks, estimate.device_bytes, estimate.kind
+            )
             found = find_layout(adapted, max_ranks=estimate.ranks)
             if found:
                 return found
@@ -72,8 +74,8 @@ def find_layout_with_lora(estimate: Estimate) -> Estimate | None:
 
 
 def _try_layout(
-    estimate: Estimate, ranks: int, parallel: ParallelConfig, engine_sizes: list[int]
-) -> Estimate | None:
+    estimate: MemoryEstimate, ranks: int, parallel: ParallelConfig, engine_sizes: list[int]
+) -> MemoryEstimate | None:
     """Returns the run on this layout with the smallest engine that fits, or None if nothing fits."""
     limit_bytes = TARGET_FRACTION * estimate.device_bytes
     trial = _on_layout(estimate, ranks, parallel, engine_size=1)
@@ -87,7 +89,9 @@ def _try_layout(
     return None
 
 
-def _on_layout(estimate: Estimate, ranks: int, parallel: ParallelConfig, engine_size: int) -> Estimate:
+def _on_layout(
+    estimate: MemoryEstimate, ranks: int, parallel: ParallelConfig, engine_size: int
+) -> MemoryEstimate:
     """Returns the same run on another layout, with every memory setting on `auto`."""
     config = estimate.config
     expert_ranks = config.rollout.expert_parallel
@@ -109,10 +113,10 @@ def _on_layout(estimate: Estimate, ranks: int, parallel: ParallelConfig, engine_
         train=replace(config.train, max_tokens_per_rank="auto", max_tokens_no_grad="auto"),
         memory=replace(config.memory, offload="auto", recompute="auto", keep_gathered="auto"),
     )
-    return Estimate(config, estimate.models, ranks, estimate.device_bytes, estimate.kind)
+    return MemoryEstimate(config, estimate.models, ranks, estimate.device_bytes, estimate.kind)
 
 
-def _engine_sizes(estimate: Estimate) -> list[int]:
+def _engine_sizes(estimate: MemoryEstimate) -> list[int]:
     """Returns the values of `rollout.tensor_parallel` that suit the actor's heads and hold its weights."""
     actor = estimate.models["actor"]
     max_size = actor.num_heads if estimate.engine.preallocates else 1  # The torch engine runs on one rank.

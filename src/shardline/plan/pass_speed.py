@@ -148,7 +148,7 @@ class PassSpeed:
         if not backward:
             return num_logits * self.traffic.forward_logit_bytes
         # Each chunk of the vocabulary adds its part to the float32 gradient of the hidden states.
-        vocabulary_chunks = num_logits / footprint.kind.logits_at_once
+        vocabulary_chunks = num_logits / footprint.kind.logits_per_chunk
         sum_bytes = vocabulary_chunks * num_rows * hidden_size * (2 * FLOAT32_BYTES + footprint.element_bytes)
         return num_logits * (self.traffic.forward_logit_bytes + self.traffic.backward_logit_bytes) + sum_bytes
 

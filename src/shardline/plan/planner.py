@@ -8,15 +8,15 @@ from shardline.config.resources import Resources
 from shardline.config.schema import Config
 from shardline.model.probe.checks import check_models
 from shardline.plan import formatting
-from shardline.plan.anatomy import anatomies
-from shardline.plan.estimate import Estimate, Phases, peak, total
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate, Phases, peak, total
 from shardline.plan.fitting import TARGET_FRACTION, choose
 from shardline.plan.formatting import GB
 from shardline.plan.gpus import Gpu, identify
 from shardline.plan.host_memory import live_episodes, node_bytes
 from shardline.plan.layout_search import MAX_RANKS, SUGGESTED_LORA_RANK, find_layout, find_layout_with_lora
 from shardline.plan.speed import Speed, full_length_samples
-from shardline.runtime.device import CPU, GPU, DeviceKind, capacity, local_ranks
+from shardline.runtime.device import CPU, GPU, DeviceKind, capacity, local_world_size
 
 MAX_FRACTION = 0.92  # A run that needs more of the device than this does not fit.
 
@@ -27,7 +27,7 @@ def plan_resources(
     config: Config, ranks: int, device_bytes: int, kind: DeviceKind, training: bool = True
 ) -> Resources:
     """Resolves every memory setting that is `auto`, and warns if the run may not fit."""
-    estimate = Estimate(config, anatomies(config, training), ranks, device_bytes, kind)
+    estimate = MemoryEstimate(config, model_sizes(config, training), ranks, device_bytes, kind)
     resources = choose(estimate)
     peak_bytes = peak(estimate.phases(resources))
     if peak_bytes > MAX_FRACTION * device_bytes:
@@ -42,10 +42,10 @@ def plan_resources(
     return resources
 
 
-def _warn_if_episodes_do_not_fit(estimate: Estimate, resources: Resources, training: bool) -> None:
+def _warn_if_episodes_do_not_fit(estimate: MemoryEstimate, resources: Resources, training: bool) -> None:
     episodes = live_episodes(estimate, training)
-    needed_bytes = node_bytes(estimate, resources, episodes, local_ranks())
-    available_bytes = capacity(torch.device("cpu")) * local_ranks()
+    needed_bytes = node_bytes(estimate, resources, episodes, local_world_size())
+    available_bytes = capacity(torch.device("cpu")) * local_world_size()
     if needed_bytes <= available_bytes:
         return
     remedy = "Raise agent.episodes_per_process or lower agent.concurrency."
@@ -77,7 +77,7 @@ def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu
     kind = GPU if device_bytes else CPU
     device_bytes = device_bytes or capacity(torch.device("cpu")) // ranks
 
-    estimate = Estimate(config, anatomies(config), ranks, device_bytes, kind)
+    estimate = MemoryEstimate(config, model_sizes(config), ranks, device_bytes, kind)
     resources = choose(estimate)
     phases = estimate.phases(resources)
     paragraphs = [
@@ -111,7 +111,7 @@ def _verdict(phases: Phases, device_bytes: int) -> str:
     return f"{verdict}: {fullest_phase} takes {peak_bytes / GB:.1f} GB, {fraction:.0%} of the device, with"
 
 
-def _advice(estimate: Estimate) -> list[str]:
+def _advice(estimate: MemoryEstimate) -> list[str]:
     """Suggests a layout that fits. It also suggests LoRA if no layout fits the ranks that the run has."""
     found = find_layout(estimate)
     if found is None:
@@ -131,7 +131,7 @@ def _advice(estimate: Estimate) -> list[str]:
     return lines
 
 
-def _lora_advice(estimate: Estimate) -> list[str]:
+def _lora_advice(estimate: MemoryEstimate) -> list[str]:
     found = find_layout_with_lora(estimate)
     if found is None:
         return []

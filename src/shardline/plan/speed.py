@@ -7,15 +7,15 @@ import numpy as np
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Role
-from shardline.data.balance import Cost, MicroBatch, micro_batches, segment_load
+from shardline.data.balance import Cost, MicroBatch, micro_batches, segment_workload
 from shardline.data.batch import TokenSequence
+from shardline.model.passes import ROUNDS_PER_PIPELINE_STAGE
 from shardline.plan.activations import FLOAT32_BYTES, GroupShape
-from shardline.plan.estimate import SCORING_PHASES, Estimate
+from shardline.plan.estimate import SCORING_PHASES, MemoryEstimate
 from shardline.plan.gpus import Gpu
 from shardline.plan.pass_speed import PassSpeed
 
 ADAM_BYTES = 40  # moved per parameter by the update, and by the gradient's norm and clipping
-ROUNDS_PER_BUBBLE = 4  # A pipeline runs at least this many rounds for each round that a stage waits.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def full_length_samples(group: GroupShape, num_prompts: int) -> list[TokenSequen
 class Speed:
     """The speed of a whole run. A `cost` argument replaces the FLOP count by which packs are balanced."""
 
-    def __init__(self, estimate: Estimate, resources: Resources, gpu: Gpu) -> None:
+    def __init__(self, estimate: MemoryEstimate, resources: Resources, gpu: Gpu) -> None:
         self.estimate = estimate
         self.config = estimate.config
         self.resources = resources
@@ -113,7 +113,7 @@ class Speed:
             samples,
             ranks=self.estimate.ranks // (parallel.pipeline * parallel.tensor * parallel.sequence),
             budget=parallel.sequence * tokens_per_rank,
-            min_rounds=ROUNDS_PER_BUBBLE * bubble_rounds,
+            min_rounds=ROUNDS_PER_PIPELINE_STAGE * bubble_rounds,
             cost=cost or flop_counter.forward_flops,
         )
 
@@ -146,9 +146,9 @@ class Speed:
         num_engines = estimate.ranks // self.config.rollout.tensor_parallel
 
         prompt_lengths = {id(sample.prompt): len(sample.prompt) for sample in samples}
-        prefill_loads = [segment_load(length, length) for length in prompt_lengths.values()]
+        prefill_loads = [segment_workload(length, length) for length in prompt_lengths.values()]
         decode_loads = [
-            segment_load(sample.predictions, len(sample.prompt) + sample.predictions, sample.predictions)
+            segment_workload(sample.predictions, len(sample.prompt) + sample.predictions, sample.predictions)
             for sample in samples
         ]
         flops = sum(map(actor.flop_counter.forward_flops, prefill_loads + decode_loads)) / estimate.ranks

@@ -33,7 +33,7 @@ class ResponseText:
             ids = ids[:-1]
         return self.tokenizer.decode(ids, skip_special_tokens=not self.keep_special_tokens)
 
-    def announce_removals(self, samples: Sequence[Sample]) -> None:
+    def warn_of_removed_tokens(self, samples: Sequence[Sample]) -> None:
         """Warns once if decoding removes special tokens, since a reward could never find them in the text."""
         if not self._watched_ids or not samples:
             return

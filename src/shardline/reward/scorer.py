@@ -147,7 +147,7 @@ class Scorer:
         """
         check_failures(batch.samples, self.agent_config)
         if self.functions:
-            self.text.announce_removals(batch.samples)
+            self.text.warn_of_removed_tokens(batch.samples)
         groups = [list(group) for _, group in groupby(batch.samples, lambda sample: sample.prompt.position)]
         pending = {name: reward.start(groups) for name, reward in self._rewards_by_name().items()}
         return partial(self._finish, batch, pending)

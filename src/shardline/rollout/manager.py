@@ -15,7 +15,7 @@ from shardline.data.prompts import PromptSet
 from shardline.data.stream import PromptStream
 from shardline.engine.interface import Engine, SamplingParams
 from shardline.errors import StepFailed, UserError
-from shardline.monitor.clock import PhaseTimer
+from shardline.monitor.timer import PhaseTimer
 from shardline.parallel.mesh import Mesh
 from shardline.plugins import source_digests
 from shardline.rendering.tokenizer import stop_ids
@@ -100,7 +100,9 @@ class RolloutManager:
         else:
             generate = partial(self._generate_from_stream, self.config.train.prompts_per_step)
         batch, wait_for_scores = self._generate_and_start_scoring(generate)
-        self._pending_scores[batch] = partial(self._finish_scoring, batch, wait_for_scores)
+        self._pending_scores[batch] = partial(
+            self._finish_scoring, batch, wait_for_scores, self._rollout_metrics(batch)
+        )
         return batch
 
     def score(self, batch: Batch) -> Metrics:
@@ -109,7 +111,7 @@ class RolloutManager:
             return self._pending_scores.pop(batch)()
         if batch.scores is not None:
             return {}
-        return self._finish_scoring(batch, self.scorer.start(batch))
+        return self._finish_scoring(batch, self.scorer.start(batch), {})
 
     def end_step(self) -> None:
         """Forgets the batches whose scores nobody has asked for."""
@@ -238,10 +240,12 @@ class RolloutManager:
         self._pending_scores[batch] = lambda: metrics
         return batch
 
-    def _finish_scoring(self, batch: Batch, wait_for_scores: Callable[[], None]) -> Metrics:
+    def _finish_scoring(
+        self, batch: Batch, wait_for_scores: Callable[[], None], rollout_metrics: Metrics
+    ) -> Metrics:
         wait_for_scores()
         metrics = reward_metrics(batch)  # These report the scores before the penalty.
-        return metrics | self._apply_overlong_penalty(batch) | self._rollout_metrics(batch)
+        return metrics | self._apply_overlong_penalty(batch) | rollout_metrics
 
     def _apply_overlong_penalty(self, batch: Batch) -> Metrics:
         """Lowers the scores of samples near a length limit. Neither the filter nor validation sees this."""

@@ -142,6 +142,8 @@ class TokenBudget:
         """Tells the other engines to stop, because they would wait for this engine's counts for ever."""
         if self._uses_store:
             self._store.publish(np.full_like(self.progress, ABORTED))
+        elif not self.is_partial:
+            self._store.empty_queues()
 
     def select(self, tables: Sequence[Progress]) -> Selection:
         """Returns the round's outcome from the final progress of all ranks. Ties go to the earlier group."""

@@ -32,6 +32,11 @@ class RoundStore:
             end = self._store.add(f"queue/{queue_index}", count)
         return range(end - count, end)
 
+    def empty_queues(self) -> None:
+        """Claims all episodes that no engine has started, so that a failed round ends soon."""
+        for index in range(self.num_engines):
+            self.claim(index, 1 << 40)
+
     def publish(self, progress: NDArray[np.int32]) -> None:
         """Replaces the array that the other engines read from this one."""
         with self._shutdown_if_disconnected():

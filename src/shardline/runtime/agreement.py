@@ -26,7 +26,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[str
     return changed
 
 
-def confirm_same(what: str, facts: dict[str, Any]) -> None:
+def check_same_on_all_ranks(what: str, facts: dict[str, Any]) -> None:
     """Raises a UserError on all ranks unless they pass the same `facts`, which the message calls `what`."""
     facts_by_rank = run_on_all_ranks(lambda: facts)
     for rank, rank_facts in enumerate(facts_by_rank):

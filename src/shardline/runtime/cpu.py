@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardline.compat.private_api import has_onednn, norms, onednn_has_bfloat16, onednn_layout, onednn_linear
-from shardline.runtime.device import is_gpu, local_ranks
+from shardline.runtime.device import is_gpu, local_world_size
 
 _ONEDNN_ALLOWED = has_onednn() and os.environ.get("SHARDLINE_ONEDNN") != "0"
 # Decoding copies each weight into oneDNN's own layout.
@@ -52,11 +52,11 @@ Kernel = Callable[[Tensor], Tensor]
 
 def share_cores(device: torch.device) -> None:
     """Divides the node's cores among its CPU ranks."""
-    if device.type != "cpu" or local_ranks() == 1:
+    if device.type != "cpu" or local_world_size() == 1:
         return
     # torchrun sets OMP_NUM_THREADS=1 for several ranks, which leaves the other cores idle.
     if os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        torch.set_num_threads(max(1, _usable_cores() // local_ranks()))
+        torch.set_num_threads(max(1, _usable_cores() // local_world_size()))
     # gloo's threads spin on a lock while its holder is preempted. Under this policy, a thread that wakes up
     # waits for its turn instead, which makes small collectives several times faster on busy cores.
     with suppress(OSError, AttributeError):

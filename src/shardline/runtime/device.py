@@ -37,14 +37,14 @@ class DeviceKind:
     name: str
     dtype: torch.dtype  # the default dtype to compute in
     fast_path: bool  # whether to use fused kernels, flash attention, CUDA graphs and SGLang
-    own_memory: bool  # whether the memory is separate from the host's, so that offloading frees some
-    logits_at_once: int  # the logits to compute in one chunk; on a CPU, few enough to stay in the cache
+    has_own_memory: bool  # whether the memory is separate from the host's, so that offloading frees some
+    logits_per_chunk: int  # the logits to compute in one chunk; on a CPU, few enough to stay in the cache
     pack_tokens: int  # the size above which packs train no faster
     pack_tokens_no_grad: int  # the same for passes without gradients
     burst: int  # the tokens that the torch engine samples before the host reads them
     # Up to this many rows, a decoding step costs little more than reading the weights. Speculative decoding
     # fills the unused ones with draft tokens, and 0 turns it off.
-    spare_rows: int
+    max_speculative_rows: int
 
     def compute_dtype(self, name: str) -> torch.dtype:
         """Returns the dtype that a setting names, such as "bfloat16" or "auto"."""
@@ -55,23 +55,23 @@ GPU = DeviceKind(
     name="GPU",
     dtype=torch.bfloat16,
     fast_path=True,
-    own_memory=True,
-    logits_at_once=1 << 26,
+    has_own_memory=True,
+    logits_per_chunk=1 << 26,
     pack_tokens=16384,
     pack_tokens_no_grad=32768,
     burst=16,
-    spare_rows=0,
+    max_speculative_rows=0,
 )
 CPU = DeviceKind(
     name="CPU",
     dtype=torch.float32,
     fast_path=False,
-    own_memory=False,
-    logits_at_once=1 << 20,
+    has_own_memory=False,
+    logits_per_chunk=1 << 20,
     pack_tokens=1024,
     pack_tokens_no_grad=1024,
     burst=1,
-    spare_rows=4,
+    max_speculative_rows=4,
 )
 
 
@@ -79,7 +79,7 @@ def kind_of(device: torch.device) -> DeviceKind:
     return GPU if is_gpu(device) else CPU
 
 
-def local_ranks() -> int:
+def local_world_size() -> int:
     """Returns the number of ranks on this node."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
@@ -92,9 +92,10 @@ def claim_device() -> torch.device:
     """
     if torch.cuda.is_available():
         num_gpus = torch.cuda.device_count()
-        if local_ranks() > num_gpus:
+        if local_world_size() > num_gpus:
             raise UserError(
-                f"This node has {local_ranks()} ranks and {num_gpus} GPUs. Use --nproc_per_node={num_gpus}."
+                f"This node has {local_world_size()} ranks and {num_gpus} GPUs. "
+                f"Use --nproc_per_node={num_gpus}."
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
@@ -161,7 +162,7 @@ def capacity(device: torch.device) -> int:
     if is_gpu(device):
         return torch.cuda.get_device_properties(device).total_memory
     node_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return node_bytes // local_ranks()
+    return node_bytes // local_world_size()
 
 
 def synchronize(device: torch.device) -> None:

@@ -25,7 +25,7 @@ class Heartbeat:
         """Records progress, so that the watchdog does not take a long phase for a stall."""
         self.last_beat = time.monotonic()
 
-    def enter(self, phase: str) -> None:
+    def enter_phase(self, phase: str) -> None:
         """Records the start of a phase. If a background thread has failed, raises its error instead."""
         self.last_beat = time.monotonic()
         if self.failure:

@@ -43,10 +43,10 @@ import torch.distributed as dist
 import transformers
 
 from shardline import __version__
-from shardline.config.load import dotted
+from shardline.config.load import to_dotted_dict
 from shardline.config.schema import Config
 from shardline.errors import UserError
-from shardline.runtime.agreement import confirm_same, run_on_all_ranks
+from shardline.runtime.agreement import check_same_on_all_ranks, run_on_all_ranks
 from shardline.runtime.device import claim_device
 from shardline.runtime.heartbeat import Heartbeat
 from shardline.runtime.log_setup import set_up_logging
@@ -59,7 +59,7 @@ EXIT_SIGNAL_BASE = 128  # As in a shell, the signal's number is added.
 MIN_JOIN_SECONDS = 120  # The ranks get at least this long to start, however short `parallel.timeout` is.
 ORPHAN_SECONDS = 20  # the time that ranks get to save after their torchrun has died
 COLLECTIVE_TIMEOUT = timedelta(days=1)  # A rank may wait long for a busy one. The watchdog finds real stalls.
-AFTER_HALT = (
+HALT_ADVICE = (
     "If you change the settings and keep output.dir, the run resumes from the last checkpoint before the "
     "trouble began. If you change only the limit, it resumes from the halted step."
 )
@@ -112,7 +112,7 @@ class Supervisor:
             halt: What went wrong in training, or None if the run was asked to stop.
         """
         if halt:
-            raise Halted(f"Halted after step {step}, which is saved. {halt}\n{AFTER_HALT}")
+            raise Halted(f"Halted after step {step}, which is saved. {halt}\n{HALT_ADVICE}")
         if step:
             log.info("Stopped after step %d, which is saved. Run the same command to resume.", step)
         else:
@@ -212,8 +212,8 @@ def supervised(config: Config) -> Iterator[Supervisor]:
     with supervisor.handling_signals():
         try:
             try:
-                confirm_same("software", _software_versions())
-                confirm_same("config", dotted(config))
+                check_same_on_all_ranks("software", _software_versions())
+                check_same_on_all_ranks("config", to_dotted_dict(config))
                 yield supervisor
             except SystemExit as exit_request:
                 if not supervisor.stop_signal:  # An exit that no signal asked for is a failure.

@@ -18,7 +18,7 @@ from shardline.training.models import TrainedModel, UpdateSettings
 from shardline.training.objective import Outputs
 from shardline.training.policy_objective import LossSettings, PolicyObjective, mean_importance_weight
 from shardline.training.step import Metrics, Phases
-from shardline.training.summary import policy_metrics, token_mean
+from shardline.training.summary import mean_or_zero, policy_metrics
 
 
 class Actor(TrainedModel):
@@ -102,7 +102,7 @@ class Actor(TrainedModel):
                 step.first_actor_batch = batch
         # verl logs the clip fractions for every loss, so they default to 0.
         metrics = {"pg_clipfrac": 0.0, "pg_clipfrac_lower": 0.0} | metrics | objective.clip_range
-        return self._with_prefix(metrics | {"zero_gradient_ratio": token_mean(~has_gradient)})
+        return self._with_prefix(metrics | {"zero_gradient_ratio": mean_or_zero(~has_gradient)})
 
     def optim_step(self) -> Metrics:
         self._log_prob_checksums.clear()

@@ -13,7 +13,7 @@ from shardline.errors import StepFailed, UserError
 from shardline.plugins import user_traceback
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.step import Phases
-from shardline.training.summary import token_mean
+from shardline.training.summary import mean_or_zero
 
 
 class AdvantageEstimator:
@@ -46,7 +46,7 @@ class AdvantageEstimator:
                 raise
             raise StepFailed(f"{self._function.title} failed.\n{user_traceback(error)}") from None
         self._phases.step.log(
-            {f"actor/{name}": token_mean(metric) for name, metric in result.metrics.items()}
+            {f"actor/{name}": mean_or_zero(metric) for name, metric in result.metrics.items()}
         )
         return result.values.detach().float()
 

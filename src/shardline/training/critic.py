@@ -12,7 +12,7 @@ from shardline.model.offload import Offloader
 from shardline.model.sharded import ShardedModel
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.models import TrainedModel, UpdateSettings
-from shardline.training.objective import Inputs, Objective, Outputs, Terms
+from shardline.training.objective import LossInputs, Objective, Outputs, Terms
 from shardline.training.policy_objective import LossSettings
 from shardline.training.step import Metrics, Phases
 
@@ -41,11 +41,11 @@ class ValueObjective(Objective):
             supplied.append("old_values")
         loss.require_inputs(batch.keys(), supplied)
 
-    def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+    def loss_inputs(self, inputs: LossInputs, outputs: Outputs) -> LossInputs:
         # This pass's values stand in for the old ones, unless `inputs` has that column.
-        return {"old_values": outputs["values"].detach(), **super().add_outputs(inputs, outputs)}
+        return {"old_values": outputs["values"].detach(), **super().loss_inputs(inputs, outputs)}
 
-    def metric_terms(self, inputs: Inputs) -> Terms:
+    def metric_terms(self, inputs: LossInputs) -> Terms:
         return super().metric_terms(inputs) | {"vpred_mean": inputs["values"]}
 
 

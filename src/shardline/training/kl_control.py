@@ -9,7 +9,7 @@ from shardline.algorithm.ragged import sequence_sums
 from shardline.config.schema import KlConfig
 from shardline.data.batch import Batch
 from shardline.training.step import Metrics
-from shardline.training.summary import token_mean
+from shardline.training.summary import mean_or_zero
 
 
 class KLController:
@@ -28,10 +28,10 @@ class KLController:
             kl = estimate_kl(chunk["old_log_probs"], chunk["ref_log_probs"], settings.chosen_estimator)
             sums.append(sequence_sums(kl, chunk.lengths))
         sample_means = torch.cat(sums) / batch.lengths
-        observed_kl = token_mean(sample_means[batch.lengths > 0])
+        observed_kl = mean_or_zero(sample_means[batch.lengths > 0])
 
         metrics = {
-            "actor/ref_kl": token_mean(batch["old_log_probs"] - batch["ref_log_probs"]),
+            "actor/ref_kl": mean_or_zero(batch["old_log_probs"] - batch["ref_log_probs"]),
             "actor/kl_coef": self.coef,
         }
         if settings.placement == "reward":

@@ -102,7 +102,7 @@ class TrainedModel(Model):
             raise UserError(
                 f"The {role} has no gradients. Call {role}.forward_backward() before optim_step()."
             )
-        with self._phases.enter(self._timer_name, interruptible=False):
+        with self._phases.enter(self._timer_name, can_drop_step=False):
             self._offloader.onload(self.sharded, optimizer=True)
             metrics = {"lr": self.lr}
             grad_norm = self.sharded.grad_norm()  # This is a global norm, so all ranks decide alike.

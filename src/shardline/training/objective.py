@@ -23,7 +23,7 @@ from shardline.model.budget import is_out_of_memory
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.step import Metrics
 
-Inputs = dict[str, Any]  # Settings, columns and model outputs for some of the samples, by name.
+LossInputs = dict[str, Any]  # Settings, columns and model outputs for some of the samples, by name.
 Outputs = dict[str, Tensor]  # The model's per-token outputs, by name.
 # What is logged. A per-token tensor is averaged over the mini-batch, and a scalar is summed over its parts.
 Terms = dict[str, Tensor]
@@ -63,16 +63,16 @@ class Objective:
             elif name in self.batch.columns and name not in self.output_names:
                 self.columns[name] = self.batch.columns[name]
 
-    def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+    def loss_inputs(self, inputs: LossInputs, outputs: Outputs) -> LossInputs:
         """Returns the inputs of the loss function, given the model's outputs for the same samples."""
         return {**self.constants, **inputs, **outputs}
 
-    def token_losses(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+    def token_losses(self, inputs: LossInputs) -> tuple[Tensor, Terms]:
         """Returns the loss function's number for each token, and its metrics."""
         result = self.loss.checked(self.loss(inputs), len(inputs[self.output_names[0]]))
         return result.values, dict(result.metrics)
 
-    def total_loss(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+    def total_loss(self, inputs: LossInputs) -> tuple[Tensor, Terms]:
         """Returns these samples' share of the mini-batch's loss, and the terms to log."""
         if self.group_metrics is not None:  # The loss is per group, so this is the surrogate loss.
             products = [inputs[f"gradient of {name}"] * inputs[name] for name in self.differentiated_outputs]
@@ -81,7 +81,7 @@ class Objective:
         terms[self.loss_metric] = (inputs["token weights"] * losses).sum()
         return terms[self.loss_metric], terms
 
-    def metric_terms(self, inputs: Inputs) -> Terms:
+    def metric_terms(self, inputs: LossInputs) -> Terms:
         return self.total_loss(inputs)[1]
 
     def micro_batch_loss(self, samples: Sequence[int], outputs: Outputs) -> Tensor:
@@ -96,7 +96,7 @@ class Objective:
             if isinstance(values, Tensor):
                 inputs[name] = values.to(main_output.device, non_blocking=True)
         try:
-            return self.total_loss(self.add_outputs(inputs, outputs))[0]
+            return self.total_loss(self.loss_inputs(inputs, outputs))[0]
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -113,7 +113,7 @@ class Objective:
             tokens = self.batch.token_slice(samples)
             chunk_outputs = {name: output[tokens] for name, output in outputs.items()}
             with torch.no_grad():
-                terms = self.metric_terms(self.add_outputs(self._slice(samples, tokens), chunk_outputs))
+                terms = self.metric_terms(self.loss_inputs(self._slice(samples, tokens), chunk_outputs))
             for name, term in terms.items():
                 divisor = max(self.batch.tokens, 1) if term.ndim else 1
                 metrics[name] += float(term.sum()) / divisor
@@ -128,14 +128,14 @@ class Objective:
         tokens = self.batch.token_index(samples)
         outputs = {name: torch.zeros(len(tokens)) for name in self.output_names}
         with torch.no_grad():
-            returned = self.loss(self.add_outputs(self._slice(samples, tokens), outputs))
+            returned = self.loss(self.loss_inputs(self._slice(samples, tokens), outputs))
         losses = returned[0] if isinstance(returned, tuple) and returned else returned
         return isinstance(losses, Tensor) and losses.shape == (1,) and len(tokens) > 1
 
     def differentiate_group_loss(self, outputs: Outputs) -> None:
         """Evaluates a per-group loss on the whole mini-batch. The loss is the mean over the groups."""
         leaves = {name: output.clone().requires_grad_() for name, output in outputs.items()}
-        inputs = self.add_outputs(self._slice(range(len(self.batch)), slice(None)), leaves)
+        inputs = self.loss_inputs(self._slice(range(len(self.batch)), slice(None)), leaves)
         result = self.loss.checked(self.loss(inputs), len(self.batch.group_members()), per="group")
         mean_loss = result.values.mean()
         gradients = torch.autograd.grad(mean_loss, list(leaves.values()), materialize_grads=True)
@@ -145,13 +145,13 @@ class Objective:
         metrics = result.metrics | {self.loss_metric: mean_loss}
         self.group_metrics = {name: metric.detach().float().mean().item() for name, metric in metrics.items()}
 
-    def _slice(self, samples: Sequence[int], tokens: Tensor | slice) -> Inputs:
+    def _slice(self, samples: Sequence[int], tokens: Tensor | slice) -> LossInputs:
         """Returns these samples' part of each column.
 
         Internal inputs have a space in their name, so that no parameter of a loss can have the same name.
         """
         indices = list(samples)
-        inputs: Inputs = {}
+        inputs: LossInputs = {}
         for name, (values, per) in self.columns.items():
             if isinstance(values, list):
                 inputs[name] = [values[index] for index in indices]

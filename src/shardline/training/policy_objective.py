@@ -14,7 +14,7 @@ from shardline.config.schema import AlgorithmConfig
 from shardline.data.batch import Batch, Column
 from shardline.errors import UserError
 from shardline.training.functions import AlgorithmFunction
-from shardline.training.objective import Inputs, Objective, Outputs, Terms
+from shardline.training.objective import LossInputs, Objective, Outputs, Terms
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,11 @@ class PolicyObjective(Objective):
                     f"{setting} needs the column {name!r}. Set batch[{name!r}] before the first update."
                 )
 
-    def add_outputs(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+    def loss_inputs(self, inputs: LossInputs, outputs: Outputs) -> LossInputs:
         # This pass's log-probs stand in for the old ones, unless `inputs` has that column.
-        return {"old_log_probs": outputs["log_probs"].detach(), **super().add_outputs(inputs, outputs)}
+        return {"old_log_probs": outputs["log_probs"].detach(), **super().loss_inputs(inputs, outputs)}
 
-    def token_losses(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+    def token_losses(self, inputs: LossInputs) -> tuple[Tensor, Terms]:
         losses, terms = super().token_losses(inputs)
         if self.algorithm.importance != "none":
             terms["importance_weight"], _ = engine_importance_weights(inputs, self.algorithm)
@@ -113,7 +113,7 @@ class PolicyObjective(Objective):
             losses = losses * torch.where(inputs["off_policy_mask"], capped_ratios, 1)
         return losses, terms
 
-    def total_loss(self, inputs: Inputs) -> tuple[Tensor, Terms]:
+    def total_loss(self, inputs: LossInputs) -> tuple[Tensor, Terms]:
         total, terms = super().total_loss(inputs)
         weights = inputs["token weights"]
         if self.algorithm.entropy_bonus:
@@ -124,7 +124,7 @@ class PolicyObjective(Objective):
             total = total + self.kl_coef * terms["kl_loss"]
         return total, terms
 
-    def metric_terms(self, inputs: Inputs) -> Terms:
+    def metric_terms(self, inputs: LossInputs) -> Terms:
         return super().metric_terms(inputs) | {
             "ppo_kl": inputs["old_log_probs"] - inputs["log_probs"],
             "approx_kl": estimate_kl(inputs["old_log_probs"], inputs["log_probs"], "k3"),
@@ -156,7 +156,7 @@ class PolicyObjective(Objective):
         if "draws" in picker.inputs:
             generator = np.random.default_rng([self.settings.seed, self.constants["step"], update_number])
             inputs["draws"] = torch.from_numpy(generator.random(len(log_probs)))
-        self.columns["picked"] = Column(picker(self.add_outputs(inputs, {"log_probs": log_probs})), "token")
+        self.columns["picked"] = Column(picker(self.loss_inputs(inputs, {"log_probs": log_probs})), "token")
 
     def samples_with_gradient(self) -> Tensor:
         """Returns a mask that is False for the samples whose gradient is certain to be zero."""
@@ -171,7 +171,9 @@ class PolicyObjective(Objective):
         return has_gradient & (self.sample_weights > 0)
 
 
-def engine_importance_weights(columns: Inputs | Batch, algorithm: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+def engine_importance_weights(
+    columns: LossInputs | Batch, algorithm: AlgorithmConfig
+) -> tuple[Tensor, Tensor]:
     """Returns the per-token weights that correct for the engine's log-probs, and their mean."""
     log_ratios = columns["old_log_probs"] - columns["sampler_log_probs"]
     return importance_weights(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shardline.data.batch import Batch
 from shardline.errors import UserError
-from shardline.monitor.clock import PhaseTimer
+from shardline.monitor.timer import PhaseTimer
 from shardline.runtime.heartbeat import Interrupted
 from shardline.runtime.roll_call import RollCall
 
@@ -51,7 +51,7 @@ class Phases:
         self.closed = False
 
     @contextmanager
-    def enter(self, name: str, interruptible: bool = True) -> Iterator[None]:
+    def enter(self, name: str, can_drop_step: bool = True) -> Iterator[None]:
         """Runs a block under the timer `timing_s/<name>`. Collective.
 
         It raises instead if another rank has failed. It raises `Interrupted` if the job is about to be
@@ -61,7 +61,7 @@ class Phases:
             raise UserError("This run has ended. Call its phases inside the `with shardline.Run(...)` block.")
         with self.timer.phase(name):
             shutdown_requested = self.roll_call.check()
-            if shutdown_requested and interruptible and not self.step.weights_changed:
+            if shutdown_requested and can_drop_step and not self.step.weights_changed:
                 raise Interrupted
             yield
 

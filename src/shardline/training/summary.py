@@ -7,7 +7,7 @@ from shardline.data.batch import Batch
 from shardline.training.step import Metrics
 
 
-def token_mean(values: Tensor) -> float:
+def mean_or_zero(values: Tensor) -> float:
     """Returns the mean, or 0 for an empty tensor."""
     return float(values.sum()) / max(len(values), 1)
 
@@ -18,7 +18,7 @@ def batch_metrics(batch: Batch, max_prompt_tokens: int) -> Metrics:
     truncated = sum(sample.finish_reason != "stop" for sample in batch.samples)
     metrics = {
         "response_length/clip_ratio": truncated / len(batch),
-        "prompt_length/clip_ratio": token_mean(prompt_lengths >= max_prompt_tokens),
+        "prompt_length/clip_ratio": mean_or_zero(prompt_lengths >= max_prompt_tokens),
     }
     distributions = {
         "critic/score": batch.scores,
@@ -31,11 +31,11 @@ def batch_metrics(batch: Batch, max_prompt_tokens: int) -> Metrics:
     }
     for name, values in distributions.items():
         if values is not None and len(values):
-            metrics[f"{name}/mean"] = token_mean(values)
+            metrics[f"{name}/mean"] = mean_or_zero(values)
             metrics[f"{name}/max"] = float(values.max())
             metrics[f"{name}/min"] = float(values.min())
     if batch.teacher_log_probs is not None and batch.old_log_probs is not None:
-        metrics["teacher/kl"] = token_mean(batch.old_log_probs - batch.teacher_log_probs)
+        metrics["teacher/kl"] = mean_or_zero(batch.old_log_probs - batch.teacher_log_probs)
     if batch.values is not None and batch.returns is not None and batch.tokens > 1:
         unexplained = (batch.returns - batch.values).var() / (batch.returns.var() + 1e-5)
         metrics["critic/vf_explained_var"] = 1 - float(unexplained)
@@ -44,11 +44,11 @@ def batch_metrics(batch: Batch, max_prompt_tokens: int) -> Metrics:
 
 def policy_metrics(batch: Batch, log_probs: Tensor, entropy: Tensor) -> Metrics:
     """Describes the actor's outputs for a batch, and how far they are from the engine's."""
-    metrics = {"actor/entropy": token_mean(entropy)}
+    metrics = {"actor/entropy": mean_or_zero(entropy)}
     if batch.sampler_log_probs is not None:
         gaps = (log_probs - batch.sampler_log_probs).abs_()
         if batch.off_policy_mask is not None:
             gaps = gaps[~batch.off_policy_mask]
-        metrics["training/rollout_logprob_gap/mean"] = token_mean(gaps)
+        metrics["training/rollout_logprob_gap/mean"] = mean_or_zero(gaps)
         metrics["training/rollout_logprob_gap/max"] = float(gaps.max()) if len(gaps) else 0.0
     return metrics

@@ -174,12 +174,12 @@ class ModelParts:
         self.head: Any = model.get_output_embeddings() or getattr(model, "score", None)
 
         names = {module: name for name, module in model.named_modules()}
-        self.prefix = names[self.backbone]
+        self.backbone_name = names[self.backbone]
         self.embedding_name = names.get(self.embedding, "")
         self.head_name = names.get(self.head, "")
 
-        self.vocabulary: int = getattr(self.embedding, "num_embeddings", None) or self.config.vocab_size
-        self.hidden: int = self.layer_setting(0, "hidden_size") or self.embedding.embedding_dim
+        self.vocab_size: int = getattr(self.embedding, "num_embeddings", None) or self.config.vocab_size
+        self.hidden_size: int = self.layer_setting(0, "hidden_size") or self.embedding.embedding_dim
 
     @property
     def tied(self) -> bool:

@@ -7,8 +7,8 @@ projection, whereas the model has one tensor for all of them:
     experts.0.gate_proj.weight, experts.0.up_proj.weight,
     experts.1.gate_proj.weight, experts.1.up_proj.weight, ...   ->   experts.gate_up_proj
 
-Renamings, and stacks of experts like this one, can be undone with views (`Format.pieces`), so each rank
-reads only its own slices. Any other conversion runs on whole tensors (`Format.convert`).
+Renamings, and stacks of experts like this one, can be undone with views (`pieces`), so each rank
+reads only its own slices. Any other conversion runs on whole tensors (`CheckpointFormat.convert`).
 """
 
 from collections import defaultdict
@@ -48,7 +48,7 @@ class Recipe:
         return [key for keys in self.sources.values() for key in keys]
 
 
-class Format:
+class CheckpointFormat:
     """A checkpoint's format: for each tensor of a model, the `Recipe` that makes it from the checkpoint.
 
     Args:
@@ -99,7 +99,7 @@ class Format:
         recipe = self.recipes[shard.name]
         if recipe.converter is None:
             key = recipe.sources[None][-1]  # if several keys are renamed to one name, the last counts
-            return [Shard(key, shard.shape, shard.offsets, shard.tensor, shard.update)]
+            return [Shard(key, shard.shape, shard.offsets, shard.tensor, shard.lora_factors)]
         if len(shard.shape) != 3 or not _only_stacks_experts(recipe.converter):
             return None
         patterns = [pattern for pattern in recipe.converter.source_patterns if pattern in recipe.sources]

@@ -16,7 +16,7 @@ from transformers.quantizers import AutoHfQuantizer
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard, shard_of
 from shardline.weights.building import ModelParts, empty_model, model_config, parameter_aliases
-from shardline.weights.formats import Format
+from shardline.weights.formats import CheckpointFormat
 
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors*"]
 DEQUANTIZED = ("mxfp4", "fp8")  # the quantization methods that transformers can undo while it loads
@@ -86,7 +86,7 @@ class StoredModel:
         if settings:
             quantizer = AutoHfQuantizer.from_config(settings | {"dequantize": True}, pre_quantized=True)
         model = empty_model(self.config, torch.float32, None, classifier)
-        self.format = Format(model, self.files, quantizer)
+        self.format = CheckpointFormat(model, self.files, quantizer)
 
         # For each parameter's name, all names of that parameter. The files may hold a tied one under any.
         self.aliases: dict[str, list[str]] = {}
@@ -98,7 +98,7 @@ class StoredModel:
         return self.files[key].get_tensor(key)
 
     @cached_property
-    def head_apart(self) -> bool:
+    def has_untied_head(self) -> bool:
         """Whether the files hold a head that differs from the embedding, although the config ties them."""
         model = self.format.model
         head = model.get_output_embeddings()
@@ -132,7 +132,7 @@ class StoredModel:
     def empty(self, dtype: torch.dtype, attention: str | None) -> ModelParts:
         """Builds the model on the meta device."""
         parts = ModelParts(empty_model(self.config, dtype, attention, self.classifier))
-        if self.head_apart:  # untie the head from the embedding
+        if self.has_untied_head:  # untie the head from the embedding
             parts.head.weight = nn.Parameter(torch.empty_like(parts.head.weight))
         return parts
 

@@ -24,9 +24,9 @@ import torch
 from torch import Tensor
 
 from shardline.compat import private_api
+from shardline.engine.builtin.forward_mode import AttentionOptions, ForwardMode
 from shardline.engine.builtin.kv_cache import KVCacheManager, PagePool
 from shardline.engine.builtin.page_layout import PageLayout
-from shardline.engine.builtin.phases import AttentionOptions, ForwardMode
 from shardline.runtime.device import is_gpu
 
 # The bias of a masked key. It is finite so that a fully masked page gets a weight of 0 instead of NaN.

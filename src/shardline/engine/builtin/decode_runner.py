@@ -228,7 +228,7 @@ class DecodeRunner:
         sampled = sample_tokens(logits, rows.seeds, rows.token_indices, sampling)
         routed_experts = None
         if self.recorder and sampling.return_routed_experts:
-            routed_experts = self.recorder.last()
+            routed_experts = self.recorder.routed_experts()
 
         outputs = StepOutputs(sampled.token_ids, sampled.log_probs, sampled.sampling_mask, routed_experts)
         if buffers.outputs is None:

@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerBase
 from shardline.config.models import engine_shares_base
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
+from shardline.engine.builtin.forward_mode import ATTENTION_NAME, ShapeProbeMode
 from shardline.engine.builtin.hf_generate import GenerateRunner, probe_batching
 from shardline.engine.builtin.kv_cache import KVCacheManager, LayerShape, PagePool
 from shardline.engine.builtin.model_runner import ModelRunner
-from shardline.engine.builtin.phases import ATTENTION_NAME, ShapeProbeMode
 from shardline.engine.builtin.scheduler import Scheduler
 from shardline.engine.interface import RequestSource
 from shardline.engine.requests import RequestState, RequestTracker
@@ -25,7 +25,7 @@ from shardline.model.flops import heads_of
 from shardline.model.probe.capabilities import probe_model
 from shardline.model.routing_replay import RoutingRecorder
 from shardline.parallel.mesh import Mesh
-from shardline.parallel.shards import Shard, held_shards
+from shardline.parallel.shards import Shard, local_shards
 from shardline.runtime import cpu
 from shardline.runtime.device import capacity, empty_cache
 from shardline.runtime.heartbeat import Interrupted
@@ -53,8 +53,8 @@ class TorchEngine:
         self.mesh = mesh
         self.tokenizer = tokenizer
         self.resources = resources
-        self.dtype = mesh.kind.compute_dtype(config.model.dtype)
-        self.burst = mesh.kind.burst  # decode steps between two reads of the tokens on the host
+        self.dtype = mesh.device_kind.compute_dtype(config.model.dtype)
+        self.burst = mesh.device_kind.burst  # decode steps between two reads of the tokens on the host
         self.max_prompt_tokens = config.data.max_prompt_tokens
         self.max_response_tokens = max(config.response_tokens, config.rollout.longest_response)
         # Whether the engine can use the frozen weights of a LoRA actor in place of a copy.
@@ -72,7 +72,7 @@ class TorchEngine:
 
         self.parts = stored.empty(self.dtype, ATTENTION_NAME if self.paged else capabilities.attention)
         if capabilities.plain_head:  # the logits need no weights besides the backbone's and the head's
-            self.parts.keep_only(self.parts.prefix, self.parts.head_name)
+            self.parts.keep_only(self.parts.backbone_name, self.parts.head_name)
         self.model: Any = self.parts.model.requires_grad_(False)
         self.parameter_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self._empty_parameters()  # first, so that `materialize` allocates no weights yet
@@ -95,13 +95,13 @@ class TorchEngine:
 
         copied = {name: tensor for name, tensor in stored_tensors(self.model).items() if name not in shared}
         self.weight_bytes = sum(tensor.nbytes for tensor in copied.values())
-        received_bytes = self.resharder.fill(held_shards(copied.items()), shards)
+        received_bytes = self.resharder.fill(local_shards(copied.items()), shards)
 
         embedding = next(self.parts.embedding.parameters())
         cpu.use_decoding_kernels(self.model, self.parts.head, embedding, exclusive=self.paged)
         for shard in shared.values():
-            if shard.update:  # the reshard has merged LoRA into the copied weights, but not into these
-                lora_b, lora_a = shard.update
+            if shard.lora_factors:  # the reshard has merged LoRA into the copied weights, but not into these
+                lora_b, lora_a = shard.lora_factors
                 self._attach_lora(self._module_of(shard), lora_b, lora_a)
         self.awake = True
         return received_bytes
@@ -112,7 +112,7 @@ class TorchEngine:
             return False
         if self.parameter_shapes.get(shard.name) != shard.tensor.shape:
             return False
-        if not shard.update:
+        if not shard.lora_factors:
             return True
         # A LoRA update can run beside a shared weight only in a plain linear layer. If the CPU kernels
         # convert the weight to their own layout, they copy it anyway, and merging costs no more memory.
@@ -151,7 +151,7 @@ class TorchEngine:
             scheduler,
             max_prefill_tokens=self.resources.max_tokens_no_grad,
             burst=self.burst,
-            max_speculative_rows=self.mesh.kind.spare_rows if self.config.drafting else 0,
+            max_speculative_rows=self.mesh.device_kind.max_speculative_rows if self.config.drafting else 0,
             recorder=self.recorder,
         )
 
@@ -169,7 +169,7 @@ class TorchEngine:
         kv_elements_per_token = 0
         for layer in range(len(self.parts.blocks)):
             heads = heads_of(self.parts, layer)
-            kv_elements_per_token += heads.kv * (heads.width + heads.value_width)
+            kv_elements_per_token += heads.num_kv_heads * (heads.head_dim + heads.value_dim)
         # The factor 2 is a margin, because the model manages this cache itself.
         kv_bytes_per_token = 2 * self.dtype.itemsize * kv_elements_per_token
         runner = GenerateRunner(
@@ -214,7 +214,7 @@ class TorchEngine:
     @property
     def _sampler_bytes(self) -> int:
         """The memory that the sampler needs for one sequence."""
-        return LOGIT_COPIES * torch.float32.itemsize * self.parts.vocabulary
+        return LOGIT_COPIES * torch.float32.itemsize * self.parts.vocab_size
 
     def _sequence_bytes(self, length: int, kv_bytes_per_token: float) -> float:
         return length * kv_bytes_per_token + self._sampler_bytes

@@ -19,7 +19,7 @@ from shardline.engine.builtin.token_sampler import can_sample_together, sample_t
 from shardline.engine.interface import Request, SamplingParams
 from shardline.engine.requests import RequestState
 from shardline.model.probe.capabilities import TOLERANCE, Capabilities
-from shardline.model.probe.tiny_model import random_model, trying_out
+from shardline.model.probe.tiny_model import random_model, tiny_model_context
 from shardline.model.routing_replay import RoutingRecorder
 
 UNLIMITED = 1 << 30
@@ -43,7 +43,7 @@ def probe_batching(capabilities: Capabilities) -> Batching:
     """Finds the fastest batching with which a tiny copy of the model agrees with its plain forward pass."""
     if capabilities.tiny_config is None:
         return ONE_AT_A_TIME
-    with trying_out(capabilities.tiny_config), torch.no_grad():
+    with tiny_model_context(capabilities.tiny_config), torch.no_grad():
         model = random_model(capabilities.tiny_config, capabilities.attention).model
         for batching in (PADDED, EQUAL_LENGTHS, ONE_AT_A_TIME):
             if _generates_correctly(model, batching):
@@ -222,7 +222,7 @@ class _StaticBatch:
         routed_experts = None
         if self.recorder:
             # [rows, tokens of the last pass, ...]. After a prefill, those tokens include the padding.
-            routed_experts = self.recorder.last().unflatten(0, (len(self.states), -1)).cpu().numpy()
+            routed_experts = self.recorder.routed_experts().unflatten(0, (len(self.states), -1)).cpu().numpy()
         token_ids = sampled.token_ids.tolist()
         log_probs = sampled.log_probs.tolist()
 

@@ -76,7 +76,7 @@ class ModelRunner:
             self._forward(mode)
             if self.recorder:
                 lengths = [len(prefix.ids) for prefix in batch]
-                routed_experts = _split_on_host(self.recorder.last()[mode.pack_indices], lengths)
+                routed_experts = _split_on_host(self.recorder.routed_experts()[mode.pack_indices], lengths)
                 for prefix, experts in zip(batch, routed_experts, strict=True):
                     for state in prefix.requests:
                         state.routed.append((0, experts))
@@ -96,7 +96,9 @@ class ModelRunner:
         for batch in _split_by_budget(inputs, _extend_cost, self.max_prefill_tokens):
             self._forward(ExtendMode(self.kv_cache, batch))
             if self.recorder:
-                routed_experts = _split_on_host(self.recorder.last(), [len(entry.ids) for entry in batch])
+                routed_experts = _split_on_host(
+                    self.recorder.routed_experts(), [len(entry.ids) for entry in batch]
+                )
                 for entry, experts in zip(batch, routed_experts, strict=True):
                     first_position = entry.sequence.prefix_len + entry.num_cached
                     entry.sequence.state.routed.append((first_position, experts))

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardline.data.batch import TokenIds, TokenSequence
 from shardline.data.packing import Pack
+from shardline.engine.builtin.forward_mode import AttentionOptions, ForwardMode
 from shardline.engine.builtin.kv_cache import KVCacheManager, PagePool, TokenSpan
-from shardline.engine.builtin.phases import AttentionOptions, ForwardMode
 from shardline.engine.builtin.sequence import Prefix, Sequence
 from shardline.model.kernels.attention import attend_pack
 

@@ -14,7 +14,7 @@ from shardline.compat import private_api
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard
 from shardline.weights.building import ModelParts, empty_model, model_config
-from shardline.weights.formats import Format
+from shardline.weights.formats import CheckpointFormat
 from shardline.weights.loading import StoredModel
 
 # The source files in which each library names the architectures that it implements.
@@ -43,10 +43,10 @@ class TextModel:
         text_parts = ModelParts(empty_model(self.config, torch.float32, None))
         # For example, "model.language_model." in the actor is "model." in the text-only model.
         self._renamed_prefixes = {
-            f"{actor_parts.prefix}.": f"{text_parts.prefix}.",
+            f"{actor_parts.backbone_name}.": f"{text_parts.backbone_name}.",
             f"{actor_parts.head_name}.": f"{text_parts.head_name}.",
         }
-        self._format = Format(text_parts.model)
+        self._format = CheckpointFormat(text_parts.model)
 
     def config_json(self) -> dict[str, Any]:
         """Return the contents of the text-only model's `config.json`."""

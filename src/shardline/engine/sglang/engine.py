@@ -18,7 +18,7 @@ from shardline.engine.serving.settings import (
 from shardline.engine.sglang.in_child import ChildProcessBackend
 from shardline.engine.sglang.in_process import InProcessBackend
 from shardline.errors import UserError
-from shardline.runtime.device import capacity, local_ranks
+from shardline.runtime.device import capacity, local_world_size
 
 # SGLang's implementations of these model types attend to the whole sequence, whatever the config says.
 MODEL_TYPES_WITHOUT_SLIDING_WINDOW = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
@@ -125,7 +125,7 @@ def cpu_environment() -> dict[str, str]:
     return {
         "SGLANG_PLATFORM": "plain_cpu",  # the plugin in tools/sglang-cpu
         # SGLang requires one entry for each rank of the node, but the plugin pins no threads.
-        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * local_ranks()),
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * local_world_size()),
         "SGLANG_HOST_IP": "127.0.0.1",  # otherwise SGLang may look for a route to a public address
     }
 

@@ -32,7 +32,7 @@ from shardline.engine.sglang.shared_memory import unlink_shared_memory
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
-from shardline.runtime.device import local_ranks, synchronize
+from shardline.runtime.device import local_world_size, synchronize
 from shardline.weights.tracing import whole_weights
 
 # If the child inherited these variables, SGLang's process group would look for torchrun's store.
@@ -44,10 +44,10 @@ class ChildProcessBackend:
 
     def __init__(self, arguments: dict[str, Any], mesh: Mesh, bucket_bytes: int) -> None:
         tp_size = arguments["tp_size"]
-        if local_ranks() % tp_size != 0:
+        if local_world_size() % tp_size != 0:
             raise UserError(
                 "With rollout.sglang_process=child an engine cannot span nodes, so rollout.tensor_parallel "
-                f"({tp_size}) must divide the number of ranks on a node ({local_ranks()})."
+                f"({tp_size}) must divide the number of ranks on a node ({local_world_size()})."
             )
         self._mesh = mesh
         self._bucket_bytes = bucket_bytes

@@ -32,7 +32,7 @@ from shardline.engine.sglang.memory_saver import install_memory_saver
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
-from shardline.runtime.device import local_ranks
+from shardline.runtime.device import local_world_size
 from shardline.weights.tracing import WeightLoader
 
 UNUSED_SOCKET = "inproc://unused"
@@ -206,7 +206,7 @@ def _resolve_server_args(arguments: dict[str, Any], rank: int) -> Any:
 
     tp_size = arguments["tp_size"]
     tp_rank = rank % tp_size
-    num_nodes = math.ceil(tp_size / local_ranks())
+    num_nodes = math.ceil(tp_size / local_world_size())
     defaults = {
         "nnodes": num_nodes,
         "node_rank": tp_rank * num_nodes // tp_size,

@@ -9,7 +9,7 @@ from shardline.engine.serving.engine import ServingEngine
 from shardline.engine.serving.model_folder import ModelFolder
 from shardline.engine.serving.settings import KV_CACHE_MARGIN, EngineSettings, refuse_managed_arguments
 from shardline.engine.vllm.backend import VllmBackend
-from shardline.runtime.device import capacity, local_ranks
+from shardline.runtime.device import capacity, local_world_size
 
 CPU_BLOCK_SIZE = 16  # tokens in a block of the KV cache
 # The arguments that `rollout.vllm` may not set. Each value completes the message "use ... instead".
@@ -90,7 +90,7 @@ def engine_arguments(settings: EngineSettings, device: torch.device, free_bytes:
 def environment(device: torch.device, tensor_parallel: int) -> dict[str, str]:
     """Return the environment variables for vLLM. They must be set before vLLM is imported."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
-    engine_is_on_one_node = local_ranks() % tensor_parallel == 0
+    engine_is_on_one_node = local_world_size() % tensor_parallel == 0
     if engine_is_on_one_node:
         defaults["VLLM_HOST_IP"] = "127.0.0.1"  # otherwise vLLM looks for a route to a public address
     variables = {name: os.environ.get(name, default) for name, default in defaults.items()}

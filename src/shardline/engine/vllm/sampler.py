@@ -18,7 +18,7 @@ from shardline.compat import private_api
 
 def patch_sampler(sampler: Any) -> None:
     """Wrap the method in which vLLM's `sampler` applies top-k and top-p and draws the tokens."""
-    vllm_sample = private_api.vllm_draw(sampler)
+    vllm_sample = private_api.vllm_sample_random(sampler)
 
     def sample(
         logits: Tensor,  # [requests, vocabulary], already divided by the temperature

@@ -20,7 +20,7 @@ from shardline.data.packing import Pack
 from shardline.errors import UserError
 from shardline.model.kernels import flash
 from shardline.parallel.collectives import Group
-from shardline.parallel.ulysses import across_ranks, own_heads
+from shardline.parallel.ulysses import local_heads, ulysses_attention
 from shardline.runtime.device import is_gpu
 
 PACKED_ATTENTION = "shardline_packed"
@@ -57,7 +57,7 @@ def _packed_attention(
     sequence_group: Group = options["sequence"]
     sinks = options.get("s_aux")  # [heads]
     if sinks is not None:
-        sinks = sinks[own_heads(len(sinks), sequence_group)]
+        sinks = sinks[local_heads(len(sinks), sequence_group)]
     attend = partial(
         attend_pack,
         pack=options["pack"],
@@ -71,7 +71,7 @@ def _packed_attention(
     if value_dim < key_dim:  # as in DeepSeek's models; the fast kernels need the two to be equal
         value = F.pad(value, (0, key_dim - value_dim))
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    output = across_ranks(attend, query, key, value, sequence_group)  # [tokens, heads, key_dim]
+    output = ulysses_attention(attend, query, key, value, sequence_group)  # [tokens, heads, key_dim]
     return output[None, ..., :value_dim], None
 
 

@@ -35,7 +35,7 @@ from torch import Tensor, nn
 from shardline.compat.private_api import plain_function
 from shardline.data.packing import NO_PARENT, Pack
 from shardline.parallel.collectives import Group
-from shardline.parallel.ulysses import by_heads, own_heads
+from shardline.parallel.ulysses import local_heads, run_by_heads
 
 # The global names under which transformers' delta nets call their two kernels.
 CONVOLUTION_KERNEL = "causal_conv1d_fn"
@@ -143,7 +143,7 @@ def _packed_convolution(
     ranks in `sequence` each convolve some of the channels over the whole row.
     """
     layout = _convolution_layout(pack, weight.shape[1] - 1)
-    local_channels = own_heads(len(weight), sequence)
+    local_channels = local_heads(len(weight), sequence)
 
     def convolve(row: Tensor) -> Tensor:  # [tokens, local channels]
         longer_row = _gather_with_zero_token(row, layout.gather_indices).T[None]
@@ -151,7 +151,7 @@ def _packed_convolution(
         output = kernel(longer_row, weight[local_channels], local_bias, activation=activation)
         return output[0].T.index_select(0, layout.output_indices)
 
-    return by_heads(convolve, [inputs[0].T], sequence).T[None]
+    return run_by_heads(convolve, [inputs[0].T], sequence).T[None]
 
 
 def _gather_with_zero_token(row: Tensor, indices: Tensor) -> Tensor:
@@ -279,4 +279,4 @@ def _packed_delta_rule(
         return torch.cat(outputs).index_select(0, schedule.output_indices)
 
     rows = [tensor[0] for tensor in (query, key, value, g, beta)]
-    return by_heads(run_batches, rows, sequence)[None], None
+    return run_by_heads(run_batches, rows, sequence)[None], None

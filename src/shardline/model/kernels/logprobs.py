@@ -48,12 +48,12 @@ class Head:
     softcap: float | None = None  # if set, cap(x) = softcap * tanh(x / softcap)
     group: Group | None = None  # the ranks that split the vocabulary
     first_id: int = 0  # the first token id in this rank's part of the vocabulary
-    logits_at_once: int | None = None  # the number of logits in a block; None takes the device's default
+    logits_per_chunk: int | None = None  # the number of logits in a block; None takes the device's default
     fusion: Fusion = Fusion()  # compiles the work on each block
 
     def blocks(self, hidden: Tensor, weight: Tensor) -> list[slice]:
-        """Splits the rows of `weight` into blocks that give about `logits_at_once` logits each."""
-        max_logits = self.logits_at_once or kind_of(hidden.device).logits_at_once
+        """Splits the rows of `weight` into blocks that give about `logits_per_chunk` logits each."""
+        max_logits = self.logits_per_chunk or kind_of(hidden.device).logits_per_chunk
         ids_per_block = max_logits // max(1, len(hidden))
         block_size = max(1, ids_per_block // BLOCK_SIZE_MULTIPLE) * BLOCK_SIZE_MULTIPLE
         return [slice(start, start + block_size) for start in range(0, len(weight), block_size)]
@@ -233,9 +233,9 @@ class _LogProbs(torch.autograd.Function):
             )
         if head.group and head.group.size > 1:
             local_max_logit = max_logit
-            max_logit = head.group.reduce(local_max_logit.clone(), dist.ReduceOp.MAX)
+            max_logit = head.group.all_reduce_(local_max_logit.clone(), dist.ReduceOp.MAX)
             sums[:2] *= (local_max_logit - max_logit).exp()  # the target's logit needs no rescaling
-            head.group.reduce(sums)
+            head.group.all_reduce_(sums)
 
         exp_sum, weighted_sum, target_logit = sums
         lse = max_logit + exp_sum.log()
@@ -287,5 +287,5 @@ class _LogProbs(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad[block] = logits_grad.sum(0)
         if head.group:
-            head.group.reduce(hidden_grad)
+            head.group.all_reduce_(hidden_grad)
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from shardline.config.models import ModelSpec
 from shardline.errors import UserError
-from shardline.model.base import NEW_HEAD, BaseModel
+from shardline.model.base import VALUE_HEAD_NAMES, BaseModel
 from shardline.model.lora.peft_format import SavedAdapter, adapter_plan
 from shardline.model.lora.plan import DOWN_SUFFIX, UP_SUFFIX
 from shardline.model.lora.targets import Target, layer_name
@@ -60,7 +60,7 @@ class LoraFactors(nn.Module):
         low_rank = F.linear(x, down)  # [..., rank]
         output = base_forward(x)
         if self.reduce_group.size > 1:
-            low_rank = self.reduce_group.sum(low_rank)
+            low_rank = self.reduce_group.all_reduce(low_rank)
         return output + F.linear(low_rank, up)
 
     @torch.no_grad()
@@ -108,7 +108,7 @@ class Adapter(nn.Module):
                 f"{spec.role}.lora.targets leave a pipeline stage nothing to train. Name more layers."
             )
         self.layers = nn.ModuleList(self.factors.values())  # registers the factors as submodules
-        has_value_head = spec.head == "values" and base.module.stage.last
+        has_value_head = spec.head == "values" and base.module.stage.is_last
         self.score: Any = base.value_head("meta") if has_value_head else None
 
         # Each group of ranks is paired with the names of the tensors whose gradients it must sum.
@@ -123,7 +123,7 @@ class Adapter(nn.Module):
         parts = self.base.parts
         styles = planned_styles(parts.backbone) if mesh.tensor.size > 1 else {}
 
-        dense_names = list(NEW_HEAD) if self.score else []
+        dense_names = list(VALUE_HEAD_NAMES) if self.score else []
         expert_names: list[str] = []
         tensor_partial_names: list[str] = []  # each tensor rank computes a part of these gradients
         for name, factors in self.factors.items():
@@ -134,14 +134,14 @@ class Adapter(nn.Module):
                 continue
 
             dense_names += factor_names
-            style = styles.get(layer_name(name).removeprefix(f"{parts.prefix}."))
+            style = styles.get(layer_name(name).removeprefix(f"{parts.backbone_name}."))
             if style == "colwise":  # The outputs are split, so each rank sees only part of `down`'s effect.
                 split(factors, "up", 0, mesh.weights["tensor"])
                 tensor_partial_names.append(name + DOWN_SUFFIX)
             elif style == "rowwise":  # `up` comes after the sum, so each rank has its whole gradient.
                 split(factors, "down", 1, mesh.weights["tensor"])
                 factors.reduce_group = mesh.tensor
-            elif name in self.base.tensor_partial:
+            elif name in self.base.partial_gradient_names:
                 tensor_partial_names += factor_names
 
         return [
@@ -180,7 +180,7 @@ class Adapter(nn.Module):
                 values = _initial_values(shard, seed_text=f"{seed} {spec.role} {name}")
             shard.tensor.copy_(values[shard.slices])
         if self.score:
-            StoredModel(spec.path).fill(dict(self.score.named_parameters("score")), NEW_HEAD)
+            StoredModel(spec.path).fill(dict(self.score.named_parameters("score")), VALUE_HEAD_NAMES)
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the parameters under the names that checkpoints use."""
@@ -197,7 +197,7 @@ class Adapter(nn.Module):
         merged_shards = []
         for shard in shards:
             if shard.name in self.factors:
-                shard = replace(shard, update=self.factors[shard.name].update_for(shard))
+                shard = replace(shard, lora_factors=self.factors[shard.name].update_for(shard))
             merged_shards.append(shard)
         return merged_shards
 

@@ -102,7 +102,7 @@ class SavedAdapter:
             raise UserError(f"Cannot read {WEIGHTS_FILE} of the adapter {path}: {error}") from None
 
         self._keys = set(self._file.keys())
-        self._model_backbone = parts.prefix
+        self._model_backbone = parts.backbone_name
         adaptable = adaptable_weights(parts)
         self._saved_backbone = self._find_saved_backbone(adaptable)
 
@@ -209,7 +209,7 @@ def _make_plan(
 
 def _has_text_only_class(parts: ModelParts) -> bool:
     """Returns whether `AutoModelForCausalLM` loads this model as another class, without its towers."""
-    if parts.prefix != MULTIMODAL_BACKBONE:
+    if parts.backbone_name != MULTIMODAL_BACKBONE:
         return False
     causal_class = private_api.model_class(AutoModelForCausalLM, parts.model.config)
     return causal_class is not None and not isinstance(parts.model, causal_class)

@@ -42,7 +42,7 @@ def adaptable_weights(parts: ModelParts) -> dict[str, Target]:
     """Returns the backbone's linear layers and stacks of experts, by the full name of each weight."""
     targets = {}
     expert_stacks = expert_modules(parts.backbone).values()
-    for name, module in parts.backbone.named_modules(prefix=parts.prefix):
+    for name, module in parts.backbone.named_modules(prefix=parts.backbone_name):
         if type(module) in (nn.Linear, Conv1D) and module is not parts.head:
             targets[f"{name}.weight"] = Target.from_weight(module.weight, transposed=type(module) is Conv1D)
         elif module in expert_stacks:

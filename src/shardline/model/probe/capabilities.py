@@ -29,9 +29,14 @@ from shardline.model.kernels.attention import PACKED_ATTENTION
 from shardline.model.kernels.delta_net import delta_nets, enable_packing
 from shardline.model.kernels.logprobs import Head
 from shardline.model.probe.block_chain import is_simple_chain, record_calls
-from shardline.model.probe.tiny_model import TINY_VOCAB_SIZE, random_model, shrunken_configs, trying_out
+from shardline.model.probe.tiny_model import (
+    TINY_VOCAB_SIZE,
+    random_model,
+    shrunken_configs,
+    tiny_model_context,
+)
 from shardline.parallel.collectives import ALONE
-from shardline.parallel.expert import Dispatcher, expert_modules
+from shardline.parallel.expert import ExpertDispatcher, expert_modules
 from shardline.weights.building import ModelParts, empty_model
 
 # The largest accepted error, relative to the largest output. Rounding is far below it, and a fault far above.
@@ -126,7 +131,7 @@ def _probe_cached(key: _HashableConfig, classifier: bool) -> Capabilities:
 
 def _probe_with_retry(config: Any, tiny_settings: dict[str, Any], classifier: bool) -> Capabilities:
     for seed in range(NUM_SEEDS):
-        with trying_out(config, seed), torch.enable_grad():
+        with tiny_model_context(config, seed), torch.enable_grad():
             tiny_config = type(config).from_dict(deepcopy(tiny_settings))
             result = _ModelProbe(tiny_config, classifier).run()
         if not result.numerical_mismatch:
@@ -212,7 +217,7 @@ class _ModelProbe:
         for layer in recurrent_layers:
             enable_packing(layer)
         for experts in expert_modules(packed.backbone).values():
-            Dispatcher(experts)  # takes over the module's forward pass, as it does in training
+            ExpertDispatcher(experts)  # takes over the module's forward pass, as it does in training
         if not self._pack_matches_reference(packed):
             return None
 

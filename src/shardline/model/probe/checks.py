@@ -43,7 +43,7 @@ def check_models(config: Config, training: bool = True) -> Config:
             if training and config.algorithm.routing_replay:
                 _check_routing_replay(model_name, capabilities)
             if config.algorithm.sampling_mask:
-                _check_top_k(model_name, config.rollout.top_k, parts.vocabulary)
+                _check_top_k(model_name, config.rollout.top_k, parts.vocab_size)
         if spec.adapter:
             adapter_plan(spec, parts)  # raises if the LoRA settings do not fit the model
         if spec.key != "model.path":

@@ -65,8 +65,8 @@ def _tensor_problem(parts: ModelParts, parallel: ParallelConfig) -> str | None:
     if sizes.num_experts:
         counts["experts"] = sizes.num_experts
     if _plan_splits_attention(parts):
-        counts["heads"] = gcd(*(heads.queries for heads in sizes.attention_heads))
-        counts["KV heads"] = gcd(*(heads.kv for heads in sizes.attention_heads))
+        counts["heads"] = gcd(*(heads.num_heads for heads in sizes.attention_heads))
+        counts["KV heads"] = gcd(*(heads.num_kv_heads for heads in sizes.attention_heads))
     return _divisibility_problem("parallel.tensor", parallel.tensor, counts)
 
 
@@ -83,7 +83,7 @@ def _expert_problem(parts: ModelParts, parallel: ParallelConfig) -> str | None:
 def _sequence_problem(parts: ModelParts, parallel: ParallelConfig) -> str | None:
     """Ulysses needs at least one head of every layer for each of its ranks."""
     sizes = _shardable_sizes(parts)
-    num_heads = min((heads.queries for heads in sizes.attention_heads), default=1)
+    num_heads = min((heads.num_heads for heads in sizes.attention_heads), default=1)
     if parallel.tensor > 1 and _plan_splits_attention(parts):
         num_heads //= parallel.tensor
     num_heads = min([num_heads, *sizes.delta_net_heads])
@@ -122,7 +122,7 @@ def _shardable_sizes(parts: ModelParts) -> _ShardableSizes:
     heads_by_layer = [heads_of(parts, layer) for layer in range(len(parts.blocks))]
     expert_layers = list(expert_modules(parts.blocks).values())
     return _ShardableSizes(
-        attention_heads=[heads for heads in heads_by_layer if heads.queries],
+        attention_heads=[heads for heads in heads_by_layer if heads.num_heads],
         delta_net_heads=[getattr(layer, "num_v_heads", 1) for layer in delta_nets(parts.blocks)],
         num_experts=len(expert_layers[0].down_proj) if expert_layers else 0,
         supports_tensor_parallel=_supports_tensor_parallel(parts),

@@ -217,7 +217,7 @@ def _modeling_functions(config: Any) -> list[_ModelingFunction]:
 
 
 @contextmanager
-def trying_out(config: Any, seed: int = 0) -> Iterator[None]:
+def tiny_model_context(config: Any, seed: int = 0) -> Iterator[None]:
     """Sets up the process for running a tiny model of this config's type, and restores it afterwards.
 
     Inside the context, transformers logs nothing and the CPU's random generator starts from `seed`. The

@@ -73,7 +73,7 @@ class PhaseTimer:
         self.output = config.output
         self.mesh = mesh
         self.adviser = Adviser(config.parallel, mesh.weights["shard"].size())
-        self.peak_flops = peak_flops(mesh, mesh.kind.compute_dtype(config.model.dtype))
+        self.peak_flops = peak_flops(mesh, mesh.device_kind.compute_dtype(config.model.dtype))
 
         self._measurements = RankMeasurements()
         self._open_phases: list[str] = []  # The outermost comes first.
@@ -114,7 +114,7 @@ class PhaseTimer:
             reset_peak_memory(self.mesh.device)
         self._open_phases.append(name)
         try:
-            self.mesh.heartbeat.enter(name)
+            self.mesh.heartbeat.enter_phase(name)
             with record_function(name) if self._profiling else nullcontext():
                 yield
                 if is_outermost:
@@ -124,7 +124,7 @@ class PhaseTimer:
             if is_outermost:
                 self._record_phase(name, start)
         if not is_outermost:
-            self.mesh.heartbeat.enter(self._open_phases[-1])
+            self.mesh.heartbeat.enter_phase(self._open_phases[-1])
 
     def count(self, name: str, amount: float) -> None:
         """Adds to this rank's counter. The metric `name` is the largest counter of any rank."""
@@ -232,7 +232,7 @@ def peak_flops(mesh: Mesh, dtype: torch.dtype) -> float:
         gpu = identify(device_name(mesh.device))
         if gpu:
             return gpu.peak_flops
-    size = 4096 if mesh.kind.fast_path else 512
+    size = 4096 if mesh.device_kind.fast_path else 512
     matrix = torch.ones(size, size, device=mesh.device, dtype=dtype)
     # Reading an element waits for the device.
     durations = timeit.repeat(lambda: linear(matrix, matrix)[0, 0].item(), number=1, repeat=5)

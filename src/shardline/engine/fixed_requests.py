@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from shardline.engine.interface import Request, Response
 
 
-class OneTurn:
+class FixedRequests:
     """Submits a fixed list of requests at once, and collects their responses by key."""
 
     def __init__(self, requests: list[Request]) -> None:
