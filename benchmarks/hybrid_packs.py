@@ -12,7 +12,7 @@ import torch
 from kit.synthetic import random_batch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from shardline.config.models import model_specs
+from shardline.config.models import model_settings, model_specs
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ModelConfig
 from shardline.model import base
@@ -28,7 +28,12 @@ def main() -> None:
         hf_config = AutoConfig.for_model("qwen3_5_text", **SIZES)
         AutoModelForCausalLM.from_config(hf_config).save_pretrained(folder)
         config = Config(model=ModelConfig(folder))
-        arguments = model_specs(config)["actor"], config, Mesh(config.parallel), Resources(max_tokens=1024)
+        arguments = (
+            model_specs(config)["actor"],
+            model_settings(config),
+            Mesh(config.parallel),
+            Resources(max_tokens=1024),
+        )
         packed = ShardedModel(*arguments)
         # The second model is built as if the probe had found that it cannot be packed.
         without_packing = replace(packed.base.capabilities, supports_packing=False, attention=None)

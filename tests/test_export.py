@@ -48,6 +48,7 @@ def change_and_save(folder, families):
                 mesh,
                 models.values(),
                 {},
+                "torch",
             )
             checkpoints.save(1)
             export.export_model(models["actor"], run / "model")

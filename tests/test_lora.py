@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from shardline import cli, reshard
 from shardline.config.load import from_dict
-from shardline.config.models import model_specs
+from shardline.config.models import model_settings, model_specs
 from shardline.config.resources import Resources
 from shardline.config.user_objects import UserObjects
 from shardline.errors import UserError
@@ -63,8 +63,12 @@ def check_against_peft(cases):
             {"model.path": path, "actor.lora.path": adapter, "parallel": layout, "rollout.max_new_tokens": 8}
         )
         mesh, specs = Mesh(config.parallel), model_specs(check_models(config))
-        actor = ShardedModel(specs["actor"], config, mesh, Resources(max_tokens=30, recompute=True))
-        reference = ShardedModel(specs["reference"], config, mesh, Resources(), base=actor.base)
+        actor = ShardedModel(
+            specs["actor"], model_settings(config), mesh, Resources(max_tokens=30, recompute=True)
+        )
+        reference = ShardedModel(
+            specs["reference"], model_settings(config), mesh, Resources(), base=actor.base
+        )
         plain = PeftModel.from_pretrained(plain_model(path), adapter, is_trainable=True)
         expected = plain_policy(plain, batch)[0]
         (expected * weights).sum().backward()

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from shardline.checkpoint.export import export_adapter, export_checkpoint
 from shardline.config.load import from_dict
-from shardline.config.models import model_specs
+from shardline.config.models import model_settings, model_specs
 from shardline.config.resources import Resources
 from shardline.errors import UserError
 from shardline.model.lora import peft_config
@@ -95,7 +95,9 @@ def load_and_export(cases, layout):
     results = []
     for model, adapter in cases:
         config = from_dict({"model.path": model, "actor.lora.path": adapter, "parallel": layout})
-        actor = ShardedModel(model_specs(config)["actor"], config, Mesh(config.parallel), Resources())
+        actor = ShardedModel(
+            model_specs(config)["actor"], model_settings(config), Mesh(config.parallel), Resources()
+        )
         results.append(actor.forward(BATCH).log_probs)
         export_adapter(actor, Path(f"{adapter}-exported"))
     return results

@@ -121,7 +121,7 @@ def check_training(path: str, precisions: list[Precision], ulysses: int = 1) -> 
         actor = sharded("actor", path, config, mesh, resources)
         name = f"{precision}, {mesh.size} rank(s), Ulysses {ulysses}"
         if precision.fused:
-            flash.activate_newest(mesh.device, [actor.flop_counter.head_width])
+            flash.activate_newest(mesh.device, actor.flop_counter.head_dims)
             name += f", {flash.kernel_name()}"
         output = actor.backward(batch, loss)
         yield at_most(f"{name}: log-probs", max_error(output.log_probs, exact_log_probs), log_prob_limit)

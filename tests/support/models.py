@@ -1,6 +1,6 @@
 """Sharded models by their role, apart from what a config would load."""
 
-from shardline.config.models import ModelSpec
+from shardline.config.models import ModelSpec, model_settings
 from shardline.model.classifier import Classifier
 from shardline.model.sharded import ShardedModel
 
@@ -10,4 +10,6 @@ def sharded(role, path, config, mesh, resources, weights=True):
     spec = ModelSpec(
         role, path, "model.path", head, {"actor": config.actor, "critic": config.critic}.get(role)
     )
-    return (Classifier if role == "reward" else ShardedModel)(spec, config, mesh, resources, weights)
+    return (Classifier if role == "reward" else ShardedModel)(
+        spec, model_settings(config), mesh, resources, weights
+    )

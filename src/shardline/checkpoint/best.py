@@ -27,7 +27,7 @@ def keep_if_best(actor: ShardedModel, metric: str, step: int, metrics: Mapping[s
             f"output.best is {metric!r}, but validation gives only: {', '.join(metrics)}."
             f"{did_you_mean(metric, metrics)}"
         )
-    folder = Path(actor.config.output.dir) / "best"
+    folder = Path(actor.settings.run_folder) / "best"
     best_value = run_on_rank0(lambda: _read_best_value(folder, metric))
     if metrics[metric] > best_value:
         record = {"step": step, "metric": metric, "value": metrics[metric]}

@@ -36,9 +36,9 @@ def describe(model: ShardedModel) -> dict[str, bytes]:
     """Returns the contents of the files by name. Every role gets the actor's tokenizer."""
     is_critic = model.spec.head == "values"
     patterns = TOKENIZER_FILES if is_critic else TOKENIZER_FILES + GENERATION_FILES
-    files = _read_files(model.config.model.path, patterns)
+    files = _read_files(model.settings.model.path, patterns)
 
-    template = model.config.data.template
+    template = model.settings.template
     if template.endswith(".jinja"):
         with open_text(Path(template)) as stream:
             files["chat_template.jinja"] = stream.read().encode()

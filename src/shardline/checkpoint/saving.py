@@ -52,11 +52,13 @@ class Checkpoints:
         mesh: Mesh,
         models: Iterable[ShardedModel],
         components: Mapping[str, Stateful],
+        engine_name: str,
     ) -> None:
         self.folder = folder
         self.mesh = mesh
         self.models: dict[str, ShardedModel] = {model.role: model for model in models if model.optimizer}
         self.components = components
+        self.engine_name = engine_name  # A resumed run keeps this engine.
         self.latest = 0  # The step that was last loaded or saved.
         self._user_objects: Mapping[str, Stateful] = {}
         self._snapshot: dict[str, Any] = {}
@@ -150,7 +152,7 @@ class Checkpoints:
             "parts": dict(self._snapshot),  # The states of the components.
             # A run that began in format 1 keeps reading and rendering its prompts as that format did.
             "first_format": 1 if self.folder.prompts.encoder.format_1 else archive.FORMAT,
-            "engine": self.models["actor"].config.rollout.engine,  # Here, `auto` has been resolved.
+            "engine": self.engine_name,
             "data": self.folder.prompts.fingerprint,
             "code": self.folder.code,
             "models": {role: self.folder.models[role] for role in self.models},

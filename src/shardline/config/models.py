@@ -3,7 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardline.config.schema import Config, LoraConfig, OptimizerConfig, Role
+from shardline.config.schema import (
+    Config,
+    LoraConfig,
+    MemoryConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RewardConfig,
+    Role,
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,33 @@ def _if_enabled(lora: LoraConfig) -> LoraConfig | None:
 def _initial_adapter(lora: LoraConfig) -> LoraConfig | None:
     """Returns the adapter that the run starts from. A new adapter changes nothing, so it is left out."""
     return lora if lora.path else None
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The settings that all models of a run share. What differs between them is in their `ModelSpec`."""
+
+    model: ModelConfig  # The actor's path, the compute dtype and the choice of kernels.
+    memory: MemoryConfig
+    reward: RewardConfig  # A reward model reads its label from here.
+    temperature: float  # Log-probs are computed at the temperature of sampling.
+    routing_replay: bool
+    template: str  # The setting data.template.
+    seed: int  # It initializes LoRA adapters.
+    run_folder: str
+
+
+def model_settings(config: Config) -> ModelSettings:
+    return ModelSettings(
+        model=config.model,
+        memory=config.memory,
+        reward=config.reward,
+        temperature=config.rollout.temperature,
+        routing_replay=config.algorithm.routing_replay,
+        template=config.data.template,
+        seed=config.seed,
+        run_folder=config.output.dir,
+    )
 
 
 def engine_shares_base(config: Config, ranks: int) -> bool:

@@ -77,7 +77,11 @@ class TrainingJob:
             "in_flight": components.rollouts,
         }
         self.checkpoints = cleanup.enter_context(
-            closing(Checkpoints(self.folder, mesh, components.models.values(), saved))
+            closing(
+                Checkpoints(
+                    self.folder, mesh, components.models.values(), saved, components.rollout_config.engine
+                )
+            )
         )
         self.completed_steps = self.checkpoints.resume()
         self.phases.step = StepRecord(self.completed_steps + 1)

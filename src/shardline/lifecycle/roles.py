@@ -34,8 +34,7 @@ class Roles:
         self.kl = KLController(config.kl)
         self.engine = RolloutEngine(components.engine, offloader, phases)
 
-        # The model's own config names the engine that `rollout.engine=auto` has picked.
-        gap_check = GapCheck(models["actor"].config.rollout, config.algorithm.importance != "none", resumed)
+        gap_check = GapCheck(components.rollout_config, config.algorithm.importance != "none", resumed)
         updates = UpdateSettings(
             config.train.steps, config.train.max_bad_updates, config.algorithm.critic_warmup
         )

@@ -8,9 +8,9 @@ from typing import Any
 
 from shardline.agent.start import Agent
 from shardline.checkpoint.changes import RunHistory
-from shardline.config.models import model_specs
+from shardline.config.models import model_settings, model_specs, stays_on_device
 from shardline.config.resources import Resources
-from shardline.config.schema import Config
+from shardline.config.schema import Config, RolloutConfig
 from shardline.config.user_objects import UserObjects
 from shardline.data.prompts import PromptSet, load_prompts
 from shardline.data.sources import ReadOptions
@@ -126,6 +126,7 @@ class Components:
     engine: Engine
     rollouts: RolloutManager
     timer: PhaseTimer
+    rollout_config: RolloutConfig  # Here, `engine: auto` has been resolved.
 
 
 def start_components(
@@ -148,7 +149,9 @@ def start_components(
     reward_model = models.get("reward")
     if isinstance(reward_model, Classifier):
         inputs.scorer.rewards.insert(0, ModelReward(reward_model, inputs.tokenizer))
-    offloader = Offloader(models.values(), resources.offload)
+    # FSDP2 itself moves the models of memory.offload_layers, a block at a time.
+    resident = [role for role, model in models.items() if stays_on_device(model.spec, config, mesh.size)]
+    offloader = Offloader(models.values(), resources.offload, [*resident, *config.memory.offload_layers])
     engine = cleanup.enter_context(closing(start_engine(config, mesh, inputs.tokenizer, resources)))
     prepare_kernels(mesh, list(models.values()), config.rollout.engine)
     timer = PhaseTimer(inputs.config, mesh)
@@ -156,7 +159,7 @@ def start_components(
         inputs.config, mesh, inputs.tokenizer, engine, inputs.scorer, timer, inputs.agent, stream
     )
     cleanup.callback(rollouts.close)
-    return Components(models, offloader, engine, rollouts, timer)
+    return Components(models, offloader, engine, rollouts, timer, config.rollout)
 
 
 def _load_models(config: Config, mesh: Mesh, resources: Resources, training: bool) -> dict[str, ShardedModel]:
@@ -164,5 +167,5 @@ def _load_models(config: Config, mesh: Mesh, resources: Resources, training: boo
     for role, spec in model_specs(config, training).items():
         model_class = Classifier if spec.head == "classes" else ShardedModel
         shared_base = models[spec.shares_base_with].base if spec.shares_base_with else None
-        models[role] = model_class(spec, config, mesh, resources, base=shared_base)
+        models[role] = model_class(spec, model_settings(config), mesh, resources, base=shared_base)
     return models

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardline.config.models import ModelSpec
-from shardline.config.schema import Config, ModelConfig, ParallelConfig
+from shardline.config.models import ModelSettings, ModelSpec
+from shardline.config.schema import ModelConfig, ParallelConfig
 from shardline.model.blocks import BlockRunner
 from shardline.model.flops import FlopCounter
 from shardline.model.kernels.delta_net import delta_nets, enable_packing
@@ -42,15 +42,15 @@ class BaseModel:
 
     Args:
         spec: The role that the model is loaded for.
-        config: The run's config.
+        settings: What all models of the run share.
         mesh: The ranks to split the model over.
         weights: Whether to allocate and load the weights. If false, the model stays on the meta device.
     """
 
-    def __init__(self, spec: ModelSpec, config: Config, mesh: Mesh, weights: bool) -> None:
+    def __init__(self, spec: ModelSpec, settings: ModelSettings, mesh: Mesh, weights: bool) -> None:
         is_classifier = spec.head == "classes"
         self.mesh = mesh
-        self.dtype = mesh.device_kind.compute_dtype(config.model.dtype)
+        self.dtype = mesh.device_kind.compute_dtype(settings.model.dtype)
         self.hf_config = model_config(spec.path)
         self.capabilities = probe_model(self.hf_config, is_classifier)
         self.dispatchers: dict[str, ExpertDispatcher] = {}  # by the name of their experts' module
@@ -64,23 +64,23 @@ class BaseModel:
         # Whether the checkpoint stores an LM head of its own although its config ties it to the embedding.
         self.has_untied_head = bool(checkpoint and checkpoint.has_untied_head)
         # A classifier that cannot be packed on this layout runs its own forward pass, on padded rows.
-        runs_padded = is_classifier and not self._can_pack(config.parallel)
+        runs_padded = is_classifier and not self._can_pack(mesh.config)
         if runs_padded:
             self.parts = self._build_on_meta(spec, checkpoint, attention=None)
 
         # A compiled block must run the same code for every length. The probe shows that only for a model
         # that can be packed. Padded rows are not packs, so `BlockRunner` runs their blocks eagerly anyway.
         can_compile = self.capabilities.supports_packing or runs_padded
-        self.fusion = _choose_fusion(config.model, mesh, can_compile)
+        self.fusion = _choose_fusion(settings.model, mesh, can_compile)
         self.flop_counter = FlopCounter(self.parts)  # counts the whole model, so it comes before the split
         self.replay: RoutingReplay | None = None
-        if config.algorithm.routing_replay and spec.role == "actor":
+        if settings.routing_replay and spec.role == "actor":
             self.replay = RoutingReplay(self.parts)
         use_training_kernels(self.parts.model, mesh.device)
 
         self.module: Any = self.parts.model
         if not runs_padded:
-            self.module = self._build_network(spec, config.rollout.temperature)
+            self.module = self._build_network(spec, settings.temperature)
         for parameter in self.module.parameters():
             parameter.requires_grad &= spec.trains_weights
 
@@ -93,7 +93,7 @@ class BaseModel:
             fill_missing_gradients=self.capabilities.has_unused_weights and mesh.size > 1,
             replay=self.replay,
         )
-        stays_on_host = spec.role in config.memory.offload_layers
+        stays_on_host = spec.role in settings.memory.offload_layers
         self.fsdp = FSDPUnits(self.module, local_blocks, mesh, self.dtype, stays_on_host)
         if checkpoint:
             self._load_weights(spec, checkpoint, stays_on_host)

@@ -34,7 +34,7 @@ class Classifier(ShardedModel):
         """
         is_packed = isinstance(self.module, Network)
         logits = self._packed_logits(texts) if is_packed else self._padded_logits(texts)  # [texts, labels]
-        label = label_index(self.hf_config, self.config.reward)
+        label = label_index(self.hf_config, self.settings.reward)
         if label is None:
             return logits[:, 0]
         if logits.shape[1] == 1 or self.hf_config.problem_type == "multi_label_classification":

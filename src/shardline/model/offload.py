@@ -1,7 +1,7 @@
 """Keeps idle models in host memory, so that one model at a time has the device."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardline.compat import private_api
-from shardline.config.models import stays_on_device
 from shardline.model.sharded import ShardedModel
 from shardline.runtime.device import empty_cache, synchronize
 
@@ -24,13 +23,14 @@ class Offloader:
 
     An offloaded model consists of ordinary host tensors, so it can still be saved and exported. If the
     device is the CPU, a move is a copy. That saves no memory, but it runs the same code as on a GPU.
+    The models whose roles are in `resident` are never moved.
     """
 
-    def __init__(self, models: Iterable[ShardedModel], enabled: bool) -> None:
+    def __init__(self, models: Iterable[ShardedModel], enabled: bool, resident: Collection[str] = ()) -> None:
         self.enabled = enabled
         # With LoRA, several roles share one base model. Moving any of them moves the role that owns it.
         self.owners = {model.base: model for model in models if not model.spec.shares_base_with}
-        self.movable = [model for model in self.owners.values() if enabled and _can_move(model)]
+        self.movable = [model for model in self.owners.values() if enabled and model.role not in resident]
         self.on_device = list(self.movable)
         self.optimizers_on_device: list[ShardedModel] = []
         self.seconds = {"offload": 0.0, "onload": 0.0}
@@ -122,9 +122,3 @@ class Offloader:
         if direction == "offload":
             empty_cache(device)  # The engine cannot use memory that torch's allocator has cached.
         self.seconds[direction] += time.perf_counter() - start
-
-
-def _can_move(model: ShardedModel) -> bool:
-    """Returns whether `Offloader` moves this model."""
-    moved_by_fsdp = model.role in model.config.memory.offload_layers  # FSDP2 moves these block by block.
-    return not moved_by_fsdp and not stays_on_device(model.spec, model.config, model.mesh.size)

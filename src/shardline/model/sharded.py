@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardline.config.models import ModelSpec
+from shardline.config.models import ModelSettings, ModelSpec
 from shardline.config.resources import Resources
-from shardline.config.schema import Config
 from shardline.data.batch import Batch, TokenSequence
 from shardline.model.base import BaseModel
 from shardline.model.budget import TokenBudget
@@ -38,7 +37,7 @@ class ShardedModel:
     def __init__(
         self,
         spec: ModelSpec,
-        config: Config,
+        settings: ModelSettings,
         mesh: Mesh,
         resources: Resources,
         weights: bool = True,
@@ -47,16 +46,16 @@ class ShardedModel:
         self.spec = spec
         self.role = spec.role
         self.path = spec.path
-        self.config = config
+        self.settings = settings
         self.mesh = mesh
         self.resources = resources
-        self.budget = TokenBudget(mesh, resources, config.memory, config.output.dir)
-        self.base = base or BaseModel(spec, config, mesh, weights)
+        self.budget = TokenBudget(mesh, resources, settings.memory, settings.run_folder)
+        self.base = base or BaseModel(spec, settings, mesh, weights)
         self.module = self.base.module
         self.fsdp = self.base.fsdp
         self.dtype = self.base.dtype
         self.flop_counter = self.base.flop_counter.of_role(spec)
-        self.adapter = Adapter(spec, self.base, config.seed) if spec.adapter else None
+        self.adapter = Adapter(spec, self.base, settings.seed) if spec.adapter else None
         self.optimizer: Any = None
         if spec.optimizer:
             parameters = {

@@ -33,7 +33,7 @@ class ModelReward:
     def __init__(self, model: Classifier, policy_tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model
         self.policy_tokenizer = policy_tokenizer
-        self.policy_uses_chat = model.config.data.template != "none" and bool(policy_tokenizer.chat_template)
+        self.policy_uses_chat = model.settings.template != "none" and bool(policy_tokenizer.chat_template)
 
         self.tokenizer = load_tokenizer(model.path)
         self.tokenizer.truncation_side = "left"  # the response matters most
