@@ -285,14 +285,10 @@ class Batch:
         joined = Batch([sample for batch in batches for sample in batch.samples])
         versions = [batch.policy_version for batch in batches if batch.policy_version is not None]
         joined.policy_version = min(versions, default=None)
-        for name, (first_values, per) in batches[0].columns.items():
+        for name, (_, per) in batches[0].columns.items():
             if not all(name in batch for batch in batches):
                 continue
-            parts = [batch[name] for batch in batches]
-            if isinstance(first_values, Tensor):
-                joined.add(name, torch.cat(parts), per)
-            else:
-                joined.add(name, [entry for part in parts for entry in part], per)
+            joined.add(name, _concatenate([batch[name] for batch in batches]), per)
         if "off_policy_mask" not in joined and any("off_policy_mask" in batch for batch in batches):
             joined.mark_off_policy_tokens()
         return joined
@@ -334,3 +330,9 @@ class Batch:
             for samples in self.chunks()
         ]
         return torch.cat(sums)
+
+
+def _concatenate(columns: list[Any]) -> Any:
+    if isinstance(columns[0], Tensor):
+        return torch.cat(columns)
+    return [entry for column in columns for entry in column]

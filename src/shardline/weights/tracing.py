@@ -157,12 +157,18 @@ def require_written(engine: str, model: nn.Module) -> None:
         )
 
 
+def quantized_parameters(model: nn.Module) -> dict[str, torch.dtype]:
+    """FP8, int8 and the packed 4-bit types all take one byte. Wider integers may be index tables."""
+    return {
+        name: weight.dtype
+        for name, weight in model.named_parameters()
+        if weight.dtype.itemsize == 1 and weight.dtype != torch.bool and weight.numel()
+    }
+
+
 def _refuse_quantized(engine: str, model: nn.Module) -> None:
-    """Refuses one-byte weights, such as FP8 or int8, because the actor has no scales for them."""
-    quantized = {}
-    for name, weight in model.named_parameters():
-        if weight.dtype.itemsize == 1 and weight.dtype != torch.bool and weight.numel():
-            quantized[name] = weight.dtype
+    """Refuses quantized weights, because the actor has no scales for them."""
+    quantized = quantized_parameters(model)
     if quantized:
         dtype = next(iter(quantized.values()))
         raise UserError(

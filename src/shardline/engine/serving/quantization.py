@@ -12,10 +12,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardline.errors import UserError
+from shardline.weights.tracing import quantized_parameters
 
 # The engine arguments that quantize the weights whenever they are set.
 QUANTIZING_ARGUMENTS = {
@@ -85,7 +85,5 @@ def require_unquantized(engine_name: str, model: nn.Module, method: str | None =
     remedy = "Remove the engine argument or environment variable that turns quantization on."
     if method and method != NO_QUANTIZATION:
         raise UserError(f"{engine_name} has quantized its weights with {method}. {WHY_REFUSED} {remedy}")
-    for name, parameter in model.named_parameters():
-        # FP8, INT8 and the packed 4-bit types all take one byte. Wider integers may be index tables.
-        if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool and parameter.numel():
-            raise UserError(f"{engine_name} stores {name} as {parameter.dtype}. {WHY_REFUSED} {remedy}")
+    for name, dtype in quantized_parameters(model).items():
+        raise UserError(f"{engine_name} stores {name} as {dtype}. {WHY_REFUSED} {remedy}")
