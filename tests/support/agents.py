@@ -36,6 +36,14 @@ FORGETTING = (
     "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content }}</s>\n{% endfor %}{% if add_generation_prompt %}<s>a:<think>{% endif %}"
 )
+# It prints everything in which APIs and clients differ.
+REVEALING = (
+    "{{ (tools or []) | tojson }}{% for m in messages %}<s>{{ m.role }}{{ m.name }}{{ m.tool_call_id }}:"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{% if call.id[:4] != 'call' %}{{ call.id }}{% endif %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "</s>\n{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
 EXTRA_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>", *'{}"_']
 CALL = '<tool_call>{"name": "dawdle", "arguments": {"word": "so"}}</tool_call>'
 
@@ -143,7 +151,7 @@ def make_agent(keys=None, template=APPENDING, **given):
     return Agent(config, UserObjects(**given), renderer, 4000, True)
 
 
-def scripted_batch(agent, engine, mesh, rows, samples_per_prompt=1):
+def scripted_batch(agent, engine, mesh, rows, samples_per_prompt=1, concurrency=None):
     """Runs the episodes of all rows at once. A row holds the columns besides the prompt "Go"."""
     sampling = SamplingParams(500, stop_ids=agent.renderer.stop_ids)
     rounds = Rounds("training", 0, samples_per_prompt, sampling, engine, mesh, id)
@@ -151,10 +159,10 @@ def scripted_batch(agent, engine, mesh, rows, samples_per_prompt=1):
     for position, row in enumerate(rows):
         prompt = Prompt(position, position, np.ones(1, np.int32), content="Go", source="games", extra=row)
         groups.append(OpenGroup(prompt, []))
-    return rounds.fly(groups, len(groups), agent, len(groups) * samples_per_prompt)[0]
+    return rounds.fly(groups, len(groups), agent, concurrency or len(groups) * samples_per_prompt)[0]
 
 
-def play(texts, keys=None, rows=({},), samples_per_prompt=1, **given):
+def play(texts, keys=None, rows=({},), samples_per_prompt=1, concurrency=None, **given):
     """Returns a scored batch in which every episode's turns are `texts`."""
     with closing(make_agent(keys, **given)) as agent:
         config = agent.config
@@ -165,7 +173,7 @@ def play(texts, keys=None, rows=({},), samples_per_prompt=1, **given):
         with closing(Scorer(config, functions, ResponseText(tokenizer, False, ()), mesh)) as scorer:
             if agent.scores:
                 scorer.rewards.append(agent)
-            batch = scripted_batch(agent, engine, mesh, rows, samples_per_prompt)
+            batch = scripted_batch(agent, engine, mesh, rows, samples_per_prompt, concurrency)
             scorer.start(batch)()
     if len(batch) == 1:  # Each turn is trained in the context in which it was sampled.
         contexts = [context for context, _ in contexts_of(batch.samples[0])]

@@ -4,5 +4,5 @@ In the rank, `start.Agent` creates each episode as a generator (see trajectory.p
 drives it. Users' code runs in worker processes:
 
     tools and environments:  episodes.py (rank)        ->  tool_runner.py (worker), mcp_servers.py
-    agent.function:          function_agent.py (rank)  <-  channel.py  <-  endpoint.py (HTTP)  <-  the agent
+    agent.function:          function_agent.py (rank)  <-  channel.py  <-  endpoint/ (HTTP)  <-  the agent
 """

@@ -9,12 +9,13 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardline.data.batch import TokenIds
-from shardline.rendering.types import Message, Schema
-from shardline.runtime.worker_pool import WorkerPool
+from shardline.rendering.types import Message, Schema, TokenIds
 from shardline.runtime.worker_protocol import CallResult
+
+if TYPE_CHECKING:  # It needs torch, and the endpoint does not.
+    from shardline.runtime.worker_pool import WorkerPool
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class TurnRequest:
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     template_args: dict[str, Any] = field(default_factory=dict)
+    verbatim: bool = False  # Older checkpoints' requests were rendered without normalize.py.
 
     def to_record(self) -> dict[str, Any]:
         """Returns the form in which checkpoints store the request."""
@@ -34,6 +36,7 @@ class TurnRequest:
             "tools": self.tools,
             "most": self.max_tokens,
             "stop": self.stop,
+            "verbatim": self.verbatim,
         }
         if self.template_args:
             record["template_args"] = self.template_args
@@ -41,8 +44,14 @@ class TurnRequest:
 
     @staticmethod
     def from_record(record: dict[str, Any]) -> "TurnRequest":
-        template_args = record.get("template_args", {})
-        return TurnRequest(record["messages"], record["tools"], record["most"], record["stop"], template_args)
+        return TurnRequest(
+            messages=record["messages"],
+            tools=record["tools"],
+            max_tokens=record["most"],
+            stop=record["stop"],
+            template_args=record.get("template_args", {}),
+            verbatim=record.get("verbatim", True),
+        )
 
 
 class TurnReply(NamedTuple):
@@ -74,9 +83,10 @@ class Channel:
     `{"request": record}`. The agent's timeout is paused for as long as a request awaits its answer.
     """
 
-    def __init__(self, workers: WorkerPool) -> None:
+    def __init__(self, workers: "WorkerPool") -> None:
         self.workers = workers
         self.session_id = workers.new_session()
+        self.last_request_too_large = False  # The endpoint refuses such a request without reading it.
 
         self._events_lock = threading.Lock()
         self._unread_events: deque[CallResult] = deque()

@@ -6,15 +6,19 @@ The agent runs in a worker (function_runner.py). Its requests arrive through the
 
 import logging
 import secrets
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Generator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from shardline.agent.channel import Answer, Channel, Refusal, RefusalReason, TurnReply, TurnRequest
-from shardline.agent.endpoint import Endpoint, import_client
+from shardline.agent.clients import PolicyEnvironment, import_client, preload_clients
+from shardline.agent.endpoint.api import PolicyInfo
+from shardline.agent.endpoint.keys import FindChannel
+from shardline.agent.function_loading import fresh_user_modules, takes_client
 from shardline.agent.function_runner import FunctionRunner, RunAgent
+from shardline.agent.normalize import normalize
 from shardline.agent.trajectory import (
     EpisodeSteps,
     GenerateTurn,
@@ -27,40 +31,87 @@ from shardline.agent.trajectory import (
 from shardline.config.schema import AgentConfig
 from shardline.data.batch import Episode
 from shardline.errors import StepFailed, UserError
+from shardline.plugins import load_function
+from shardline.rendering.renderer import Renderer
 from shardline.runtime import processes
 from shardline.runtime.worker_pool import WorkerPool
 from shardline.runtime.worker_protocol import CallResult, PoolOptions
+from shardline.text import warn_rank0
+
+if TYPE_CHECKING:
+    from shardline.agent.endpoint.server import Endpoint
 
 MAX_REFUSALS = 16  # In a row. An agent that retries forever would otherwise never end.
 SPARE_OPEN_FILES = 8  # For whatever else the rank opens while the agents run.
-TRUNCATION_ERROR = "LengthFinishReasonError"  # The openai client's `parse` raises it for a truncated reply.
+# What the openai client's `parse` and the Agents SDK raise for a reply that was cut off.
+TRUNCATION_ERRORS = ("LengthFinishReasonError", "response.incomplete", "finish_reason='length'")
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class FunctionEpisode(Episode):
-    extras: dict[str, Any] = field(
-        default_factory=dict
-    )  # The other entries of a dict that the agent returns.
+    # The other entries of a dict that the agent returns.
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 class FunctionAgent:
     """What all episodes of `agent.function` share: the workers and the endpoint.
 
-    It forks workers, so it must be created before any model loads. `needs_score` says that the run has no
-    reward besides what the agent returns.
+    It forks workers, so it must be created before any model loads.
+
+    Args:
+        config: The run's `agent` settings.
+        renderer: The run's chat template and tokenizer.
+        max_context_tokens: The most tokens that the run's models can read.
+        columns: The names that the function's parameters may take from a row.
+        needs_score: Whether the run has no reward besides what the agent returns.
     """
 
-    def __init__(self, config: AgentConfig, function: Callable[..., Any], needs_score: bool) -> None:
-        import_client()  # Once, before the workers are forked.
+    def __init__(
+        self,
+        config: AgentConfig,
+        renderer: Renderer,
+        max_context_tokens: int,
+        columns: Collection[str],
+        needs_score: bool,
+    ) -> None:
+        assert config.function
+        has_client = takes_client(config.function, columns)
+        self.channels: dict[str, Channel] = {}  # Of the live episodes, by API key.
+        policy = describe_policy(renderer, max_context_tokens, keeps_stop_strings=has_client)
+        self.endpoint = _start_endpoint(self.channels.get, policy)
         # An agent cannot start again after a crash, because its earlier requests have become turns.
         options = PoolOptions(config.timeout, sessions_per_worker=config.episodes_per_process, retries=False)
-        self.workers = WorkerPool(FunctionRunner(function, needs_score), options)
-        self.channels: dict[str, Channel] = {}  # Of the live episodes, by API key.
-        self.endpoint = Endpoint(self.channels.get)
+        try:
+            if has_client:
+                self._start_workers_with_client(config.function, options, needs_score)
+            else:
+                self._start_workers_with_environment(config.function, options, needs_score)
+        except BaseException:
+            self.endpoint.close()
+            raise
         self.max_connections = processes.open_file_limit() - psutil.Process().num_fds() - SPARE_OPEN_FILES
         self.warned_of_result = False
+
+    def _start_workers_with_client(self, spec: str, options: PoolOptions, needs_score: bool) -> None:
+        import_client()  # Once, before the workers are forked.
+        self.function = load_function(spec)
+        self.workers = WorkerPool(FunctionRunner(self.function, needs_score, None), options)
+
+    def _start_workers_with_environment(self, spec: str, options: PoolOptions, needs_score: bool) -> None:
+        """The workers inherit the variables and the modules, and the rank gets its own back."""
+        if options.sessions_per_worker > 1:
+            warn_rank0(
+                "agent.episodes_per_process has no effect, because an agent that builds its own client needs "
+                "a process to itself. Give the function a `client` parameter to share processes."
+            )
+        environment = PolicyEnvironment(self.endpoint.port, self.endpoint.keys.run_key)
+        with environment.applied(), fresh_user_modules(spec):
+            self.function = load_function(spec)
+            preload_clients()
+            runner = FunctionRunner(self.function, needs_score, environment)
+            self.workers = WorkerPool(runner, replace(options, sessions_per_worker=1))
 
     def run_episode(self, trajectory: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
         if len(self.channels) >= self.max_connections:
@@ -72,7 +123,7 @@ class FunctionAgent:
         trajectory.episode = episode
         api_key = secrets.token_urlsafe(24)
         channel = Channel(self.workers)
-        server = _TurnServer(trajectory, channel)
+        server = TurnServer(trajectory, channel)
         self.channels[api_key] = channel
         try:
             command = RunAgent(self.endpoint.port, api_key, row)
@@ -86,7 +137,8 @@ class FunctionAgent:
             episode.score = result.value.get("score")
             episode.extras = result.value.get("extras", {})
             self._warn_if_ignored(result.value)
-        _handle_failure(trajectory, result, server.limit)
+        limit = Limit.TOKENS if channel.last_request_too_large else server.limit
+        _handle_failure(trajectory, result, limit)
         return trajectory.to_sample(index)
 
     def close(self) -> None:
@@ -102,13 +154,34 @@ class FunctionAgent:
             )
 
 
+def describe_policy(renderer: Renderer, max_context_tokens: int, keeps_stop_strings: bool) -> PolicyInfo:
+    thinking_key = renderer.thinking_key
+
+    def count_tokens(request: TurnRequest) -> int:
+        request = normalize(request, thinking_key)
+        return len(renderer.encode_prompt(request.messages, request.tools, request.template_args).ids)
+
+    chat_template = str(renderer.tokenizer.chat_template)
+    return PolicyInfo(
+        renderer.decode, count_tokens, max_context_tokens, chat_template, thinking_key, keeps_stop_strings
+    )
+
+
+def _start_endpoint(find_channel: FindChannel, policy: PolicyInfo) -> "Endpoint":
+    try:
+        from shardline.agent.endpoint.server import Endpoint
+    except ImportError as error:
+        raise UserError(f"agent.function needs an HTTP server: pip install aiohttp. ({error})") from None
+    return Endpoint(find_channel, policy)
+
+
 def _handle_failure(trajectory: Trajectory, result: CallResult, limit: Limit | None) -> None:
     """Scores an episode whose agent has not returned a score. An error that a limit provoked is no bug."""
     recorded_timeout = result.value and result.value.get("timed_out")  # Older checkpoints have this form.
     if result.timed_out or recorded_timeout:
         trajectory.episode.timeouts += 1
         limit = Limit.TIMEOUT
-    elif trajectory.truncated and TRUNCATION_ERROR in result.error:
+    elif trajectory.truncated and any(text in result.error for text in TRUNCATION_ERRORS):
         limit = limit or Limit.TURN_TOKENS
 
     if limit and trajectory.episode.score is None:
@@ -117,7 +190,7 @@ def _handle_failure(trajectory: Trajectory, result: CallResult, limit: Limit | N
         trajectory.fail_with_error(f"agent.function failed on row {trajectory.prompt.row}.\n{result.error}")
 
 
-class _TurnServer:
+class TurnServer:
     """Answers one agent's requests with turns of the policy."""
 
     def __init__(self, trajectory: Trajectory, channel: Channel) -> None:
@@ -133,21 +206,28 @@ class _TurnServer:
             request = _request_in(event)
             if request is None:
                 return event.result
-            answer = yield from self._serve(request)
+            answer = yield from self.serve(request)
             self.channel.answer(answer)
             refusals_in_a_row = refusals_in_a_row + 1 if isinstance(answer, Refusal) else 0
         assert isinstance(answer, Refusal)
         return CallResult(error=f"{MAX_REFUSALS} of its requests in a row were refused: {answer.message}")
 
-    def _serve(self, request: TurnRequest) -> Generator[GenerateTurn, Any, Answer]:
+    def serve(self, request: TurnRequest) -> Generator[GenerateTurn, Any, Answer]:
+        """Returns a turn of the policy, or the reason why the request cannot have one."""
         trajectory = self.trajectory
         try:
-            self.limit = self._prepare_context(request)
+            self.limit = self._prepare_context(normalize(request, trajectory.renderer.thinking_key))
         except UserError as error:
             return Refusal(RefusalReason.INVALID_REQUEST, str(error))
+        except Exception as error:  # Nothing that a client sends may end the run.
+            return Refusal(RefusalReason.INVALID_REQUEST, f"These messages cannot be rendered: {error!r}")
         if self.limit:
             trajectory.truncated |= self.limit is Limit.TOKENS
             return Refusal(RefusalReason.LIMIT_REACHED, f"The episode has reached {self.limit.value}.")
+        if not trajectory.conversation.context:
+            return Refusal(
+                RefusalReason.INVALID_REQUEST, "The chat template writes nothing for these messages."
+            )
 
         context_ids = list(trajectory.conversation.context)
         turn = yield from trajectory.take_turn(request.max_tokens, tuple(request.stop), errors_as_text=True)

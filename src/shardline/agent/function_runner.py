@@ -1,11 +1,13 @@
 """Runs a user's agent function inside a worker, and reads the score that it returns."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
-from shardline.agent.endpoint import open_client
+from shardline.agent.clients import PolicyEnvironment, disable_trace_uploads, open_client
+from shardline.agent.function_loading import CLIENT
 from shardline.agent.user_values import call_with_columns
 from shardline.reward.results import read_score
 from shardline.runtime.worker import resolve
@@ -22,26 +24,49 @@ class FunctionRunner:
     """The function of the worker pool that serves `agent.function`.
 
     Checkpoints record its result, which is a dict with the key "score" and possibly "extras" or "ignored".
-    `needs_score` says that the run has no reward besides what the agent returns.
+    `needs_score` says that the run has no reward besides what the agent returns. `environment` is None for an
+    agent that takes a client.
     """
 
-    def __init__(self, function: Callable[..., Any], needs_score: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], needs_score: bool, environment: PolicyEnvironment | None
+    ) -> None:
+        self.environment = environment
         self.function = function
         self.needs_score = needs_score
 
     def __call__(self, command: RunAgent) -> dict[str, Any]:
-        result = resolve(self._run(command))
+        if self.environment:
+            self.environment.start_episode(command.api_key)
+            # A plain function is called outside any event loop, so that it may start its own.
+            result = call_with_columns(self.function, command.row)
+            if inspect.isawaitable(result):
+                result = resolve(_await_and_clean_up(result))
+        else:
+            disable_trace_uploads()
+            result = resolve(self._run_with_client(command))
+
         if not self.needs_score and result is not None and not _is_meant_as_score(result):
             return {"score": None, "ignored": short_repr(result)}
         score = read_score(result)
         return {"score": score.value, "extras": score.extras}
 
-    async def _run(self, command: RunAgent) -> Any:
+    async def _run_with_client(self, command: RunAgent) -> Any:
         async with open_client(command.port, command.api_key) as client:
-            try:
-                return await call_with_columns(self.function, command.row, client)
-            finally:
-                await _cancel_other_tasks()
+            parameters = list(inspect.signature(self.function).parameters.values())
+            takes_it_first = parameters[0].kind < inspect.Parameter.KEYWORD_ONLY
+            if takes_it_first and CLIENT not in [parameter.name for parameter in parameters[1:]]:
+                result = call_with_columns(self.function, command.row, client)
+            else:
+                result = call_with_columns(self.function, command.row | {CLIENT: client})
+            return await _await_and_clean_up(result)
+
+
+async def _await_and_clean_up(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    finally:
+        await _cancel_other_tasks()
 
 
 async def _cancel_other_tasks() -> None:

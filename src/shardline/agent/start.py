@@ -1,7 +1,7 @@
 """The package's entry point: creates a run's episodes, and reports their scores and metrics."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -18,7 +18,6 @@ from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch, Prompt, Sample
 from shardline.engine.interface import SamplingParams
 from shardline.errors import UserError
-from shardline.plugins import load_function
 from shardline.rendering.renderer import Renderer
 from shardline.reward.interface import Groups, Score
 from shardline.runtime.processes import raise_open_file_limit
@@ -35,6 +34,7 @@ class Agent:
         renderer: The run's chat template and tokenizer.
         max_context_tokens: The most tokens that the run's models can read.
         copy_environments: Whether a reward function reads the environments' attributes.
+        columns: The data's further columns, which an agent function may name.
     """
 
     name = "environment"
@@ -47,6 +47,7 @@ class Agent:
         renderer: Renderer,
         max_context_tokens: int,
         copy_environments: bool,
+        columns: Collection[str] = (),
     ) -> None:
         self.config = config
         self.renderer = renderer
@@ -56,21 +57,25 @@ class Agent:
         raise_open_file_limit()  # Every live episode needs at least one.
         self.driver: FunctionAgent | ToolAgent
         if config.agent.function:
-            self.driver = self._start_function_agent(config.agent.function, given)
+            self.driver = self._start_function_agent(given, columns)
         else:
             self.driver = self._start_tool_agent(given, copy_environments)
 
-    def _start_function_agent(self, spec: str, given: UserObjects) -> FunctionAgent:
+    def _start_function_agent(self, given: UserObjects, columns: Collection[str]) -> FunctionAgent:
         config = self.config
         if given.tools or given.environment:
             raise UserError("agent.function brings its own tools, so tools and environment cannot be given.")
         if not self.renderer.encoder.chat:
             raise UserError("agent.function needs a chat template. Set data.template to a .jinja file.")
-        function = load_function(spec)
-        self.code = [function]
         self.scores = True
         other_rewards = [given.rewards, config.reward.functions, config.reward.model, config.teacher.path]
-        return FunctionAgent(config.agent, function, needs_score=not any(other_rewards))
+        data = config.data
+        columns = {"seed", data.prompt_key, data.answer_key, data.source_key, *columns}
+        agent = FunctionAgent(
+            config.agent, self.renderer, self.max_context_tokens, columns, needs_score=not any(other_rewards)
+        )
+        self.code = [agent.function]
+        return agent
 
     def _start_tool_agent(self, given: UserObjects, copy_environments: bool) -> ToolAgent:
         config = self.config
