@@ -119,9 +119,7 @@ class Endpoint:
         return web.json_response(body, status=error.status, headers={"X-Should-Retry": "false"})
 
     async def _route(self, request: web.Request, path: str) -> web.Response:
-        key = request.headers.get("X-Api-Key", "")
-        if not key.startswith(self.keys.run_key):
-            key = request.headers.get("Authorization", key).removeprefix("Bearer ")
+        key = self._api_key_of(request)
         channel = self.keys.find_channel(key, request.remote or HOST)
 
         lists_models = request.method == "GET" and path.split("/")[1:2] == ["models"]
@@ -130,17 +128,24 @@ class Endpoint:
         if channel is None:
             raise ApiError("This key does not belong to a live episode.", status=401, code="invalid_api_key")
 
-        if request.method == "POST" and path in TURN_PATHS:
+        if request.method != "POST":
+            raise _not_found(request)
+        if path in TURN_PATHS:
             return await self._take_turn(request, TURN_PATHS[path], channel)
-        if request.method == "POST" and path in COUNT_PATHS:
+        if path in COUNT_PATHS:
             return await self._count_tokens(request, COUNT_PATHS[path], channel)
-        if request.method == "POST" and path == CLAIM_PATH:
+        if path == CLAIM_PATH:
             body = parse_body(await self._read_body(request, channel))
             self.keys.claim(key, body.require("pid", int))
             return web.json_response({})
-        served = ", ".join(f"POST /v1{served_path}" for served_path in TURN_PATHS | COUNT_PATHS)
-        message = f"{request.method} {request.path} is not served. These are: {served} and GET /v1/models."
-        raise ApiError(message, status=404, code="not_found")
+        raise _not_found(request)
+
+    def _api_key_of(self, request: web.Request) -> str:
+        """Anthropic's client may send both headers, one of which holds a token of the user's own."""
+        anthropic_key = request.headers.get("X-Api-Key", "")
+        if anthropic_key.startswith(self.keys.run_key):
+            return anthropic_key
+        return request.headers.get("Authorization", anthropic_key).removeprefix("Bearer ")
 
     async def _take_turn(self, request: web.Request, api: type[ApiRequest], channel: Channel) -> web.Response:
         episode = self._episodes.setdefault(channel, _EpisodeState())
@@ -228,6 +233,12 @@ class Endpoint:
                 f"The agent's requests set {', '.join(names[:8])}. The policy is always sampled with the "
                 "run's rollout settings, so these and other sampling settings in requests have no effect."
             )
+
+
+def _not_found(request: web.Request) -> ApiError:
+    served = ", ".join(f"POST /v1{path}" for path in TURN_PATHS | COUNT_PATHS)
+    message = f"{request.method} {request.path} is not served. These are: {served} and GET /v1/models."
+    return ApiError(message, status=404, code="not_found")
 
 
 def _format_events(events: Iterable[Event]) -> str:
