@@ -1,7 +1,7 @@
 """Checks of the engines' log-probs against plain transformers, and of the memory that sleep frees."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,8 @@ from kit.report import Finding, at_least, at_most
 from kit.synthetic import grpo_config, random_batch
 from shardline.config.resources import Resources
 from shardline.data.batch import Sample
-from shardline.engine.interface import Engine, Request, Response, SamplingParams
+from shardline.engine.fixed_requests import FixedRequests
+from shardline.engine.interface import Engine, Request, SamplingParams
 from shardline.engine.start import prepare_environment, start_engine
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local_shards
@@ -25,23 +26,6 @@ from shardline.parallel.shards import local_shards
 SAMPLES_PER_PROMPT = 4
 ENGINE_FRACTION = 0.3  # of the GPU
 GIB = 2**30
-
-
-class FixedRequests:
-    """A `RequestSource` that submits all its requests at once and collects the responses."""
-
-    def __init__(self, requests: list[Request]) -> None:
-        self.waiting = requests
-        self.responses: dict[int, Response] = {}
-
-    def poll(
-        self, finished: list[Response], progress: Mapping[int, int], free: int
-    ) -> tuple[list[Request], list[int]]:
-        for response in finished:
-            self.responses[response.key] = response
-        submitted = self.waiting
-        self.waiting = []
-        return submitted, []
 
 
 @dataclass(frozen=True)
