@@ -103,14 +103,16 @@ def terminated_in(config, step, phase):
     phases = []
 
     def disturb(run):
-        def noting(name, enter=run.clock.phase):
+        timer = run._job.components.timer
+
+        def noting(name, enter=timer.phase):
             if name == phase or phases:
                 phases.append(name)
-                if len(phases) == 1 and run.mesh.rank == 1:
+                if len(phases) == 1 and run.rank == 1:
                     os.kill(os.getpid(), signal.SIGTERM)
             return enter(name)
 
-        run.clock.phase = noting
+        timer.phase = noting
 
     with pytest.raises(SystemExit) as leaving:
         train_disturbed(config, step, disturb)
@@ -123,9 +125,10 @@ def terminated_again_and_again(config):
     assert terminated_in(config, 2, "gen") == ({"gen", "save_checkpoint"}, [1])
     assert terminated_in(config, 2, "ref") == ({"ref"}, [1])
     assert terminated_in(config, 3, "values") == ({"values", "save_checkpoint"}, [1, 2])
-    assert terminated_in(config, 3, "update_critic")[1] == [1, 2, 3]
+    assert terminated_in(config, 3, "update_critic") == ({"update_critic"}, [1, 2])
+    assert terminated_in(config, 3, "update_actor")[1] == [1, 2, 3]  # The critic has been updated by then.
     assert terminated_in(config, 4, "testing") == (
-        {"testing", "update_weights", "gen", "save_checkpoint"},
+        {"testing", "update_weights", "save_checkpoint"},
         [1, 2, 3, 4],
     )
     trainer.train(config)
@@ -151,8 +154,8 @@ def lose_the_store_in_step_three(config, port, holder):
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
 
     def disturb(run):
-        run.mesh.any(True)
-        if run.mesh.is_rank0:
+        dist.barrier()
+        if run.rank == 0:
             os.kill(holder, signal.SIGKILL)
         until(lambda: not alive(holder), "the store's end")
 

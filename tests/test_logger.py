@@ -198,7 +198,7 @@ def test_no_value_keeps_samples_from_being_written_or_reported(tmp_path, caplog)
 
 def test_a_users_loop_needs_no_usual_metrics_samples_or_scores(tmp_path):
     listed = batch_of(["yes", "no", "so"])
-    listed["scores"] = [0.3, 0.1, 0.2]
+    listed["scores"] = [0.75, 0.25, 0.5]
     with logger_in(tmp_path, samples=2, trackers=()) as run_logger:
         run_logger.write(1, {}, Batch([]), Batch([]))
         assert "<figure" not in report_of(tmp_path)
@@ -209,9 +209,9 @@ def test_a_users_loop_needs_no_usual_metrics_samples_or_scores(tmp_path):
     assert read_metrics(tmp_path)[1]["logged/step"] == 99
     assert [line["score"] for line in strict_lines(tmp_path / "samples/step-000002.jsonl")] == [None, None]
     assert [line["score"] for line in strict_lines(tmp_path / "samples/range-000003.jsonl")] == [
-        0.1,
-        0.2,
-        0.3,
+        0.25,
+        0.5,
+        0.75,
     ]
     assert "buffer/size by step" in report_of(tmp_path)
 
