@@ -18,4 +18,4 @@ main_packages=$("$main/bin/python" -c "$print_packages_folder")
 target_packages=$("$target/bin/python" -c "$print_packages_folder")
 echo "import site; site.addsitedir('''$main_packages''')" >"$target_packages/main_environment.pth"
 
-echo "Train with: $target/bin/python -m shardline train examples/agents/agents_sdk.yaml"
+echo "Train with: $target/bin/python -m shardline --config examples/agents/agents_sdk.yaml"

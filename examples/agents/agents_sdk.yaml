@@ -1,5 +1,5 @@
 # Trains Granite as the model of an agent of the OpenAI Agents SDK, on two CPU cores. Run tools/agents-env.sh, and then:
-#   .venv-agents/bin/python -m shardline train examples/agents/agents_sdk.yaml
+#   .venv-agents/bin/python -m shardline --config examples/agents/agents_sdk.yaml
 model:
   path: ibm-granite/granite-4.0-350m
 data:

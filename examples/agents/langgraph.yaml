@@ -1,5 +1,5 @@
 # Trains Granite as the model of a LangGraph agent, on two CPU cores. Run tools/agents-env.sh, and then:
-#   .venv-agents/bin/python -m shardline train examples/agents/langgraph.yaml
+#   .venv-agents/bin/python -m shardline --config examples/agents/langgraph.yaml
 model:
   path: ibm-granite/granite-4.0-350m
 data:

@@ -1,5 +1,5 @@
-# Trains SmolLM2 on four tasks of reasoning-gym, on two CPU cores. Run tools/agents-env.sh, and then:
-#   .venv-agents/bin/python -m shardline train examples/agents/reasoning_gym.yaml
+# Trains SmolLM2 on three tasks of reasoning-gym, on two CPU cores. Run tools/agents-env.sh, and then:
+#   .venv-agents/bin/python -m shardline --config examples/agents/reasoning_gym.yaml
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -18,7 +18,7 @@ kl:
   coef: 0.0
 train:
   steps: 10
-  prompts_per_step: 4
+  prompts_per_step: 3
 actor:
   lr: 4.0e-5
 output:

@@ -90,9 +90,9 @@ def check_environments():
     from gem.envs.game_env.guess_the_number import GuessTheNumberEnv
 
     environment = load_config(EXAMPLES / "reasoning_gym.yaml").agent.environment
-    entry = reasoning_gym.create_dataset("gcd", size=1, seed=3)[0]
+    entry = reasoning_gym.create_dataset("gcd", size=1, seed=3, max_value=12)[0]
     keys = {"agent.tools": [], "agent.environment": environment}
-    for answer, score in [(entry["answer"], 1), ("no", 0)]:
+    for answer, score in [(f"It is {entry['answer']}.", 1), ("no", 0)]:
         batch = play([answer], keys, [{"task": "gcd", "seed": 3}])
         assert entry["question"] in batch.samples[0].prompt.text
         assert batch.scores.tolist() == [score]
@@ -122,6 +122,7 @@ def test_an_example_trains_its_real_model(tmp_path, name):
     config = load_config(EXAMPLES / f"{name}.yaml", ["train.steps=1", f"output.dir={tmp_path}/run"])
     metrics = on_ranks(1, train_without_tracing, config)[0]
     assert metrics["agent/exceptions"] == 0
+    assert metrics["actor/grad_norm"] > 0
     assert (metrics["agent/tool_calls"] > 0) == bool(config.agent.function)
 
 
