@@ -20,7 +20,7 @@ from support.runs import tiny_config, train_on
 
 ASKS = "actor_rollout_ref.rollout.name=vllm"
 GB = 2**30
-GPU_MESH = SimpleNamespace(device=torch.device("cuda", 0), kind=GPU, is_rank0=True)
+GPU_MESH = SimpleNamespace(device=torch.device("cuda", 0), device_kind=GPU, is_rank0=True)
 
 
 def chosen(tiny, device, libraries, previous_engine=None, supporting=("sglang", "vllm")):

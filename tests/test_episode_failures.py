@@ -17,7 +17,7 @@ import torch
 
 from shardline.agent.start import episode_metrics
 from shardline.agent.trajectory import GenerateTurn, ReplayMismatch
-from shardline.data.batch import Prompt
+from shardline.data.samples import Prompt
 from shardline.engine.interface import Response, SamplingParams
 from shardline.errors import StepFailed
 from shardline.runtime.worker_pool import CallResult
@@ -245,7 +245,7 @@ def test_failed_episodes(check):
 
 def scores_or_error(keys, rows, **given):
     try:
-        return play(TURNS, keys, rows, **given).scores.tolist()
+        return play(TURNS, keys, rows, **given).gives_scores.tolist()
     except StepFailed as error:
         return str(error)
 

@@ -13,15 +13,16 @@ from hypothesis import strategies as st
 from shardline.agent.trajectory import Abandoned, GenerateTurn, WaitForCalls
 from shardline.config.inflight import max_live_episodes
 from shardline.config.schema import ParallelConfig
-from shardline.data.batch import Episode, Fork, Prompt, Sample
+from shardline.data.samples import Episode, Prompt, Sample
 from shardline.engine.interface import Response, SamplingParams
 from shardline.errors import StepFailed
 from shardline.parallel.mesh import Mesh
-from shardline.rollout.carried import OpenGroup
+from shardline.rendering.types import Fork
+from shardline.rollout.carried import GroupState
 from shardline.rollout.overlong import overlong_penalties
 from shardline.rollout.partial_rollout import TokenBudget
 from shardline.rollout.queues import EpisodeId, WorkStealingQueue
-from shardline.rollout.rounds import Rounds
+from shardline.rollout.rounds import RoundRunner
 from shardline.rollout.store import RoundStore
 from shardline.runtime.heartbeat import Interrupted
 from shardline.runtime.worker_protocol import CallResult
@@ -33,7 +34,7 @@ SHORT_TURNS = SamplingParams(12, stop_ids=tuple(range(2, 14)))
 
 def new_groups(positions, prompt_length=3):
     return [
-        OpenGroup(Prompt(position, position, np.full(prompt_length, 20 + position % 9, np.int32)))
+        GroupState(Prompt(position, position, np.full(prompt_length, 20 + position % 9, np.int32)))
         for position in positions
     ]
 
@@ -143,11 +144,13 @@ def rounds_of_episodes(model, concurrency, num_extra):
 
     engine.run = lambda source: run_engine(Watching(source))
     agent = ThreeTurns()
-    rounds = Rounds("training", 0, 2, SHORT_TURNS, engine, engine.mesh, ignore)
+    rounds = RoundRunner("training", 0, 2, SHORT_TURNS, engine, engine.mesh, ignore)
     groups = new_groups(range(num_extra))
     outcomes = []
     for first in range(num_extra, num_extra + 24, 6):
-        batch, groups, _ = rounds.fly(groups + new_groups(range(first, first + 6)), 6, agent, concurrency)
+        batch, groups, _ = rounds.generate(
+            groups + new_groups(range(first, first + 6)), 6, agent, concurrency
+        )
         calls = sorted(call for calls in engine.mesh.all_gather_object(agent.calls) for call in calls)
         outcomes.append(
             ([(s.prompt.position, s.ids.tolist(), s.off_policy_tokens) for s in batch.samples], calls)
@@ -172,11 +175,11 @@ def test_concurrency_bounds_the_episodes_and_changes_no_sample_and_no_call(tiny,
 
 def generate_past_the_last_position(model):
     engine = start(model)[0]
-    rounds = Rounds("training", 0, 2, SamplingParams(10), engine, engine.mesh, ignore)
+    rounds = RoundRunner("training", 0, 2, SamplingParams(10), engine, engine.mesh, ignore)
     groups = new_groups(range(3), prompt_length=engine.context - 4)
-    responses = rounds.fly(groups, 2, None, 8).batch.samples
+    responses = rounds.generate(groups, 2, None, 8).batch.samples
     rounds.close()
-    episodes = rounds.fly(groups, 2, ThreeTurns(), 8).batch.samples
+    episodes = rounds.generate(groups, 2, ThreeTurns(), 8).batch.samples
     assert [(len(sample.ids), sample.finish_reason) for sample in responses] == [(4, "length")] * 4
     assert [sample.ids.tolist() for sample in episodes] == [sample.ids.tolist() for sample in responses]
 
@@ -188,7 +191,7 @@ def test_a_turn_ends_at_the_models_last_position(tiny):
 def trouble_on_one_rank(model):
     engine = start(model)[0]
     mesh = engine.mesh
-    rounds = Rounds("training", 0, 2, SHORT_TURNS, engine, mesh, ignore)
+    rounds = RoundRunner("training", 0, 2, SHORT_TURNS, engine, mesh, ignore)
 
     def agent_that(disturb):
         agent = ThreeTurns()
@@ -205,12 +208,12 @@ def trouble_on_one_rank(model):
     for num_selected in (6, 4):
         agent = agent_that(divide_by_zero)
         with pytest.raises(StepFailed, match=r"(?s)Traceback.*in divide_by_zero.*ZeroDivisionError"):
-            rounds.fly(new_groups(range(6)), num_selected, agent, 8)
+            rounds.generate(new_groups(range(6)), num_selected, agent, 8)
         assert agent.live == mesh.rank  # Only the episode that raised has not been closed.
 
         agent = agent_that(request_shutdown)
         with pytest.raises(Interrupted):
-            rounds.fly(new_groups(range(6)), num_selected, agent, 8)
+            rounds.generate(new_groups(range(6)), num_selected, agent, 8)
         assert agent.live == 0
         mesh.heartbeat.shutdown_requested = False
 
@@ -264,8 +267,8 @@ class OneCall:
 def lines_per_poll(num_groups, num_extra):
     agent = OneCall()
     engine = LineCountingEngine(agent.futures)
-    rounds = Rounds("training", 0, 2, SamplingParams(99), engine, Mesh(ParallelConfig()), ignore)
-    assert len(rounds.fly(new_groups(range(num_groups)), num_groups - num_extra, agent, 1 << 20).batch)
+    rounds = RoundRunner("training", 0, 2, SamplingParams(99), engine, Mesh(ParallelConfig()), ignore)
+    assert len(rounds.generate(new_groups(range(num_groups)), num_groups - num_extra, agent, 1 << 20).batch)
     return engine.lines / 10
 
 

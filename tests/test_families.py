@@ -21,11 +21,13 @@ from shardline.checkpoint.export import export_checkpoint
 from shardline.config.load import from_dict
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, ParallelConfig
-from shardline.data.batch import Batch, Fork, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from shardline.errors import UserError
 from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
 from shardline.rendering.tokenizer import load_tokenizer
+from shardline.rendering.types import Fork
 from shardline.training.gap import band_gaps
 from shardline.weights.building import materialize, stored_tensors
 from shardline.weights.loading import StoredModel

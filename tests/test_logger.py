@@ -15,7 +15,8 @@ import torch
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from shardline.config.schema import Config, OutputConfig, TrainConfig
-from shardline.data.batch import Batch, Episode
+from shardline.data.batch import Batch
+from shardline.data.samples import Episode
 from shardline.monitor.jsonl import store_lines
 from shardline.monitor.logger import RunLogger
 from shardline.monitor.report import write_report

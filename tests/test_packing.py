@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline.data.balance import BY_TOKENS, micro_batches
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
 from shardline.data.packing import Pack
+from shardline.data.samples import Prompt, Sample
 from shardline.parallel.pipeline import partition_blocks
 from support.plain import random_batch
 

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from shardline.model.kernels.logprobs import Head, log_probs_and_entropy
 from shardline.parallel.mesh import Mesh
 from support.live_memory import LiveMemory

@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM
 
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from shardline.engine.interface import SamplingParams
 from shardline.model.kernels import flash
 from shardline.parallel.mesh import Mesh

@@ -45,7 +45,7 @@ def test_two_tool_rounds_with_thinking_give_the_history_that_the_template_writes
         assert context_text(conversation) == templated(conversation)
     assert not conversation.forks
 
-    conversation.follow([*conversation.messages, *QUESTION], [FIND])
+    conversation.sync_messages([*conversation.messages, *QUESTION], [FIND])
     assert context_text(conversation) == templated(conversation)
 
 
@@ -108,7 +108,7 @@ def test_each_request_may_bring_its_own_template_arguments():
     conversation = start_conversation(renderer_for("qwen3"), template_args={"style": "terse"})
     for style, num_forks in (("terse", 0), ("florid", 1)):
         add_turn(conversation, "Hi</s>")
-        conversation.follow([*conversation.messages, *QUESTION], [FIND], {"style": style})
+        conversation.sync_messages([*conversation.messages, *QUESTION], [FIND], {"style": style})
         assert context_text(conversation) == templated(conversation, style=style)
         assert len(conversation.forks) == num_forks
 
@@ -121,9 +121,9 @@ def test_a_refused_request_leaves_the_conversation_as_it_was():
     empty_turn = {"role": "assistant", "content": ""}
     for request in ([*messages, empty_turn], [empty_turn]):
         with pytest.raises(UserError, match="chat template refuses"):
-            conversation.follow(request, [FIND])
+            conversation.sync_messages(request, [FIND])
     with pytest.raises(UserError, match="'chat_template' is not a variable"):
-        conversation.follow([*messages, *QUESTION], [FIND], {"chat_template": "x"})
+        conversation.sync_messages([*messages, *QUESTION], [FIND], {"chat_template": "x"})
     assert (conversation.messages, conversation.context) == (messages, context)
     answer(conversation)
     assert context_text(conversation) == templated(conversation)

@@ -15,7 +15,8 @@ from shardline.algorithm.ragged import per_token
 from shardline.config.schema import Config, ModelConfig, OutputConfig, ParallelConfig
 from shardline.config.user_objects import UserObjects
 from shardline.data import batch as batch_module
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from shardline.errors import UserError
 from shardline.lifecycle import job
 from shardline.parallel.mesh import Mesh

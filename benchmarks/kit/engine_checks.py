@@ -16,7 +16,7 @@ from kit.reference import BFLOAT16_FACTOR, FLOAT32_TOLERANCE, load_plain_model, 
 from kit.report import Finding, at_least, at_most
 from kit.synthetic import grpo_config, random_batch
 from shardline.config.resources import Resources
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 from shardline.engine.fixed_requests import FixedRequests
 from shardline.engine.interface import Engine, Request, SamplingParams
 from shardline.engine.start import prepare_environment, start_engine

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 from shardline.runtime.device import claim_device
 
 FLOAT32_TOLERANCE = 1e-3

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 
 from shardline.config.load import load_config
 from shardline.config.schema import Config
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 
 SHAPES = {  # hidden size, MLP size, layers, heads, KV heads, vocabulary, tied embeddings
     "Qwen2.5-0.5B": (896, 4864, 24, 14, 2, 151936, True),

@@ -14,15 +14,15 @@ from transformers import PreTrainedTokenizerFast
 from shardline.agent.start import Agent
 from shardline.config.load import from_dict
 from shardline.config.user_objects import UserObjects
-from shardline.data.batch import Prompt
+from shardline.data.samples import Prompt
 from shardline.engine.interface import Response, SamplingParams
 from shardline.parallel.mesh import Mesh
 from shardline.rendering.encoder import PromptEncoder
 from shardline.rendering.renderer import Renderer
 from shardline.reward.responses import ResponseText
 from shardline.reward.scorer import Scorer, find_functions
-from shardline.rollout.carried import OpenGroup
-from shardline.rollout.rounds import Rounds
+from shardline.rollout.carried import GroupState
+from shardline.rollout.rounds import RoundRunner
 
 APPENDING = (
     "{% for tool in tools or [] %}#{{ tool.function.name }}{% endfor %}"
@@ -154,12 +154,12 @@ def make_agent(keys=None, template=APPENDING, **given):
 def scripted_batch(agent, engine, mesh, rows, samples_per_prompt=1, concurrency=None):
     """Runs the episodes of all rows at once. A row holds the columns besides the prompt "Go"."""
     sampling = SamplingParams(500, stop_ids=agent.renderer.stop_ids)
-    rounds = Rounds("training", 0, samples_per_prompt, sampling, engine, mesh, id)
+    rounds = RoundRunner("training", 0, samples_per_prompt, sampling, engine, mesh, id)
     groups = []
     for position, row in enumerate(rows):
         prompt = Prompt(position, position, np.ones(1, np.int32), content="Go", source="games", extra=row)
-        groups.append(OpenGroup(prompt, []))
-    return rounds.fly(groups, len(groups), agent, concurrency or len(groups) * samples_per_prompt)[0]
+        groups.append(GroupState(prompt, []))
+    return rounds.generate(groups, len(groups), agent, concurrency or len(groups) * samples_per_prompt)[0]
 
 
 def play(texts, keys=None, rows=({},), samples_per_prompt=1, concurrency=None, **given):
@@ -171,7 +171,7 @@ def play(texts, keys=None, rows=({},), samples_per_prompt=1, concurrency=None, *
         engine = ScriptedEngine(tokenizer, [text + "</s>" for text in texts])
         functions = find_functions(config, given["rewards"]) if "rewards" in given else {}
         with closing(Scorer(config, functions, ResponseText(tokenizer, False, ()), mesh)) as scorer:
-            if agent.scores:
+            if agent.gives_scores:
                 scorer.rewards.append(agent)
             batch = scripted_batch(agent, engine, mesh, rows, samples_per_prompt, concurrency)
             scorer.start(batch)()

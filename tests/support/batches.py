@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from support.tiny import TOKENS
 
 

@@ -263,7 +263,7 @@ def survive_turn(renderer, ids, errors_as_text):
     answer(conversation)
     add_turn(conversation, "Done")
     # An agent edits the first message, so that the whole history is rendered and tokenized again.
-    conversation.follow(
+    conversation.sync_messages(
         [{"role": "user", "content": "Edited"}, *conversation.messages[1:], *QUESTION], [FIND]
     )
 

@@ -16,7 +16,7 @@ from shardline.agent.endpoint.server import Endpoint
 from shardline.agent.function_agent import TurnServer, describe_policy
 from shardline.agent.trajectory import Trajectory
 from shardline.config.schema import AgentConfig
-from shardline.data.batch import Prompt
+from shardline.data.samples import Prompt
 from shardline.engine.interface import Response, SamplingParams
 from support.chat_formats import FIND, FORMATS, damaged_turn, renderer_for
 from support.endpoint import KEY, conversation_bodies, post

@@ -3,7 +3,8 @@
 import numpy as np
 
 from shardline.config.load import load_config
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from shardline.parallel.mesh import Mesh
 from shardline.plan.anatomy import model_sizes
 from shardline.plan.estimate import MemoryEstimate, total

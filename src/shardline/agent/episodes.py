@@ -79,7 +79,7 @@ class ToolAgent:
                     raise UserError(f"Two tools are named {name}. Rename one of them.")
             if counts:
                 # Both raise UserError now, and not at the policy's first call.
-                self.prompt_builder.renderer.reader  # noqa: B018
+                self.prompt_builder.renderer.tool_call_parser  # noqa: B018
                 argument_validator()
 
 
@@ -283,4 +283,4 @@ class ToolEpisode:
         return value["text"]
 
     def _shorten(self, text: str) -> str:
-        return self.trajectory.renderer.shorten(text, self.config.max_output_tokens)
+        return self.trajectory.renderer.truncate_middle(text, self.config.max_output_tokens)

@@ -56,10 +56,10 @@ class PromptBuilder:
         return self._shorten(text, budget_with_tools if budget_with_tools >= MIN_RESET_TOKENS else budget)
 
     def _shorten(self, text: str, max_tokens: int) -> str:
-        """Like `Renderer.shorten`, but it counts a special token as the tokens that spell it out."""
+        """Like `Renderer.truncate_middle`, but it counts a special token as the tokens that spell it out."""
         target = max_tokens
         while True:
-            shortened = self.renderer.shorten(text, target)
+            shortened = self.renderer.truncate_middle(text, target)
             num_tokens = len(self.renderer.encode_rendered(self.renderer.escape(shortened)))
             if num_tokens <= max_tokens or target <= 1:
                 return shortened

@@ -29,7 +29,7 @@ from shardline.agent.trajectory import (
     wait_for,
 )
 from shardline.config.schema import AgentConfig
-from shardline.data.batch import Episode
+from shardline.data.samples import Episode
 from shardline.errors import StepFailed, UserError
 from shardline.plugins import load_function
 from shardline.rendering.renderer import Renderer
@@ -243,9 +243,9 @@ class TurnServer:
         if trajectory.episode.turns >= trajectory.config.max_turns:
             return Limit.TURNS
         if request.tools:
-            trajectory.renderer.reader  # noqa: B018 - it raises UserError if the template knows no tools
+            trajectory.renderer.tool_call_parser  # noqa: B018 - it raises UserError if the template knows no tools
         if trajectory.episode.turns:
-            trajectory.conversation.follow(request.messages, request.tools, request.template_args)
+            trajectory.conversation.sync_messages(request.messages, request.tools, request.template_args)
         else:
             encoded = trajectory.renderer.encode_prompt(
                 request.messages, request.tools, request.template_args

@@ -15,7 +15,8 @@ from shardline.agent.trajectory import EpisodeSteps, Trajectory
 from shardline.compat import verl_tools
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
-from shardline.data.batch import Batch, Prompt, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from shardline.engine.interface import SamplingParams
 from shardline.errors import UserError
 from shardline.rendering.renderer import Renderer
@@ -53,7 +54,7 @@ class Agent:
         self.renderer = renderer
         self.max_context_tokens = max_context_tokens
         self.code: list[Any] = []  # The user's functions and classes, whose files a resumed run compares.
-        self.scores = False  # Whether episodes can bring a score.
+        self.gives_scores = False  # Whether episodes can bring a score.
         raise_open_file_limit()  # Every live episode needs at least one.
         self.driver: FunctionAgent | ToolAgent
         if config.agent.function:
@@ -65,9 +66,9 @@ class Agent:
         config = self.config
         if given.tools or given.environment:
             raise UserError("agent.function brings its own tools, so tools and environment cannot be given.")
-        if not self.renderer.encoder.chat:
+        if not self.renderer.encoder.uses_chat_template:
             raise UserError("agent.function needs a chat template. Set data.template to a .jinja file.")
-        self.scores = True
+        self.gives_scores = True
         other_rewards = [given.rewards, config.reward.functions, config.reward.model, config.teacher.path]
         data = config.data
         columns = {"seed", data.prompt_key, data.answer_key, data.source_key, *columns}
@@ -84,7 +85,7 @@ class Agent:
         environments = Environments(given.environment or config.agent.environment)
         specs = environments.specs.values()
         self.code = [*registry.tools.values(), *(spec.factory for spec in specs)]
-        self.scores = any(spec.gives_rewards for spec in specs)
+        self.gives_scores = any(spec.gives_rewards for spec in specs)
         prompt_builder = PromptBuilder(self.renderer, config.data)
         return ToolAgent(config.agent, registry, environments, prompt_builder, copy_environments)
 

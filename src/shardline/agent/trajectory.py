@@ -20,14 +20,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardline.config.schema import AgentConfig
-from shardline.data.batch import Episode, Prompt, Sample, TokenIds, as_messages
+from shardline.data.samples import Episode, Prompt, Sample
 from shardline.engine.interface import Response, SamplingParams
 from shardline.errors import StepFailed
 from shardline.rendering.conversation import Conversation
 from shardline.rendering.renderer import EncodedPrompt, Renderer
 from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.tool_calls import ParsedResponse
-from shardline.rendering.types import Content, Schema
+from shardline.rendering.types import Content, Schema, TokenIds, as_messages
 from shardline.runtime.worker_protocol import POOL_FAILED, CallResult
 
 

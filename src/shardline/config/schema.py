@@ -302,7 +302,7 @@ class AgentConfig:
         (), "MCP servers whose tools the policy may call. Each is a command or a URL."
     )
     function: str | None = setting(
-        None, "An async function, as file.py:name, that drives each episode through an OpenAI client."
+        None, "A function, as file.py:name, that runs one episode through OpenAI's or Anthropic's API."
     )
     concurrency: int = setting(
         256,

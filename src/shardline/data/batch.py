@@ -27,21 +27,6 @@ from shardline.errors import UserError
 from shardline.rendering.types import Fork, TokenIds, as_messages
 from shardline.text import did_you_mean
 
-__all__ = [
-    "NO_TOKENS",
-    "Batch",
-    "Episode",
-    "FinishReason",
-    "Fork",
-    "Prompt",
-    "RoutedExperts",
-    "Sample",
-    "TokenIds",
-    "TokenRows",
-    "TokenSequence",
-    "as_messages",
-]
-
 CHUNK_TOKENS = 1 << 17
 DERIVED_COLUMNS = ("lengths", "groups")  # These are computed from the samples, and cannot be set.
 

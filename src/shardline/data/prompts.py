@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import DataConfig
-from shardline.data.batch import Prompt
 from shardline.data.nulls import NullRule, message_without_padding
 from shardline.data.record_file import RecordFile, RecordIndex, RecordWriter
 from shardline.data.records import LocatedRecord, Record, read_records, tool_schemas
+from shardline.data.samples import Prompt
 from shardline.data.sources import ReadOptions, open_tables
 from shardline.errors import UserError
 from shardline.rendering.encoder import PromptEncoder
@@ -107,7 +107,7 @@ class PromptSet:
         if not ids:
             raise UserError(f"{located.location}: the tokenizer makes no tokens of the prompt.")
         if len(ids) > encoder.config.max_prompt_tokens:
-            ids = encoder.cut(ids)
+            ids = encoder.truncate(ids)
             text = str(encoder.tokenizer.decode(ids[len(encoder.bos) :]))
         return Prompt(
             position=position,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.data.batch import Prompt
 from shardline.data.prompts import PromptSet
+from shardline.data.samples import Prompt
 from shardline.errors import UserError
 
 

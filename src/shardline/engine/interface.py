@@ -35,8 +35,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.data.batch import FinishReason, TokenIds, TokenRows
+from shardline.data.samples import FinishReason
+from shardline.data.sequences import TokenRows
 from shardline.parallel.shards import Shard
+from shardline.rendering.types import TokenIds
 
 
 @dataclass(frozen=True)

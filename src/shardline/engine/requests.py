@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardline.data.batch import FinishReason, TokenRows
+from shardline.data.samples import FinishReason
+from shardline.data.sequences import TokenRows
 from shardline.engine.interface import Request, RequestSource, Response
 
 # A token is at least one byte of text, so a stop string of n bytes lies within the last n tokens. This

@@ -78,11 +78,12 @@ class Inputs:
             copy_environments = any(
                 "environments" in reward.function.argument_names for reward in self.scorer.functions
             )
-            agent = Agent(config, user_objects, renderer, max_context_length(config), copy_environments)
+            context_length = max_context_length(config)
+            agent = Agent(config, user_objects, renderer, context_length, copy_environments, columns)
             self.agent = cleanup.enter_context(closing(agent))
             records = chain(self.train.records(), self.validation.records())
             agent.check_rows(((record.source, record.extra) for record in records), has_all_rows=training)
-            if agent.scores:  # The environment gives a reward of its own.
+            if agent.gives_scores:  # The environment gives a reward of its own.
                 self.scorer.rewards.append(agent)
 
     def load_prompts(

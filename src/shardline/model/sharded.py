@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from shardline.config.models import ModelSettings, ModelSpec
 from shardline.config.resources import Resources
-from shardline.data.batch import Batch, TokenSequence
+from shardline.data.batch import Batch
+from shardline.data.sequences import TokenSequence
 from shardline.model.base import BaseModel
 from shardline.model.budget import TokenBudget
 from shardline.model.lora.adapter import Adapter

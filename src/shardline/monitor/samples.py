@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from shardline.config.schema import OutputConfig
-from shardline.data.batch import Batch, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Sample
 from shardline.monitor.jsonl import Line, evenly_spaced, store_lines
 
 FILE_KINDS = ("step", "range", "failed", "validation")

@@ -8,7 +8,7 @@ import numpy as np
 from shardline.config.resources import Resources
 from shardline.config.schema import Role
 from shardline.data.balance import Cost, MicroBatch, micro_batches, segment_workload
-from shardline.data.batch import TokenSequence
+from shardline.data.sequences import TokenSequence
 from shardline.model.passes import ROUNDS_PER_PIPELINE_STAGE
 from shardline.plan.activations import FLOAT32_BYTES, GroupShape
 from shardline.plan.estimate import SCORING_PHASES, MemoryEstimate

@@ -93,7 +93,7 @@ class Conversation:
                 `tool_calls`. The result's `calls` are then only the damaged ones.
         """
         ids = sampled.tolist()
-        parser = self.renderer.reader if self.tools else None
+        parser = self.renderer.tool_call_parser if self.tools else None
         prompt_tail = self.renderer.decode(self.context[-PROMPT_TAIL_TOKENS:]) if parser else ""
         self._extend(ids, sampled=True)
 
@@ -131,7 +131,7 @@ class Conversation:
         """Adds the messages that answer the policy's last turn, and the opening of its next turn."""
         escaped = [self.renderer.escape_message(message) for message in messages]
         history = self._template_messages + escaped
-        if self.renderer.encoder.chat:
+        if self.renderer.encoder.uses_chat_template:
             suffix = self._appended_text(escaped)
         else:
             suffix = "".join(message["content"] for message in escaped)
@@ -143,7 +143,7 @@ class Conversation:
         self._template_messages = history
         self.messages += map_strings(messages, replace_surrogates)
 
-    def follow(
+    def sync_messages(
         self, messages: list[Message], tools: list[Schema], template_args: dict[str, Any] | None = None
     ) -> None:
         """Adopts the whole conversation as an agent now has it. The agent may have edited or restarted it.
@@ -196,7 +196,7 @@ class Conversation:
         `thinking` and `content` are placeholders, or "" where the turn has no such part.
         """
         message: Message = {"role": "assistant", "content": content}
-        if not self.renderer.encoder.chat:
+        if not self.renderer.encoder.uses_chat_template:
             return message
 
         thinking_key = self.renderer.thinking_key

@@ -37,11 +37,13 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.format_1 = format_1
         self.template = ChatTemplate(tokenizer, config.template_args)
-        self.chat = bool(tokenizer.chat_template) and config.template != "none"  # whether it is applied
+        self.uses_chat_template = (
+            bool(tokenizer.chat_template) and config.template != "none"
+        )  # whether it is applied
 
         # A chat template writes its own BOS. Plain text gets one if the tokenizer adds it, but never an EOS.
         bos = [tokenizer.bos_token_id]
-        self.bos = bos if not self.chat and tokenizer.encode("x")[:1] == bos else []
+        self.bos = bos if not self.uses_chat_template and tokenizer.encode("x")[:1] == bos else []
 
         self._overhead_by_roles: dict[tuple[str, ...] | None, float] = {}
         self._reported_tools = False
@@ -62,7 +64,7 @@ class PromptEncoder:
     ) -> str:
         """Returns the text up to where the response begins, which may be inside a last assistant message."""
         messages = as_messages(content)
-        if not self.chat:
+        if not self.uses_chat_template:
             return "\n\n".join(message["content"] or "" for message in messages)
 
         options = {"add_generation_prompt": True, **self.config.template_args, **(template_args or {})}
@@ -79,7 +81,7 @@ class PromptEncoder:
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [ids if ids[:1] == self.bos else self.bos + ids for ids in encoded["input_ids"]]
 
-    def cut(self, ids: list[int]) -> list[int]:
+    def truncate(self, ids: list[int]) -> list[int]:
         """Cuts an overlong prompt to `data.max_prompt_tokens`, at the place that `data.overlong` names."""
         limit = self.config.max_prompt_tokens
         head_lengths = {"cut_left": 0, "cut_middle": limit // 2, "cut_right": limit}
@@ -148,7 +150,7 @@ class PromptEncoder:
     @cached_property
     def _template_tokens(self) -> tuple[str, ...]:
         """The special tokens that the chat template writes."""
-        if not self.chat or self.format_1:
+        if not self.uses_chat_template or self.format_1:
             return ()
         text = self.render(self.add_instructions(PROBE))
         return tuple(

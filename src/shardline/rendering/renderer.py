@@ -163,7 +163,7 @@ class Renderer:
         function = {key: map_strings(value, self.escape) for key, value in entry["function"].items()}
         return entry | {"function": function}
 
-    def shorten(self, text: str, limit: int) -> str:
+    def truncate_middle(self, text: str, limit: int) -> str:
         """Cuts out the middle of a text that has more than `limit` tokens."""
         text = replace_surrogates(text)
         if len(text) > 200 * limit:  # This is surely too long, and tokenizing all of it would be slow.
@@ -182,7 +182,7 @@ class Renderer:
 
         None means that the thinking belongs in the content, between its tags.
         """
-        if not self.encoder.chat:
+        if not self.encoder.uses_chat_template:
             return None
         # Gemma 4's template writes only the thinking that leads to a call.
         for shape in (TurnShape(content=True), TurnShape(num_calls=1)):
@@ -211,9 +211,9 @@ class Renderer:
         return self._accepted_shapes[shape]
 
     @cached_property
-    def reader(self) -> ToolCallParser:
+    def tool_call_parser(self) -> ToolCallParser:
         """The parser that reads back a call as the template writes it. Raises UserError if there is none."""
-        prompt = self.render([PROBE_QUESTION], [PROBE_TOOL]) if self.encoder.chat else ""
+        prompt = self.render([PROBE_QUESTION], [PROBE_TOOL]) if self.encoder.uses_chat_template else ""
         if PROBE_CALL.name not in prompt:
             raise self._unusable_for_tools("knows no tools")
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from shardline.config.schema import AgentConfig
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 from shardline.errors import StepFailed
 
 log = logging.getLogger(__name__)

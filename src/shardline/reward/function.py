@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from shardline.config.schema import RewardConfig
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 from shardline.errors import StepFailed
 from shardline.parallel.mesh import Mesh
 from shardline.reward.failed_episodes import is_unscorable

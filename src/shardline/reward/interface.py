@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 
 Groups = Sequence[Sequence[Sample]]  # Each group holds one prompt's samples, in order.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 from shardline.errors import StepFailed, UserError
 from shardline.model.classifier import Classifier
 from shardline.rendering.template import ChatTemplate, TemplateRefusal

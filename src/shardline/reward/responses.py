@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 
 log = logging.getLogger(__name__)
 

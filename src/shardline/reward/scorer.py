@@ -13,7 +13,8 @@ import torch
 
 from shardline.compat import verl_modules
 from shardline.config.schema import Config
-from shardline.data.batch import Batch, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Sample
 from shardline.errors import StepFailed, UserError
 from shardline.parallel.mesh import Mesh
 from shardline.plugins import load_function

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from shardline.config.schema import DataConfig
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 from shardline.errors import UserError
 from shardline.reward.interface import Score
 from shardline.reward.results import read_score

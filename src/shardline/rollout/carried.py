@@ -20,8 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.data.batch import Prompt, TokenIds
+from shardline.data.samples import Prompt
 from shardline.engine.interface import Response
+from shardline.rendering.types import TokenIds
 from shardline.runtime.worker_protocol import CallResult
 
 
@@ -50,7 +51,7 @@ class EpisodeRecord(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OpenGroup:
+class GroupState:
     """A group that has not been trained on yet."""
 
     prompt: Prompt
@@ -76,8 +77,10 @@ class OpenGroup:
         }
 
     @staticmethod
-    def from_json(saved: dict[str, Any], prompt: Prompt) -> "OpenGroup":
-        return OpenGroup(prompt, [_record_from_json(entries) for entries in saved["records"]], saved["waits"])
+    def from_json(saved: dict[str, Any], prompt: Prompt) -> "GroupState":
+        return GroupState(
+            prompt, [_record_from_json(entries) for entries in saved["records"]], saved["waits"]
+        )
 
 
 def responses_in(history: Iterable[HistoryEntry]) -> list[Response]:

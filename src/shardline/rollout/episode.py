@@ -21,8 +21,10 @@ from shardline.agent.trajectory import (
     WaitForCalls,
     single_turn_episode,
 )
-from shardline.data.batch import NO_TOKENS, Prompt, Sample, TokenIds, TokenRows
+from shardline.data.samples import Prompt, Sample
+from shardline.data.sequences import NO_TOKENS, TokenRows
 from shardline.engine.interface import Request, Response, SamplingParams
+from shardline.rendering.types import TokenIds
 from shardline.rollout.carried import (
     EpisodeRecord,
     HistoryEntry,

@@ -10,8 +10,9 @@ from typing import Any
 from shardline.agent.start import Agent, episode_metrics
 from shardline.config.inflight import num_extra_groups
 from shardline.config.schema import Config
-from shardline.data.batch import Batch, Prompt
+from shardline.data.batch import Batch
 from shardline.data.prompts import PromptSet
+from shardline.data.samples import Prompt
 from shardline.data.stream import PromptStream
 from shardline.engine.interface import Engine, SamplingParams
 from shardline.errors import StepFailed, UserError
@@ -20,11 +21,11 @@ from shardline.parallel.mesh import Mesh
 from shardline.plugins import source_digests
 from shardline.rendering.tokenizer import stop_ids
 from shardline.reward.scorer import Scorer, reward_metrics
-from shardline.rollout.carried import OpenGroup, checksum
+from shardline.rollout.carried import GroupState, checksum
 from shardline.rollout.filtering import sample_varied_groups
 from shardline.rollout.overlong import overlong_penalties
 from shardline.rollout.partial_rollout import MAX_CARRIES
-from shardline.rollout.rounds import Rounds, warn_about_restarts
+from shardline.rollout.rounds import RoundRunner, warn_about_restarts
 from shardline.rollout.validation import validation_metrics
 from shardline.runtime.cpu import return_freed_memory
 
@@ -61,7 +62,7 @@ class RolloutManager:
         self.timer = timer
         self.agent = agent
         self.stream = stream  # None in a run that only validates.
-        self.carried: list[OpenGroup] = []  # The groups that the last round left for the next.
+        self.carried: list[GroupState] = []  # The groups that the last round left for the next.
 
         self._own_prompts_taken = 0
         self._idle_share = 0.0  # Of the latest training round.
@@ -71,10 +72,10 @@ class RolloutManager:
 
         training, validation = _sampling_params(config, tokenizer)
         rollout = config.rollout
-        self._training_rounds = Rounds(
+        self._training_rounds = RoundRunner(
             "training", config.seed, rollout.samples_per_prompt, training, engine, mesh, scorer.offer
         )
-        self._validation_rounds = Rounds(
+        self._validation_rounds = RoundRunner(
             "validation",
             config.seed,
             rollout.validation.samples_per_prompt,
@@ -144,7 +145,7 @@ class RolloutManager:
         self.carried = []
         restart_reasons: Counter[str] = Counter()
         for saved in state["groups"]:
-            group = OpenGroup.from_json(saved, self.stream.at(saved["position"]))
+            group = GroupState.from_json(saved, self.stream.at(saved["position"]))
             reason = self._reason_to_restart(group, saved["crc"], state.get("agent", self._agent_identity))
             if reason is not None:
                 restart_reasons[reason] += len(group.records)
@@ -156,7 +157,7 @@ class RolloutManager:
         self._training_rounds.close()
 
     def _reason_to_restart(
-        self, group: OpenGroup, prompt_checksum: int, saved_agent: list[str]
+        self, group: GroupState, prompt_checksum: int, saved_agent: list[str]
     ) -> str | None:
         """Finds the changes that are visible without a replay. The replay itself detects the others."""
         if not group.records:
@@ -186,7 +187,7 @@ class RolloutManager:
             if groups[index].times_carried >= MAX_CARRIES:
                 groups[index] = replace(groups[index], times_carried=MAX_CARRIES - 1)
 
-        result = self._training_rounds.fly(groups, num_groups, self.agent, self.config.agent.concurrency)
+        result = self._training_rounds.generate(groups, num_groups, self.agent, self.config.agent.concurrency)
         self.carried = result.carried
         self._idle_share = result.idle_share
         # A run that is resumed without carry-over still finishes the groups of its checkpoint.
@@ -198,13 +199,15 @@ class RolloutManager:
         first_position = FIRST_OWN_POSITION + self._own_prompts_taken
         self._own_prompts_taken += len(prompts)
         groups = _new_groups(partial(_all_prompts, prompts, first_position))
-        result = self._training_rounds.fly(groups, len(groups), self.agent, self.config.agent.concurrency)
+        result = self._training_rounds.generate(
+            groups, len(groups), self.agent, self.config.agent.concurrency
+        )
         self._idle_share = result.idle_share
         return result.batch
 
     def _generate_for_validation(self, prompts: PromptSet) -> Batch:
         groups = _new_groups(partial(_all_prompts, prompts, first_position=0))
-        return self._validation_rounds.fly(
+        return self._validation_rounds.generate(
             groups, len(groups), self.agent, self.config.agent.concurrency
         ).batch
 
@@ -321,13 +324,13 @@ def _all_prompts(prompts: PromptSet, first_position: int) -> list[Prompt]:
     return [prompts.prompt(index, first_position + index) for index in range(len(prompts))]
 
 
-def _new_groups(take_prompts: Callable[[], list[Prompt]]) -> list[OpenGroup]:
+def _new_groups(take_prompts: Callable[[], list[Prompt]]) -> list[GroupState]:
     """Returns one group for each prompt.
 
     Taking prompts tokenizes them. An error there occurs on all ranks, so it is raised as `StepFailed`, after
     which the run can still be saved.
     """
     try:
-        return [OpenGroup(prompt) for prompt in take_prompts()]
+        return [GroupState(prompt) for prompt in take_prompts()]
     except UserError as error:
         raise StepFailed(error) from None

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 
 
 def overlong_penalties(

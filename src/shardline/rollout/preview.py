@@ -5,11 +5,13 @@ from typing import cast
 import numpy as np
 
 from shardline.agent.start import Agent
-from shardline.data.batch import Batch, Prompt, Sample, TokenIds
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
 from shardline.engine.interface import Engine, RequestSource, Response, SamplingParams
 from shardline.parallel.mesh import Mesh
-from shardline.rollout.carried import OpenGroup
-from shardline.rollout.rounds import Rounds
+from shardline.rendering.types import TokenIds
+from shardline.rollout.carried import GroupState
+from shardline.rollout.rounds import RoundRunner
 
 
 class _ConstantEngine:
@@ -40,6 +42,6 @@ def stand_in_batch(
         )
     engine = cast(Engine, _ConstantEngine(ids))
     sampling = SamplingParams(max_new_tokens=len(ids))
-    rounds = Rounds("training", seed, samples_per_prompt, sampling, engine, mesh, lambda group: None)
-    groups = [OpenGroup(prompt) for prompt in prompts]
-    return rounds.fly(groups, len(groups), agent, concurrency=samples_per_prompt).batch
+    rounds = RoundRunner("training", seed, samples_per_prompt, sampling, engine, mesh, lambda group: None)
+    groups = [GroupState(prompt) for prompt in prompts]
+    return rounds.generate(groups, len(groups), agent, concurrency=samples_per_prompt).batch

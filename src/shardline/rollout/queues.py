@@ -4,7 +4,7 @@ from collections import deque
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
-from shardline.data.batch import Prompt
+from shardline.data.samples import Prompt
 from shardline.engine.interface import SamplingParams
 from shardline.rollout.store import RoundStore
 

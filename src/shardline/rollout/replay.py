@@ -14,7 +14,7 @@ from collections.abc import Generator
 from typing import Any
 
 from shardline.agent.trajectory import EpisodeSteps, GenerateTurn, ReplayMismatch, WaitForCalls
-from shardline.data.batch import Sample
+from shardline.data.samples import Sample
 from shardline.rollout.carried import EpisodeRecord, RecordedCalls, RecordedTurn, checksum
 from shardline.runtime.worker_protocol import CallResult
 

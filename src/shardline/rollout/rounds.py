@@ -23,11 +23,13 @@ import numpy as np
 import torch
 
 from shardline.agent.start import Agent
-from shardline.data.batch import Batch, Prompt, Sample, TokenRows
+from shardline.data.batch import Batch
+from shardline.data.samples import Prompt, Sample
+from shardline.data.sequences import TokenRows
 from shardline.engine.interface import Engine, Response, SamplingParams
 from shardline.errors import StepFailed
 from shardline.parallel.mesh import Mesh
-from shardline.rollout.carried import EpisodeRecord, OpenGroup
+from shardline.rollout.carried import EpisodeRecord, GroupState
 from shardline.rollout.episode import EpisodeFactory, InflightEpisode, close_episodes
 from shardline.rollout.exchange import all_gather_responses
 from shardline.rollout.partial_rollout import MAX_CARRIES, Progress, Selection, TokenBudget
@@ -51,7 +53,7 @@ log = logging.getLogger(__name__)
 
 class RoundResult(NamedTuple):
     batch: Batch  # The samples of the selected groups, ordered by prompt and by index.
-    carried: list[OpenGroup]  # The other groups.
+    carried: list[GroupState]  # The other groups.
     idle_share: float  # The share of the round's time that engines spent waiting for the slowest one.
 
 
@@ -90,7 +92,7 @@ def warn_about_restarts(reasons: Counter[str]) -> None:
     )
 
 
-class Rounds:
+class RoundRunner:
     """Runs rounds of generation, and keeps the episodes alive that are carried from one to the next.
 
     Creating it is a collective.
@@ -126,8 +128,8 @@ class Rounds:
         # their index. All ranks have the same positions, even if they hold none of a group's episodes.
         self._live_groups: dict[int, dict[int, InflightEpisode]] = {}
 
-    def fly(
-        self, groups: Sequence[OpenGroup], num_selected: int, agent: Agent | None, concurrency: int
+    def generate(
+        self, groups: Sequence[GroupState], num_selected: int, agent: Agent | None, concurrency: int
     ) -> RoundResult:
         """Runs one round, which generates until `num_selected` of the groups have finished. Collective.
 
@@ -173,7 +175,7 @@ class Rounds:
 
     # Running the episodes
 
-    def _make_queue(self, groups: Sequence[OpenGroup], store: RoundStore, steal_work: bool) -> EpisodeQueue:
+    def _make_queue(self, groups: Sequence[GroupState], store: RoundStore, steal_work: bool) -> EpisodeQueue:
         """Shares out the groups that are not alive on some engine already.
 
         A partial rollout steals no work, since a fast engine could collect any number of paused episodes.
@@ -190,7 +192,7 @@ class Rounds:
             return WorkStealingQueue(queues, store)
         return LocalQueue(queues[store.engine_index])
 
-    def _take_live_episodes(self, groups: Sequence[OpenGroup]) -> dict[EpisodeId, InflightEpisode]:
+    def _take_live_episodes(self, groups: Sequence[GroupState]) -> dict[EpisodeId, InflightEpisode]:
         live = {}
         for group_index, group in enumerate(groups):
             for sample_index, episode in self._live_groups.pop(group.prompt.position, {}).items():
@@ -226,11 +228,11 @@ class Rounds:
 
     def _exchange(
         self,
-        groups: Sequence[OpenGroup],
+        groups: Sequence[GroupState],
         episodes: dict[int, InflightEpisode],
         selection: Selection,
         is_multi_turn: bool,
-    ) -> tuple[Batch, list[OpenGroup]]:
+    ) -> tuple[Batch, list[GroupState]]:
         """Returns the batch and the carried groups, given the episodes of this rank. Collective."""
         selected = {
             key: episode for key, episode in episodes.items() if key // self.group_size in selection.groups
@@ -256,18 +258,18 @@ class Rounds:
 
     def _carry_over(
         self,
-        groups: Sequence[OpenGroup],
+        groups: Sequence[GroupState],
         selection: Selection,
         episodes: dict[int, InflightEpisode],
         records: dict[int, EpisodeRecord],
-    ) -> list[OpenGroup]:
+    ) -> list[GroupState]:
         """Returns the groups that were not selected, and keeps this rank's episodes of them alive."""
         carried = []
         for index, group in enumerate(groups):
             if index in selection.groups:
                 continue
             keys = self._keys_of(index)
-            carried.append(OpenGroup(group.prompt, [records[key] for key in keys], group.times_carried + 1))
+            carried.append(GroupState(group.prompt, [records[key] for key in keys], group.times_carried + 1))
             self._live_groups[group.prompt.position] = {
                 sample_index: episodes[key] for sample_index, key in enumerate(keys) if key in episodes
             }
@@ -278,7 +280,7 @@ class Rounds:
 
 
 def _make_episode(
-    factory: EpisodeFactory, groups: Sequence[OpenGroup], may_be_carried: bool, episode_id: EpisodeId
+    factory: EpisodeFactory, groups: Sequence[GroupState], may_be_carried: bool, episode_id: EpisodeId
 ) -> InflightEpisode:
     group = groups[episode_id.group]
     index = episode_id.sample

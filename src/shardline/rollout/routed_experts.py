@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardline.data.batch import NO_TOKENS, RoutedExperts, Sample, TokenIds, TokenRows
+from shardline.data.samples import Sample
+from shardline.data.sequences import NO_TOKENS, RoutedExperts, TokenRows
 from shardline.parallel.mesh import Mesh
+from shardline.rendering.types import TokenIds
 
 
 class _Chunk(NamedTuple):

@@ -28,9 +28,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardline.data.batch import Sample, TokenIds
+from shardline.data.samples import Sample
 from shardline.engine.interface import Request, Response
 from shardline.errors import UserError
+from shardline.rendering.types import TokenIds
 from shardline.rollout.episode import EpisodeState, InflightEpisode
 from shardline.rollout.partial_rollout import TokenBudget
 from shardline.rollout.queues import EpisodeId, EpisodeQueue

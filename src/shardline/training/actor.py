@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.data.batch import Batch, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Sample
 from shardline.errors import UserError
 from shardline.model.offload import Offloader
 from shardline.model.sharded import PolicyOutput, ShardedModel

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from shardline.config.schema import RolloutConfig
-from shardline.data.batch import Batch, Sample
+from shardline.data.batch import Batch
+from shardline.data.samples import Sample
 from shardline.errors import StepFailed
 from shardline.model.sharded import ShardedModel
 

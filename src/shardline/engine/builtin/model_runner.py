@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from shardline.data.batch import TokenRows
+from shardline.data.sequences import TokenRows
 from shardline.engine.builtin.decode_runner import DecodeRunner
 from shardline.engine.builtin.prefill import ExtendInput, ExtendMode, PrefillMode
 from shardline.engine.builtin.scheduler import Scheduler

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.data.batch import TokenIds, TokenSequence
 from shardline.data.packing import Pack
+from shardline.data.sequences import TokenSequence
 from shardline.engine.builtin.forward_mode import AttentionOptions, ForwardMode
 from shardline.engine.builtin.kv_cache import KVCacheManager, PagePool, TokenSpan
 from shardline.engine.builtin.sequence import Prefix, Sequence
 from shardline.model.kernels.attention import attend_pack
+from shardline.rendering.types import TokenIds
 
 
 class PrefillMode(ForwardMode):

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from shardline.data.batch import TokenIds
 from shardline.engine.requests import RequestState
+from shardline.rendering.types import TokenIds
 
 
 @dataclass(eq=False)

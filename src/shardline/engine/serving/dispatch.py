@@ -25,11 +25,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardline.data.batch import TokenIds, TokenRows
+from shardline.data.sequences import TokenRows
 from shardline.engine.interface import SamplingParams
 from shardline.engine.requests import RequestState, RequestTracker
 from shardline.engine.serving.settings import KV_CACHE_ADVICE
 from shardline.errors import UserError
+from shardline.rendering.types import TokenIds
 from shardline.runtime.heartbeat import Interrupted
 
 # A busy backend calls the dispatcher once in this many steps of its library. An idle one calls it at once.
