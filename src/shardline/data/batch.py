@@ -21,10 +21,9 @@ import torch
 from torch import Tensor
 
 from shardline.algorithm.ragged import on_last_token, sequence_sums
-from shardline.data.samples import Episode, FinishReason, Prompt, Sample
-from shardline.data.sequences import NO_TOKENS, RoutedExperts, TokenRows, TokenSequence
+from shardline.data.samples import Sample
+from shardline.data.sequences import TokenSequence
 from shardline.errors import UserError
-from shardline.rendering.types import Fork, TokenIds, as_messages
 from shardline.text import did_you_mean
 
 CHUNK_TOKENS = 1 << 17
