@@ -27,14 +27,15 @@ class TurnRequest:
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     template_args: dict[str, Any] = field(default_factory=dict)
-    verbatim: bool = False  # Older checkpoints' requests were rendered without normalize.py.
+    # Whether to skip `normalize`. Older checkpoints' requests were rendered without it, and must be again.
+    verbatim: bool = False
 
     def to_record(self) -> dict[str, Any]:
         """Returns the form in which checkpoints store the request."""
         record: dict[str, Any] = {
             "messages": self.messages,
             "tools": self.tools,
-            "most": self.max_tokens,
+            "most": self.max_tokens,  # Existing checkpoints use this key.
             "stop": self.stop,
             "verbatim": self.verbatim,
         }
@@ -80,20 +81,25 @@ class Channel:
     """Orders one episode's events: its agent's requests, and then the agent's end.
 
     An event is a `CallResult`, so that the scheduler can wait for it and record it. The value of a request is
-    `{"request": record}`. The agent's timeout is paused for as long as a request awaits its answer.
+    `{"request": record}`. The agent's timeout is paused while a request awaits its answer, and then starts
+    again from zero.
+
+    The endpoint calls `ask`, the worker pool calls `end`, and the episode calls the other methods.
     """
 
     def __init__(self, workers: "WorkerPool") -> None:
         self.workers = workers
         self.session_id = workers.new_session()
-        self.last_request_too_large = False  # The endpoint refuses such a request without reading it.
+        # The endpoint refuses an oversized body itself, so only this tells the episode that a limit was hit.
+        self.last_request_too_large = False
 
         self._events_lock = threading.Lock()
         self._unread_events: deque[CallResult] = deque()
         self._reader: Future[CallResult] | None = None  # The episode waits on it for the next event.
         self._end: CallResult | None = None
 
-        # The pool's thread never takes this lock, because messages are sent to the pool while it is held.
+        # Messages are sent to the pool while this lock is held. The pool's thread, which calls `end`, must
+        # therefore never wait for it, and events have a lock of their own.
         self._answers_lock = threading.Lock()
         self._unanswered: deque[Future[Answer]] = deque()
         self._closed = False
@@ -137,7 +143,7 @@ class Channel:
         future.set_result(answer)
 
     def close(self) -> None:
-        """Refuses all open and future requests. An agent that still runs has one more timeout to end."""
+        """Refuses all open and future requests. An agent that still runs must end within its timeout."""
         with self._answers_lock:
             self._closed = True
         while self._unanswered:

@@ -14,6 +14,7 @@ from typing import Any
 from shardline.agent.endpoint.keys import CLAIM_PATH, HOST, worker_address, worker_key
 from shardline.errors import UserError
 
+# An agent finds the user's own values under this prefix, for example to call a hosted judge.
 ORIGINAL_PREFIX = "SHARDLINE_ORIGINAL_"
 TRACING_SWITCH = "OPENAI_AGENTS_DISABLE_TRACING"
 # LangChain, LiteLLM or the official clients would prefer these to the variables that point to the policy.
@@ -55,7 +56,7 @@ def open_client(port: int, api_key: str) -> Any:
 
 
 def disable_trace_uploads() -> None:
-    """Turns the Agents SDK's traces off without changing the environment, unless the user has chosen."""
+    """Turns the OpenAI Agents SDK's traces off through its API, unless the user has set `TRACING_SWITCH`."""
     tracing = sys.modules.get("agents.tracing")
     if TRACING_SWITCH not in os.environ and hasattr(tracing, "set_tracing_disabled"):
         tracing.set_tracing_disabled(True)  # type: ignore[union-attr]
@@ -73,7 +74,7 @@ class PolicyEnvironment:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Sets the variables for a while, to import the agent and fork the workers."""
-        variables = self._variables(self.run_key) | self._settings()
+        variables = self._endpoint_variables(self.run_key) | self._proxy_and_tracing_variables()
         _set_variables(variables)
         try:
             yield
@@ -86,7 +87,7 @@ class PolicyEnvironment:
         if self._worker_pid != pid:
             self._worker_pid = pid
             _connect_from(worker_address(pid), (HOST, self.port))
-        _set_variables(self._variables(worker_key(self.run_key, pid)))
+        _set_variables(self._endpoint_variables(worker_key(self.run_key, pid)))
 
         with closing(HTTPConnection(HOST, self.port)) as connection:
             headers = {"Authorization": f"Bearer {episode_key}"}
@@ -94,7 +95,7 @@ class PolicyEnvironment:
             if connection.getresponse().status != 200:
                 raise RuntimeError("The episode was abandoned before its agent started.")
 
-    def _variables(self, key: str) -> dict[str, str | None]:
+    def _endpoint_variables(self, key: str) -> dict[str, str | None]:
         """Returns the variables that name the endpoint, and the user's values for them. None unsets one."""
         variables: dict[str, str | None] = {
             "OPENAI_BASE_URL": f"http://{HOST}:{self.port}/v1",
@@ -105,16 +106,16 @@ class PolicyEnvironment:
         }
         return variables | {ORIGINAL_PREFIX + name: self._user_values.get(name) for name in variables}
 
-    def _settings(self) -> dict[str, str | None]:
+    def _proxy_and_tracing_variables(self) -> dict[str, str | None]:
         """Returns the variables that keep requests from proxies, and traces from being uploaded."""
         user_values = self._user_values
-        settings: dict[str, str | None] = {TRACING_SWITCH: user_values.get(TRACING_SWITCH, "1")}
+        variables: dict[str, str | None] = {TRACING_SWITCH: user_values.get(TRACING_SWITCH, "1")}
         for name in ("no_proxy", "NO_PROXY"):  # Programs differ in which of the two they read.
             hosts = user_values.get(name) or user_values.get(name.swapcase())
             if hosts != "*":
                 hosts = f"{hosts},{HOST}" if hosts else HOST
-            settings[name] = hosts
-        return settings
+            variables[name] = hosts
+        return variables
 
 
 def _set_variables(variables: Mapping[str, str | None]) -> None:
@@ -126,7 +127,10 @@ def _set_variables(variables: Mapping[str, str | None]) -> None:
 
 
 def _connect_from(source_address: str, endpoint: tuple[str, int]) -> None:
-    """Gives this process's connections to the endpoint a source address. See endpoint/keys.py for why."""
+    """Gives this process's connections to the endpoint a source address. See endpoint/keys.py for why.
+
+    An audit hook sees every `socket.connect`, so this works whichever Python HTTP library the agent uses.
+    """
 
     def bind_before_connect(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.connect" and arguments[1] == endpoint:

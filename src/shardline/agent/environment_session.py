@@ -27,6 +27,11 @@ class EnvironmentSession:
         self.closing: Future[CallResult] | None = None
 
     def run(self, command: Command, recorded: bool = True) -> Generator[WaitForCalls, Any, CallResult]:
+        """Returns the command's result.
+
+        If the command has lost the environment, all earlier commands are repeated to rebuild it. The command
+        itself is not tried again, and its failure is returned.
+        """
         wait = yield from self._send(command, recorded)
         _check_replay(wait)
         if not _lost_state(wait.result):
@@ -51,7 +56,7 @@ class EnvironmentSession:
 
 
 def timed_out(result: CallResult) -> bool:
-    """Whether a command was interrupted, or had to be killed."""
+    """Whether a command timed out. The pool reports a killed one, and `ToolRunner` an interrupted one."""
     return result.timed_out or bool(result.value and result.value.get("timed_out"))
 
 
@@ -61,7 +66,8 @@ def _lost_state(result: CallResult) -> bool:
 
 def _check_replay(wait: WaitResult) -> None:
     """A resumed episode can only go on if its new environment is in the state that the record describes."""
-    if wait.result is wait.live or wait.result.error or timed_out(wait.result):
+    is_replay = wait.result is not wait.live
+    if not is_replay or wait.result.error or timed_out(wait.result):
         return
     if json.dumps(wait.result.value, default=repr) != json.dumps(wait.live.value, default=repr):
         raise ReplayMismatch("the environment now gives other answers than those that were recorded")

@@ -21,7 +21,7 @@ class EnvironmentSpec:
     """An environment class, or a function that creates an environment.
 
     Its `hooks` are those of `reset`, `step`, `get_reward` and `close` that the trainer calls. Its other
-    public methods are tools for the policy.
+    public methods are tools for the policy. A subclass of Gymnasium's, Gym's or GEM's `Env` has no tools.
     """
 
     def __init__(self, factory: Callable[[], Any]) -> None:
@@ -44,10 +44,12 @@ class EnvironmentSpec:
         return "step" in self.hooks or "get_reward" in self.hooks
 
     def _find_tools(self, methods: Mapping[str, Callable[..., Any]]) -> None:
+        # In TRL's environments, `step` or `close` may be a tool, whose docstring then has "Args:".
         for name in self.hooks & {"step", "close"}:
-            if "Args:" in (methods[name].__doc__ or ""):  # TRL's environments may have tools of these names.
+            if "Args:" in (methods[name].__doc__ or ""):
                 self.hooks.remove(name)
         # A class in Gymnasium's style has methods such as `render`, which were never meant as tools.
+        # Only its documented methods become tools.
         gym_style = "step" in self.hooks and _has_gym_reset(methods)
         for name, method in methods.items():
             if name.startswith("_") or name in self.hooks:
@@ -83,7 +85,7 @@ class Environments:
             )
 
     def name_for(self, source: str, columns: Mapping[str, Any]) -> str | None:
-        """Returns the key of a row's environment in `specs`. It is no key there if the row has none."""
+        """Returns the key of a row's environment. If the row has no environment, `specs` lacks that key."""
         if None in self.specs:
             return None
         column = columns.get(ENVIRONMENT_COLUMN)
@@ -103,6 +105,7 @@ class Environments:
         unused = sorted(str(name) for name in self.specs if name not in row_names)
         if not unmatched or not unused:
             return
+        # Rows that were not loaded may use a key. Without them, it is a mistake only if no key is used.
         if has_all_rows or len(unused) == len(self.specs):
             raise UserError(
                 f"agent.environment has the key {unused[0]!r}, but no row has that data source or that value "
@@ -129,6 +132,7 @@ class EnvironmentSnapshot(SimpleNamespace):
 
 
 def take_snapshot(environment: Any) -> EnvironmentSnapshot:
+    """Copies the data attributes that survive pickling, and notes the error for those that do not."""
     snapshot = EnvironmentSnapshot()
     copy_errors = {}
     for name in dir(environment):

@@ -72,13 +72,14 @@ class ToolAgent:
             self.servers.close()
 
     def _check_tools(self) -> None:
+        """Raises UserError at startup if an episode's tools have the same name or cannot be called."""
         for spec in self.environments.specs.values() or [None]:
             counts = Counter(tool_name(schema) for schema in self.schemas(spec))
             for name, count in counts.items():
                 if count > 1:
                     raise UserError(f"Two tools are named {name}. Rename one of them.")
             if counts:
-                # Both raise UserError now, and not at the policy's first call.
+                # These raise UserError if the template has no format for calls, or jsonschema is missing.
                 self.prompt_builder.renderer.tool_call_parser  # noqa: B018
                 argument_validator()
 
@@ -88,7 +89,7 @@ class UserCodeFailed(Exception):
 
 
 class Observation(NamedTuple):
-    """The answer to one of the policy's turns."""
+    """What the tools or the environment answer to one of the policy's turns."""
 
     messages: list[Message]
     done: bool = False
@@ -155,7 +156,7 @@ class ToolEpisode:
                 return
 
             if observation.done:
-                trajectory.truncated = False
+                trajectory.truncated = False  # The episode is complete, even if its last turn was cut off.
                 break
             if self.episode.turns >= self.config.max_turns:
                 self.limit = Limit.TURNS
@@ -165,7 +166,7 @@ class ToolEpisode:
                 trajectory.truncated = True
                 self.limit = Limit.TOKENS
                 return
-        # The policy never reads the last answer, so it gets no tokens. Rewards and reports still show it.
+        # The policy never reads the last observation, so it is not tokenized. Rewards and reports show it.
         conversation.messages += [message for message in observation.messages if message["content"]]
 
     # The environment's hooks
@@ -193,11 +194,13 @@ class ToolEpisode:
     def _step(self, response: str) -> Generator[Any, Any, Observation]:
         value = yield from self._call_hook("step", Step(response))
         text, reward, done = value or ("", 0.0, True)  # A step that times out ends the episode.
+        # The reward belongs to the turn's last token. The index counts only the tokens that were sampled.
         last_trained_token = sum(self.trajectory.conversation.loss_mask) - 1
         self.episode.steps.append((last_trained_token, reward))
         return Observation([{"role": "user", "content": self._shorten(text)}], done)
 
     def _score(self) -> Generator[Any, Any, None]:
+        """Fetches the environment's score and attributes. Fails an episode that a limit left unscored."""
         if not self.environment:
             return
         spec = self.environment.spec
@@ -205,9 +208,8 @@ class ToolEpisode:
         value = yield from self._call_hook("get_reward", command, recorded=False)
         if value is None and command.call_hook and command.copy_attributes:
             # get_reward has timed out, but the reward functions still need the attributes.
-            value = yield from self._call_hook(
-                "get_reward", command._replace(call_hook=False), recorded=False
-            )
+            attributes_only = command._replace(call_hook=False)
+            value = yield from self._call_hook("get_reward", attributes_only, recorded=False)
         score, snapshot = value or (None, None)
         self.episode.score = score
         if snapshot is not None:
@@ -215,7 +217,8 @@ class ToolEpisode:
 
         if self.limit is None or score is not None or not spec.gives_rewards:
             return
-        # If the turns or tokens run out, the steps' rewards are the score. After a timeout, one is missing.
+        # If the turns or tokens run out, the steps' rewards so far can serve as the score. After a timeout
+        # they cannot, because the call that timed out has not given its reward.
         if self.limit is Limit.TIMEOUT or not self.episode.steps:
             self.trajectory.fail_at_limit(self.limit)
 

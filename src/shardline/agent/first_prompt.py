@@ -43,15 +43,16 @@ class PromptBuilder:
     def _fit(self, trajectory: Trajectory, text: str, tools: list[Schema]) -> str:
         """Cuts out the middle of the text, if it takes the row's prompt past `data.max_prompt_tokens`."""
         limit = self.config.max_prompt_tokens
-        # As for any row, the schemas of the run's tools do not make a prompt too long.
+        # The tools' schemas do not count in deciding whether a prompt is too long, as for any other row.
         budget = max(limit - len(trajectory.prompt.ids), MIN_RESET_TOKENS)
-        if self._shorten(text, budget) == replace_surrogates(text):
+        if self._shorten(text, budget) == replace_surrogates(text):  # Nothing had to be cut.
             return text
 
         problem = f"The text from reset makes a prompt longer than data.max_prompt_tokens={limit}."
         if self.config.overlong == "error":
             raise PromptTooLong(f"{problem} Raise the limit, or choose another data.overlong.")
         self._warn_once(f"{problem} Such texts are cut in the middle. Raise the limit to keep them whole.")
+        # A text that is cut anyway also makes room for the schemas, unless too little of it would be left.
         budget_with_tools = limit - len(self.renderer.encode_prompt(trajectory.prompt.content, tools).ids)
         return self._shorten(text, budget_with_tools if budget_with_tools >= MIN_RESET_TOKENS else budget)
 

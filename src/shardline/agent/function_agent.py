@@ -87,7 +87,7 @@ class FunctionAgent:
             if has_client:
                 self._start_workers_with_client(config.function, options, needs_score)
             else:
-                self._start_workers_with_environment(config.function, options, needs_score)
+                self._start_workers_with_env_vars(config.function, options, needs_score)
         except BaseException:
             self.endpoint.close()
             raise
@@ -99,18 +99,21 @@ class FunctionAgent:
         self.function = load_function(spec)
         self.workers = WorkerPool(FunctionRunner(self.function, needs_score, None), options)
 
-    def _start_workers_with_environment(self, spec: str, options: PoolOptions, needs_score: bool) -> None:
-        """The workers inherit the variables and the modules, and the rank gets its own back."""
+    def _start_workers_with_env_vars(self, spec: str, options: PoolOptions, needs_score: bool) -> None:
+        """Imports the agent and forks the workers while environment variables point clients to the policy.
+
+        Afterwards, the rank's own variables and modules are restored.
+        """
         if options.sessions_per_worker > 1:
             warn_rank0(
                 "agent.episodes_per_process has no effect, because an agent that builds its own client needs "
                 "a process to itself. Give the function a `client` parameter to share processes."
             )
-        environment = PolicyEnvironment(self.endpoint.port, self.endpoint.keys.run_key)
-        with environment.applied(), fresh_user_modules(spec):
+        env_vars = PolicyEnvironment(self.endpoint.port, self.endpoint.keys.run_key)
+        with env_vars.applied(), fresh_user_modules(spec):
             self.function = load_function(spec)
             preload_clients()
-            runner = FunctionRunner(self.function, needs_score, environment)
+            runner = FunctionRunner(self.function, needs_score, env_vars)
             self.workers = WorkerPool(runner, replace(options, sessions_per_worker=1))
 
     def run_episode(self, trajectory: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
@@ -123,12 +126,12 @@ class FunctionAgent:
         trajectory.episode = episode
         api_key = secrets.token_urlsafe(24)
         channel = Channel(self.workers)
-        server = TurnServer(trajectory, channel)
+        turn_server = TurnServer(trajectory, channel)
         self.channels[api_key] = channel
         try:
             command = RunAgent(self.endpoint.port, api_key, row)
             self.workers.submit(command, channel.session_id).add_done_callback(channel.end)
-            result = yield from server.serve_until_agent_ends()
+            result = yield from turn_server.serve_until_agent_ends()
         finally:
             del self.channels[api_key]
             channel.close()
@@ -137,8 +140,8 @@ class FunctionAgent:
             episode.score = result.value.get("score")
             episode.extras = result.value.get("extras", {})
             self._warn_if_ignored(result.value)
-        limit = Limit.TOKENS if channel.last_request_too_large else server.limit
-        _handle_failure(trajectory, result, limit)
+        limit = Limit.TOKENS if channel.last_request_too_large else turn_server.limit
+        _fail_if_needed(trajectory, result, limit)
         return trajectory.to_sample(index)
 
     def close(self) -> None:
@@ -175,8 +178,11 @@ def _start_endpoint(find_channel: FindChannel, policy: PolicyInfo) -> "Endpoint"
     return Endpoint(find_channel, policy)
 
 
-def _handle_failure(trajectory: Trajectory, result: CallResult, limit: Limit | None) -> None:
-    """Scores an episode whose agent has not returned a score. An error that a limit provoked is no bug."""
+def _fail_if_needed(trajectory: Trajectory, result: CallResult, limit: Limit | None) -> None:
+    """Fails the episode if a limit has left it without a score, or else if its agent has raised.
+
+    An agent usually raises when it reaches a limit. That is no bug, so `agent.on_error` does not apply.
+    """
     recorded_timeout = result.value and result.value.get("timed_out")  # Older checkpoints have this form.
     if result.timed_out or recorded_timeout:
         trajectory.episode.timeouts += 1
@@ -257,9 +263,12 @@ class TurnServer:
 
 
 def _request_in(event: WaitResult) -> TurnRequest | None:
-    """Returns the request that an event holds, or None if the event is the agent's end."""
+    """Returns the request that an event holds, or None if the event is the agent's end.
+
+    In a replay, this is the recorded request, and the running agent must have sent a request too.
+    """
     value = event.result.value or {}
-    if "value" in value:
+    if "value" in value:  # Only `ToolRunner` returns this key.
         raise ReplayMismatch("the record is that of tools or an environment, not of agent.function")
     if "request" not in value:
         return None

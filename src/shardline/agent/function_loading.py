@@ -2,6 +2,8 @@
 
 The two kinds must be imported under different environment variables, because a module may create clients as
 it is imported. So the function's parameters are read from its source where that is possible.
+
+A `spec` is the value of `agent.function`: `path/to/file.py:name` or `package.module:name`.
 """
 
 import ast
@@ -19,7 +21,7 @@ from typing import NamedTuple
 from shardline.errors import UserError
 from shardline.plugins import load_function
 
-CLIENT = "client"
+CLIENT = "client"  # The name of the parameter that gets the client.
 PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 NEVER_IMPORTED_TWICE = {"__main__", "__mp_main__", "shardline", *sys.stdlib_module_names}
 
@@ -70,7 +72,8 @@ def _source_file(spec: str) -> Path | None:
         found = importlib.util.find_spec(top_name)
         if found and not found.submodule_search_locations:
             return Path(found.origin).resolve() if found.origin else None
-        for package_folder in (found.submodule_search_locations or []) if found else []:
+        package_folders = found.submodule_search_locations if found else None
+        for package_folder in package_folders or []:
             path = Path(package_folder, *inner_names).resolve()
             for candidate in (path / "__init__.py", path.with_suffix(".py")):
                 if candidate.is_file():
@@ -106,7 +109,7 @@ def _parameters_after_import(spec: str) -> Parameters:
 
 
 def _user_folder(spec: str) -> Path | None:
-    """Returns the agent's top-level package, or else the folder of its file."""
+    """Returns the agent's top-level package, or else its file's folder, or in site-packages only its file."""
     path = _source_file(spec)
     if path is None:
         return None
@@ -124,7 +127,7 @@ def _modules_in(folder: Path | None) -> dict[str, ModuleType]:
         return {}
     modules = {}
     for name, module in list(sys.modules.items()):
-        file = inspect.getattr_static(module, "__file__", None)  # Lazy modules import what is asked of them.
+        file = inspect.getattr_static(module, "__file__", None)  # `getattr` could make a lazy module import.
         if not isinstance(file, str) or not file.endswith(".py"):
             continue
         if name.partition(".")[0] in NEVER_IMPORTED_TWICE:

@@ -24,20 +24,20 @@ class FunctionRunner:
     """The function of the worker pool that serves `agent.function`.
 
     Checkpoints record its result, which is a dict with the key "score" and possibly "extras" or "ignored".
-    `needs_score` says that the run has no reward besides what the agent returns. `environment` is None for an
+    `needs_score` says that the run has no reward besides what the agent returns. `env_vars` is None for an
     agent that takes a client.
     """
 
     def __init__(
-        self, function: Callable[..., Any], needs_score: bool, environment: PolicyEnvironment | None
+        self, function: Callable[..., Any], needs_score: bool, env_vars: PolicyEnvironment | None
     ) -> None:
-        self.environment = environment
+        self.env_vars = env_vars
         self.function = function
         self.needs_score = needs_score
 
     def __call__(self, command: RunAgent) -> dict[str, Any]:
-        if self.environment:
-            self.environment.start_episode(command.api_key)
+        if self.env_vars:
+            self.env_vars.start_episode(command.api_key)
             # A plain function is called outside any event loop, so that it may start its own.
             result = call_with_columns(self.function, command.row)
             if inspect.isawaitable(result):
@@ -54,8 +54,9 @@ class FunctionRunner:
     async def _run_with_client(self, command: RunAgent) -> Any:
         async with open_client(command.port, command.api_key) as client:
             parameters = list(inspect.signature(self.function).parameters.values())
-            takes_it_first = parameters[0].kind < inspect.Parameter.KEYWORD_ONLY
-            if takes_it_first and CLIENT not in [parameter.name for parameter in parameters[1:]]:
+            first_is_positional = parameters[0].kind < inspect.Parameter.KEYWORD_ONLY
+            later_names = [parameter.name for parameter in parameters[1:]]
+            if first_is_positional and CLIENT not in later_names:
                 result = call_with_columns(self.function, command.row, client)
             else:
                 result = call_with_columns(self.function, command.row | {CLIENT: client})

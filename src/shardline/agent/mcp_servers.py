@@ -56,7 +56,7 @@ class McpServers:
         result = self.worker.submit(_Command.LIST_TOOLS, timeout=CONNECT_SECONDS).result()
         if isinstance(result.value, list):
             return result.value
-        if isinstance(result.value, str):
+        if isinstance(result.value, str):  # The worker says why a server cannot be used.
             raise UserError(result.value)
         problem = result.error or f"They did not all answer within {CONNECT_SECONDS} seconds."
         raise UserError(f"Cannot use the MCP servers {', '.join(map(repr, addresses))}. {problem}")
@@ -70,18 +70,18 @@ class _Connections:
         self.schemas: list[Schema] = []
         self.clients: dict[str, Any] = {}  # By tool name.
         self.error: str | None = None  # Why a server cannot be used.
-        self.holder: asyncio.Task[None] | None = None
+        self.connection_task: asyncio.Task[None] | None = None
         self.ready = asyncio.Event()
         self.closing = asyncio.Event()
 
     async def __call__(self, command: ToolCall | _Command) -> Any:
         if command is _Command.DISCONNECT:
             self.closing.set()
-            if self.holder:
-                await self.holder
+            if self.connection_task:
+                await self.connection_task
             return None
-        if self.holder is None:
-            self.holder = asyncio.create_task(self._hold_connections())
+        if self.connection_task is None:
+            self.connection_task = asyncio.create_task(self._hold_connections())
         await self.ready.wait()
         if isinstance(command, ToolCall):
             return {"value": await self._call_tool(command)}
@@ -136,10 +136,10 @@ class _Connections:
 
 
 def _result_text(result: Any) -> str:
-    """Returns the text of a `CallToolResult`. A server that sends both kinds of content repeats itself."""
+    """Returns the text of a `CallToolResult`. Structured content only stands in for missing text."""
     lines = [_block_text(block) for block in result.content]
     has_text = any(block.type == "text" and block.text for block in result.content)
-    if result.structured_content is not None and not has_text:
+    if result.structured_content is not None and not has_text:  # A server's text repeats this content.
         lines.append(json.dumps(result.structured_content, ensure_ascii=False))
     return "\n".join(lines)
 

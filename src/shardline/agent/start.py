@@ -38,6 +38,7 @@ class Agent:
         columns: The data's further columns, which an agent function may name.
     """
 
+    # These two attributes, `offer` and `start` are the `Reward` protocol.
     name = "environment"
     weight = 1.0
 
@@ -99,7 +100,10 @@ class Agent:
             self.driver.environments.check_rows(rows, has_all_rows)
 
     def run_episode(self, prompt: Prompt, index: int, sampling: SamplingParams, purpose: str) -> EpisodeSteps:
-        """Returns the episode for one sample of a prompt. Nothing runs until the scheduler starts it."""
+        """Returns the episode for one sample of a prompt. Nothing runs until the scheduler starts it.
+
+        `index` is the sample's number within its group, and `purpose` is "training" or "validation".
+        """
         trajectory = Trajectory(self.renderer, self.config.agent, sampling, self.max_context_tokens, prompt)
         return self.driver.run_episode(trajectory, index, self._row_for(prompt, purpose))
 
@@ -107,7 +111,7 @@ class Agent:
         """Returns the columns that `reset` or the agent may name, with a seed that the whole group shares."""
         seed_key = f"{self.config.seed} {purpose} {prompt.position} environment"
         seed_bytes = hashlib.blake2b(seed_key.encode(), digest_size=4).digest()
-        row: dict[str, Any] = {"seed": int.from_bytes(seed_bytes, "big") >> 1}
+        row: dict[str, Any] = {"seed": int.from_bytes(seed_bytes, "big") >> 1}  # It fits a signed int32.
         data = self.config.data
         columns = {
             data.prompt_key: prompt.content,

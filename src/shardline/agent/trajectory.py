@@ -15,7 +15,7 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -140,7 +140,10 @@ class Trajectory:
     def take_turn(
         self, max_tokens: int | None = None, stop: tuple[str, ...] = (), errors_as_text: bool = False
     ) -> Generator[GenerateTurn, Response, Turn]:
-        """Samples the policy's next turn and adds it to the conversation."""
+        """Samples the policy's next turn and adds it to the conversation.
+
+        With `errors_as_text`, a turn that has a malformed call becomes a plain message without `tool_calls`.
+        """
         max_new_tokens = self.max_next_turn_tokens
         if max_tokens:
             max_new_tokens = min(max_new_tokens, max_tokens)
@@ -185,11 +188,11 @@ class Trajectory:
         forks = tuple(fork for fork in conversation.forks if fork.start < end)
         self.episode.messages = conversation.messages
         if forks:
-            # A fork may have rewritten part of the prompt, and that part is then shown too.
+            # At a fork, the chat template has rewritten the history. Rewards and reports then read the last
+            # turn's context, from the end of the prompt or from the first token that was rewritten in it.
             visible_start = min(len(self.prompt.ids), *(fork.prefix_length for fork in forks))
             self.episode.visible_ids = np.array(self.last_turn_context[visible_start:], np.int32)
         ids = np.array(conversation.ids[:end], np.int32)
         loss_mask = np.array(conversation.loss_mask[:end], bool)
-        return Sample(
-            self.prompt, index, ids, "length" if self.truncated else "stop", loss_mask, forks, self.episode
-        )
+        finish_reason: Literal["length", "stop"] = "length" if self.truncated else "stop"
+        return Sample(self.prompt, index, ids, finish_reason, loss_mask, forks, self.episode)

@@ -18,7 +18,7 @@ from shardline.errors import UserError
 from shardline.plugins import load_function, load_module, user_traceback
 from shardline.text import open_text
 
-MODEL_NAMES = (
+PYDANTIC_MODEL_NAMES = (
     "ToolResponse",
     "OpenAIFunctionToolSchema",
     "OpenAIFunctionSchema",
@@ -27,26 +27,26 @@ MODEL_NAMES = (
 )
 
 
-class _Model(dict[str, Any]):
+class _PydanticModel(dict[str, Any]):
     """Stands in for verl's pydantic models. A field that was not given reads as None."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         value = self.get(name)
-        return _Model(value) if type(value) is dict else value
+        return _PydanticModel(value) if type(value) is dict else value
 
     def model_dump(self, **_: Any) -> dict[str, Any]:
         fields = {}
         for key, value in self.items():
             if isinstance(value, dict):
-                fields[key] = _Model(value).model_dump()
+                fields[key] = _PydanticModel(value).model_dump()
             elif value is not None:
                 fields[key] = value
         return fields
 
     @classmethod
-    def model_validate(cls, fields: dict[str, Any]) -> "_Model":
+    def model_validate(cls, fields: dict[str, Any]) -> "_PydanticModel":
         return cls(fields)
 
 
@@ -64,7 +64,7 @@ class _BaseTool:
         return self.tool_schema
 
     async def create(self, instance_id: str | None = None, **_: Any) -> tuple[str, Any]:
-        return instance_id or uuid.uuid4().hex, _Model()
+        return instance_id or uuid.uuid4().hex, _PydanticModel()
 
     async def release(self, instance_id: str, **_: Any) -> None:
         """The base class holds nothing to release."""
@@ -86,11 +86,11 @@ def _function_tool(name: Any = None, *, schema: Any = None) -> Any:
 
 
 def provide_classes() -> None:
-    """Makes the modules that verl's tool files import, unless verl is installed."""
+    """Makes the modules that verl's tool files import, unless verl is installed. Call it before `load`."""
     verl_modules.provide(
         {
             "verl.tools.base_tool": {"BaseTool": _BaseTool},
-            "verl.tools.schemas": dict.fromkeys(MODEL_NAMES, _Model),
+            "verl.tools.schemas": dict.fromkeys(PYDANTIC_MODEL_NAMES, _PydanticModel),
             "verl.tools.function_tool": {"function_tool": _function_tool},
             "verl.utils.rollout_trace": {"rollout_trace_op": lambda function: function},
         }
@@ -106,7 +106,7 @@ class VerlTool:
     """Wraps either an instance of a `BaseTool` class or a `@function_tool` function."""
 
     def __init__(self, schema: Any, tool: Any = None, function: Callable[..., Any] | None = None) -> None:
-        if type(schema) is not dict:
+        if type(schema) is not dict:  # A pydantic model, or its stand-in, which is a subclass of dict.
             schema = schema.model_dump(exclude_unset=True, exclude_none=True)
         self.tool_schema = schema
         self.tool = tool
@@ -121,7 +121,8 @@ class VerlTool:
         else:
             result = await self._run_base_tool(arguments, extra_info)
         # A tool returns its response alone, or a tuple that begins with the response and a reward.
-        response, reward, *_ = (*result, None) if isinstance(result, tuple) else (result, None)
+        values = result if isinstance(result, tuple) else (result,)
+        response, reward, *_ = (*values, None)  # The reward is None if the tool gives none.
         return VerlResult(_content_of(response), None if reward is None else float(reward))
 
     async def _run_base_tool(self, arguments: dict[str, Any], extra_info: dict[str, Any]) -> Any:
@@ -175,14 +176,15 @@ def _load_base_tool(entry: dict[str, Any]) -> VerlTool:
     schema = entry.get("tool_schema")
     if schema:
         schema = resolve_name("verl.tools.schemas").OpenAIFunctionToolSchema.model_validate(schema)
-    tool_class = load_function(":".join(entry["class_name"].rsplit(".", 1)))
+    class_spec = ":".join(entry["class_name"].rsplit(".", 1))  # "module.Class" becomes "module:Class".
+    tool_class = load_function(class_spec)
     tool = tool_class(config=config, tool_schema=schema)
     return VerlTool(tool.tool_schema, tool)
 
 
 def _load_function_tools(spec: str) -> list[VerlTool]:
     verls_loader = getattr(resolve_name("verl.tools.function_tool"), "load_function_tools_from_path", None)
-    if verls_loader:
+    if verls_loader:  # Only an installed verl has it.
         return [VerlTool(tool.tool_schema, function=tool.fn) for tool in verls_loader(spec)]
     tools = []
     for function in vars(load_module(spec, spec)).values():

@@ -21,7 +21,7 @@ MIN_LOG_PROB = -9999.0  # JSON has no infinity, so OpenAI and vLLM report this i
 TEXT_PART_TYPES = ("text", "input_text", "output_text")
 NO_CONSTRAINTS = "The policy is trained on what it samples freely, so its output cannot be constrained"
 
-# The run's own sampling settings replace these. The later ones are vLLM's and SGLang's.
+# The run's own sampling settings replace these. The first row is OpenAI's, the second vLLM's and SGLang's.
 SAMPLING_FIELDS = (
     *("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty", "logit_bias"),
     *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
@@ -41,7 +41,7 @@ class PolicyInfo:
     count_tokens: Callable[[TurnRequest], int]  # It raises UserError if the template refuses the request.
     max_context_tokens: int
     chat_template: str = ""  # Its source, which shows the variables that it reads.
-    thinking_key: str | None = None  # The field of a reply's message that holds the thinking.
+    thinking_key: str | None = None  # The message field for thinking. None leaves thinking in the content.
     keeps_stop_strings: bool = False  # The default of chat completions' `include_stop_str_in_output`.
 
 
@@ -49,8 +49,9 @@ class PolicyInfo:
 class EpisodeStore:
     """What later requests of the same episode may refer to."""
 
-    has_turns: bool = False
-    histories: dict[str, list[Message]] = field(default_factory=dict)  # By the id of their last response.
+    has_turns: bool = False  # Whether the policy has answered a request of this episode.
+    # For the Responses API: the conversation up to and including each stored response, by the response's id.
+    histories: dict[str, list[Message]] = field(default_factory=dict)
     items: dict[str, Json] = field(default_factory=dict)  # The output items of those responses, by id.
 
 
@@ -73,7 +74,11 @@ class Event(NamedTuple):
 
 
 class ApiRequest(ABC):
-    """One request in one API's format. `read` parses it, and `write` and `stream` format its reply."""
+    """One request in one API's format.
+
+    The server calls `read`, waits for the policy's turn, and then calls `complete`, `write` and, if `streams`
+    is set, `stream`. The order matters: `read` also stores the options that the later methods apply.
+    """
 
     def __init__(self, body: Fields, policy: PolicyInfo, store: EpisodeStore) -> None:
         self.body = body
@@ -83,6 +88,7 @@ class ApiRequest(ABC):
         self.streams = bool(body.get("stream", bool))
         self.overridden = body.accept(*SAMPLING_FIELDS)  # The fields that the run's settings replace.
         self.template_args: Json = dict(body.get("chat_template_kwargs", dict) or {})
+        # The variables are passed on as keyword arguments, where this name would collide with Python's.
         body.child("chat_template_kwargs").choice("self", reason="No template variable has this name")
         self.allows_parallel_calls = True
         self.keeps_stop_string = False
@@ -96,8 +102,8 @@ class ApiRequest(ABC):
         """Returns the body of the reply."""
 
     @abstractmethod
-    def stream(self, reply: Json) -> Iterator[Event]:
-        """Replays the result of `write` as a stream."""
+    def stream(self, reply_body: Json) -> Iterator[Event]:
+        """Splits the result of `write` into events. Nothing is sent before the whole turn is sampled."""
 
     def complete(self, request: TurnRequest, reply: TurnReply) -> Completion:
         """Applies the request's options to the policy's turn."""
@@ -111,7 +117,8 @@ class ApiRequest(ABC):
         if stop_string and not self.keeps_stop_string:
             content = content.partition(stop_string)[0]
             thinking = thinking.partition(stop_string)[0]
-        return Completion(content, thinking, calls, stop_string, reply.truncated and not calls, reply)
+        cut_off = reply.truncated and not calls
+        return Completion(content, thinking, calls, stop_string, cut_off, reply)
 
     def read_effort(self, fields: Fields, name: str) -> None:
         """Passes a reasoning effort to the chat template."""
@@ -122,7 +129,11 @@ class ApiRequest(ABC):
             self.set_template_variables(fields.path_of(name), enable_thinking=True, reasoning_effort=effort)
 
     def set_template_variables(self, source: str, **variables: Any) -> None:
-        """Sets those variables that the template reads. If it reads none, `source` counts as overridden."""
+        """Sets those variables that the chat template reads, unless they are set already.
+
+        `source` is the path of the request's field that asks for them. If the template reads none of them,
+        that field has no effect, and it is added to `overridden`.
+        """
         known = {name: value for name, value in variables.items() if name in self.policy.chat_template}
         self.template_args = known | self.template_args
         if not known:
@@ -137,7 +148,7 @@ class ApiRequest(ABC):
             "description": function.get("description", str),
             "parameters": function.get(parameters_name, dict),
         }
-        parameters = function.child(parameters_name)
+        parameters = function.child(parameters_name)  # Only to check the types of the next two fields.
         parameters.get("properties", dict)
         parameters.get("required", list)
         return {"type": "function", "function": schema}
@@ -153,6 +164,7 @@ class ApiRequest(ABC):
         return entries
 
     def _find_stop_string(self, request: TurnRequest, reply: TurnReply) -> str | None:
+        """Returns the stop string that comes first in the sampled text, which includes thinking and calls."""
         if reply.truncated or not request.stop:
             return None
         text = self.policy.decode([int(token_id) for token_id in reply.ids])

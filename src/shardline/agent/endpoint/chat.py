@@ -21,6 +21,7 @@ from shardline.agent.endpoint.fields import Fields
 from shardline.rendering.types import Message, Schema
 
 OPENAI_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# Further roles that some models' chat templates know.
 TEMPLATE_ROLES = ("ipython", "observation", "environment", "model", "document", "context", "control")
 
 
@@ -80,8 +81,8 @@ class ChatRequest(ApiRequest):
 
     def write(self, completion: Completion) -> Json:
         reply = completion.reply
-        # Agents send this message back, and checkpoints record their requests. So a new field that is not
-        # null would keep older checkpoints' episodes from replaying.
+        # Agents send this message back, and a replay compares their messages' roles and contents with those
+        # in the checkpoint. A change here can therefore keep older checkpoints' episodes from replaying.
         message: Json = {"role": "assistant", "content": completion.content}
         if completion.thinking and self.policy.thinking_key:
             message[self.policy.thinking_key] = completion.thinking
@@ -111,21 +112,21 @@ class ChatRequest(ApiRequest):
             choice["token_ids"] = [int(token_id) for token_id in reply.ids]
         return body
 
-    def stream(self, reply: Json) -> Iterator[Event]:
-        header = {name: reply[name] for name in ("id", "created", "model")}
+    def stream(self, reply_body: Json) -> Iterator[Event]:
+        header = {name: reply_body[name] for name in ("id", "created", "model")}
         header["object"] = "chat.completion.chunk"
 
         def chunk(delta: Json, **choice_fields: object) -> Json:
             choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None, **choice_fields}
             return header | {"choices": [choice]}
 
-        [choice] = reply["choices"]
+        [choice] = reply_body["choices"]
         delta = dict(choice["message"])
         calls = delta.pop("tool_calls") or []
         opening = chunk({"role": delta.pop("role"), "content": ""})
         text = chunk(delta, logprobs=choice["logprobs"])
         if self.returns_token_ids:
-            opening["prompt_token_ids"] = reply["prompt_token_ids"]
+            opening["prompt_token_ids"] = reply_body["prompt_token_ids"]
             text["choices"][0]["token_ids"] = choice["token_ids"]
 
         yield Event(None, opening)
@@ -134,7 +135,7 @@ class ChatRequest(ApiRequest):
             yield Event(None, chunk({"tool_calls": [call | {"index": index}]}))
         yield Event(None, chunk({}, finish_reason=choice["finish_reason"]))
         if self.streams_usage:
-            yield Event(None, header | {"choices": [], "usage": reply["usage"]})
+            yield Event(None, header | {"choices": [], "usage": reply_body["usage"]})
         yield Event(None, "[DONE]")
 
 
@@ -156,7 +157,8 @@ def _read_message(fields: Fields) -> Message:
         function = call.child("function")
         function.require("name", str)
         arguments = function.require("arguments", str, dict)
-        call.values["function"]["arguments"] = parse_arguments(arguments)  # This changes `message` too.
+        # `message` is a shallow copy, so it holds the same `function` dict and gets the parsed arguments.
+        call.values["function"]["arguments"] = parse_arguments(arguments)
     return message
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from shardline.rendering.strict_json import MAX_DEPTH, replace_surrogates
 from shardline.text import short_repr
 
-# A request may repeat the most deeply nested call that the policy can make.
+# A request may repeat the policy's most deeply nested call. The extra levels are for the JSON around it.
 MAX_NESTING = MAX_DEPTH + 16
 TYPE_NAMES = {
     str: "a string",
@@ -33,6 +33,9 @@ class ApiError(Exception):
 
 class Fields:
     """A JSON object that remembers which of its fields have been read. A null field counts as absent.
+
+    Every read also validates, so callers often discard the result: `fields.get("name", str)` alone checks a
+    field's type and keeps `refuse_unread` from refusing it.
 
     Args:
         value: The object. Any other value raises `ApiError`.
@@ -70,7 +73,10 @@ class Fields:
         return [Fields(item, f"{self.path_of(name)}[{index}]") for index, item in enumerate(items)]
 
     def choice(self, name: str, *supported: Any, reason: str = "") -> Any:
-        """Returns a field, or None if it is absent. Any value but the supported ones is refused."""
+        """Returns a field, or None if it is absent. Any value but the supported ones is refused.
+
+        Without `supported` values, the field must be absent. `reason` explains a refusal to the client.
+        """
         self._unread.discard(name)
         value = self.values.get(name)
         if value is not None and value not in supported:
@@ -84,7 +90,7 @@ class Fields:
         return [self.path_of(name) for name in names if name in self.values]
 
     def refuse_unread(self) -> None:
-        """Refuses any field that has not been read, so that none is silently ignored."""
+        """Refuses any unread field, so that none is silently ignored. An empty array or object may pass."""
         for name in sorted(self._unread):
             if self.values[name] not in ([], {}):
                 self.refuse(name, "is not supported by the endpoint that serves the policy")

@@ -1,7 +1,8 @@
 """Finds the episode that a request belongs to, from its API key.
 
 An agent that takes a `client` sends its episode's key. An agent that builds its own client may use it for
-many episodes, so its key names the worker process instead, and the worker claims each episode as it starts:
+many episodes, so its key names the worker process instead. Before each episode, the worker claims it: it
+posts its process id to `CLAIM_PATH` with the episode's key. A key therefore has one of three forms:
 
     <episode key>         that episode
     <run key>.<pid>       the episode that this worker has claimed last
@@ -19,7 +20,8 @@ from shardline.agent.channel import Channel
 
 HOST = "127.0.0.1"
 CLAIM_PATH = "/shardline/claim"
-FIRST_WORKER_ADDRESS = IPv4Address("127.64.0.0")  # Linux's process ids have at most 22 bits.
+# A worker's address is this plus its process id. Linux's ids have at most 22 bits, so the sum is in 127/8.
+FIRST_WORKER_ADDRESS = IPv4Address("127.64.0.0")
 
 FindChannel = Callable[[str], Channel | None]  # By episode key.
 

@@ -21,6 +21,7 @@ from shardline.agent.endpoint.api import (
 from shardline.agent.endpoint.fields import ApiError, Fields
 from shardline.rendering.types import Message, Schema
 
+# These concern only Anthropic's billing, caches and logs, and never change a reply.
 SERVICE_FIELDS = ("metadata", "service_tier", "speed", "cache_control", "inference_geo")
 SIGNATURE = "unsigned"  # Clients expect thinking to have a signature. The endpoint never checks it.
 ERROR_TYPES = {
@@ -52,7 +53,10 @@ class MessagesRequest(ApiRequest):
         return TurnRequest(messages, tools, max_tokens, stop, self.template_args)
 
     def _check_prefill(self, last_message: Message) -> None:
-        """This API continues a last message of the assistant's, which only a first prompt can do."""
+        """Refuses a prefill, which is a final assistant message that the model is to continue.
+
+        The policy can continue such a message only in an episode's first request.
+        """
         if last_message["role"] == "assistant" and self.store.has_turns:
             self.body.refuse("messages", "can end with the assistant's only in an episode's first request")
 
@@ -117,18 +121,18 @@ class MessagesRequest(ApiRequest):
             "usage": {"input_tokens": len(reply.context_ids), "output_tokens": len(reply.ids)},
         }
 
-    def stream(self, reply: Json) -> Iterator[Event]:
-        ending = {name: reply[name] for name in ("stop_reason", "stop_sequence")}
-        opening = reply | dict.fromkeys(ending)
-        opening |= {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
+    def stream(self, reply_body: Json) -> Iterator[Event]:
+        ending = {name: reply_body[name] for name in ("stop_reason", "stop_sequence")}
+        opening = reply_body | dict.fromkeys(ending)
+        opening |= {"content": [], "usage": reply_body["usage"] | {"output_tokens": 0}}
         yield _event("message_start", message=opening)
-        for index, block in enumerate(reply["content"]):
+        for index, block in enumerate(reply_body["content"]):
             empty_block, deltas = _split_block(block)
             yield _event("content_block_start", index=index, content_block=empty_block)
             for delta in deltas:
                 yield _event("content_block_delta", index=index, delta=delta)
             yield _event("content_block_stop", index=index)
-        yield _event("message_delta", delta=ending, usage=reply["usage"])
+        yield _event("message_delta", delta=ending, usage=reply_body["usage"])
         yield _event("message_stop")
 
 
@@ -189,9 +193,8 @@ def _split_block(block: Json) -> tuple[Json, list[Json]]:
     if block["type"] == "text":
         return block | {"text": ""}, [{"type": "text_delta", "text": block["text"]}]
     if block["type"] == "tool_use":
-        return block | {"input": {}}, [
-            {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
-        ]
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        return block | {"input": {}}, [delta]
     deltas = [
         {"type": "thinking_delta", "thinking": block["thinking"]},
         {"type": "signature_delta", "signature": block["signature"]},

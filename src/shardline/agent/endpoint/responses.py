@@ -110,6 +110,11 @@ class ResponsesRequest(ApiRequest):
         return self._read_items(self.body.children("input"))
 
     def _read_items(self, items: list[Fields]) -> list[Message]:
+        """Joins items into chat messages.
+
+        An assistant message that begins with thinking or a call has no "content" key at first, which tells
+        `_add_message` that its text may still follow. If none does, it gets an empty content at the end.
+        """
         messages: list[Message] = []
         for item in items:
             item_type = item.choice("type", *ITEM_TYPES)
@@ -191,8 +196,8 @@ class ResponsesRequest(ApiRequest):
             items.append(item)
         return [item | {"status": status} for item in items]
 
-    def stream(self, reply: Json) -> Iterator[Event]:
-        for number, (name, fields) in enumerate(_response_events(reply)):
+    def stream(self, reply_body: Json) -> Iterator[Event]:
+        for number, (name, fields) in enumerate(_response_events(reply_body)):
             event_type = f"response.{name}"
             yield Event(event_type, {"type": event_type, "sequence_number": number, **fields})
 

@@ -31,9 +31,9 @@ from shardline.errors import UserError
 
 # Tokenizing takes far more memory than the text does, so a body is limited to what a context can hold.
 MIN_BODY_LIMIT = 2**20
-BODY_BYTES_PER_TOKEN = 16
+BODY_BYTES_PER_TOKEN = 16  # Several times what ordinary text needs, to leave room for JSON's syntax.
 BACKLOG = 4096  # All of a step's agents may connect at once.
-RETRY_HEADER = "X-Stainless-Retry-Count"  # Both vendors' clients send it.
+RETRY_HEADER = "X-Stainless-Retry-Count"  # OpenAI's and Anthropic's clients send it.
 
 TURN_PATHS: dict[str, type[ApiRequest]] = {
     "/chat/completions": ChatRequest,
@@ -57,6 +57,7 @@ _silent_log = logging.Logger("aiohttp", logging.CRITICAL)
 @dataclass
 class _EpisodeState:
     store: EpisodeStore = field(default_factory=EpisodeStore)
+    # A client's retry of the last request gets the same answer.
     last_request: TurnRequest | None = None
     last_answer: Future[Answer] | None = None
 
@@ -98,7 +99,8 @@ class Endpoint:
 
     async def _stop(self) -> None:
         await self._runner.cleanup()
-        handlers = asyncio.all_tasks() - {asyncio.current_task()}  # Their clients have hung up.
+        # The cleanup misses handlers that still wait for a turn although their client has hung up.
+        handlers = asyncio.all_tasks() - {asyncio.current_task()}
         for handler in handlers:
             handler.cancel()
         await asyncio.gather(*handlers, return_exceptions=True)
@@ -116,6 +118,7 @@ class Endpoint:
             error = ApiError(f"The endpoint failed: {bug!r}", status=500, code="server_error")
         is_anthropic = path.startswith("/messages") or "anthropic-version" in request.headers
         body = anthropic_error(error) if is_anthropic else openai_error(error)
+        # Without this header, the official clients would repeat a request that got status 500.
         return web.json_response(body, status=error.status, headers={"X-Should-Retry": "false"})
 
     async def _route(self, request: web.Request, path: str) -> web.Response:
@@ -141,7 +144,11 @@ class Endpoint:
         raise _not_found(request)
 
     def _api_key_of(self, request: web.Request) -> str:
-        """Anthropic's client may send both headers, one of which holds a token of the user's own."""
+        """Returns the request's key.
+
+        Anthropic's client may send the user's own token in `Authorization` besides our key in `X-Api-Key`.
+        `X-Api-Key` therefore wins if it holds the run key or a worker's key.
+        """
         anthropic_key = request.headers.get("X-Api-Key", "")
         if anthropic_key.startswith(self.keys.run_key):
             return anthropic_key
@@ -149,7 +156,8 @@ class Endpoint:
 
     async def _take_turn(self, request: web.Request, api: type[ApiRequest], channel: Channel) -> web.Response:
         episode = self._episodes.setdefault(channel, _EpisodeState())
-        api_request = api(parse_body(await self._read_body(request, channel)), self.policy, episode.store)
+        body = parse_body(await self._read_body(request, channel))
+        api_request = api(body, self.policy, episode.store)
         turn_request = api_request.read()
         self._warn_of_overrides(api_request.overridden)
 
@@ -163,26 +171,28 @@ class Endpoint:
             raise ApiError(answer.message, code=ERROR_CODES[answer.reason])
 
         episode.store.has_turns = True
-        reply = api_request.write(api_request.complete(turn_request, answer))
+        completion = api_request.complete(turn_request, answer)
+        reply_body = api_request.write(completion)
         if api_request.streams:
-            return web.Response(
-                text=_format_events(api_request.stream(reply)), content_type="text/event-stream"
-            )
-        return web.json_response(reply)
+            events = api_request.stream(reply_body)
+            return web.Response(text=_format_events(events), content_type="text/event-stream")
+        return web.json_response(reply_body)
 
     async def _count_tokens(
         self, request: web.Request, api: type[ApiRequest], channel: Channel
     ) -> web.Response:
         episode = self._episodes.setdefault(channel, _EpisodeState())
+        # `has_turns` stays false, so that messages that end with the assistant's can be counted at any time.
         store = EpisodeStore(histories=episode.store.histories, items=episode.store.items)
-        turn_request = api(parse_body(await self._read_body(request, channel)), self.policy, store).read()
+        body = parse_body(await self._read_body(request, channel))
+        turn_request = api(body, self.policy, store).read()
         try:
-            reply: Json = {"input_tokens": self.policy.count_tokens(turn_request)}
+            reply_body: Json = {"input_tokens": self.policy.count_tokens(turn_request)}
         except UserError as error:
             raise ApiError(str(error)) from None
         if api is ResponsesRequest:
-            reply["object"] = "response.input_tokens"
-        return web.json_response(reply)
+            reply_body["object"] = "response.input_tokens"
+        return web.json_response(reply_body)
 
     def _list_models(self, path: str) -> web.Response:
         """Answers with the fields of OpenAI, vLLM and Anthropic. Any name means the policy."""
