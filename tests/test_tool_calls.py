@@ -25,7 +25,7 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 
 
 def parse(name, text, tools=(FIND,), **options):
-    return parse_response(text, renderer_for(name).reader, list(tools), **options)
+    return parse_response(text, renderer_for(name).tool_call_parser, list(tools), **options)
 
 
 @every_format
