@@ -226,7 +226,7 @@ def check_gymnasiums_reset_and_step():
 def check_each_row_gets_its_environment():
     environments = {"vault": Vault, "corridor": Corridor}
     rows = [{"environment": "corridor"}, {"environment": "vault"}]
-    assert play(["on"] * 5, ENVIRONMENT, rows, environment=environments).gives_scores.tolist() == [1, 0]
+    assert play(["on"] * 5, ENVIRONMENT, rows, environment=environments).scores.tolist() == [1, 0]
 
     with closing(make_agent(ENVIRONMENT, environment=environments)) as agent:
         agent.check_rows([("", row) for row in rows])
