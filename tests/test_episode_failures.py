@@ -245,7 +245,7 @@ def test_failed_episodes(check):
 
 def scores_or_error(keys, rows, **given):
     try:
-        return play(TURNS, keys, rows, **given).gives_scores.tolist()
+        return play(TURNS, keys, rows, **given).scores.tolist()
     except StepFailed as error:
         return str(error)
 
