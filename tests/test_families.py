@@ -82,6 +82,7 @@ def test_every_gradient_of_the_fast_paths_and_of_the_slow_one(small):
     on_ranks(2, check_cases, cases, {"atol": 1e-4, "rtol": 1e-4})
 
 
+@pytest.mark.sweep
 def test_hybrids_and_sinks_give_the_same_run_on_one_rank_and_four(small, tmp_path):
     keys = {"train.steps": 2, "actor.lr": 1e-4, "critic.lr": 1e-4}
     alone = [tiny_config(small(kind), tmp_path / kind, keys) for kind in ("qwen3_5_text", "gpt_oss")]

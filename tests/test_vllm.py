@@ -182,6 +182,7 @@ def train_until(config, steps):
     train(replace(config, train=replace(config.train, steps=steps)))
 
 
+@pytest.mark.sweep
 def test_a_run_with_carry_over_that_is_resumed_on_another_layout_is_the_same(tiny, tmp_path):
     keys = {"rollout.engine": "vllm", "rollout.carry_over": 0.5, "rollout.max_new_tokens": 40}
     keys |= {"algorithm.advantage": "grpo", "output.save_every": 1}

@@ -12,7 +12,8 @@ def graphs_after_each(*configs):
     return [train_each(config) or counters["stats"]["unique_graphs"] for config in configs]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_fused_kernels_give_the_same_run_and_are_compiled_once(tiny, tmp_path, ranks):
     settings = {"algorithm.advantage": "grpo", "kl.coef": 0, "train.steps": 2, "train.prompts_per_update": 4}
     longer = {"model.fused": True, "rollout.max_new_tokens": 40, "train.max_tokens_per_rank": 60}

@@ -20,6 +20,7 @@ from support.survival import assert_same_run, names, stateful_config, train_unti
 pytestmark = pytest.mark.timeout(2400)
 
 
+@pytest.mark.sweep
 def test_twenty_kills_change_nothing(tiny, tmp_path):
     settings, draw, run = {"train.steps": 40}, random.Random(0), tmp_path / "run"
     train_on(2, stateful_config(tiny(), tmp_path / "unbroken", settings))

@@ -36,7 +36,9 @@ def run(*command, folder):
 
 
 @pytest.mark.timeout(1500)  # each torch is some 3 GB to download
-@pytest.mark.parametrize(("source", "versions"), [("wheel", "newest"), ("git", "oldest")])
+@pytest.mark.parametrize(
+    ("source", "versions"), [("wheel", "newest"), pytest.param("git", "oldest", marks=pytest.mark.sweep)]
+)
 def test_an_install_trains(tmp_path, source, versions):
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":  # by way of the source archive, as a release is built

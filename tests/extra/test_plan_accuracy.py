@@ -20,7 +20,7 @@ from support.ranks import on_ranks
 from support.runs import tiny_config
 
 SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
-SAMPLE = [("llama", "shard"), ("qwen3_moe", "tensor")]
+SAMPLE = [("llama", "shard")]
 MODELS = {"llama": {}, "qwen2": {}, "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 192}}
 
 
@@ -33,16 +33,23 @@ def check(name, results):
 def phases_of_second_step(config):
     from support.runs import train
 
-    measured, phase, memory = {}, PhaseTimer.phase, LiveMemory()
+    measured, memory = {}, LiveMemory()
+    phase, step = PhaseTimer.phase, PhaseTimer.step
 
     @contextmanager
     def measuring(self, name):
         with phase(self, name):
             memory.take_peak()
             yield
-            measured[name] = memory.take_peak()
+            # A step may enter a phase more than once.
+            measured[name] = max(measured.get(name, 0), memory.take_peak())
+
+    def step_from_scratch(self, number):
+        measured.clear()
+        return step(self, number)
 
     PhaseTimer.phase = measuring
+    PhaseTimer.step = step_from_scratch
     with memory:
         train(config)
     estimate = MemoryEstimate(config, model_sizes(config), 2, 2**36, device.CPU)

@@ -23,7 +23,9 @@ TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-n
 @pytest.fixture(scope="module")
 def unbroken(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    train_on(2, stateful_config(tiny(), folder))
+    # The same reward function gives the metrics the same names. It watches another folder, so it never waits.
+    settings = gated(folder / "unused") | {"output.dir": str(folder / "run")}
+    train_on(2, stateful_config(tiny(), folder, settings))
     return folder / "run"
 
 
@@ -159,7 +161,9 @@ def slurm(tmp_path_factory):
         until(lambda: time.sleep(1) or not call("squeue", "-h"), "the jobs to end", 120)
 
 
-@pytest.mark.parametrize(("wrapper", "ranks_per_node"), [("multi", 1), ("one", 2)])
+@pytest.mark.parametrize(
+    ("wrapper", "ranks_per_node"), [("multi", 1), pytest.param("one", 2, marks=pytest.mark.sweep)]
+)
 def test_a_slurm_job_saves_before_its_time_limit_and_is_requeued(
     slurm, run, unbroken, tmp_path, wrapper, ranks_per_node
 ):
