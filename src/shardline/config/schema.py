@@ -49,6 +49,19 @@ class ModelConfig:
         "for GPUs.",
     )
     compile: bool = setting(False, "Setting this to true is another way to write model.fused=true.")
+    vision: bool | Auto = setting(
+        "auto",
+        "Whether to load the model's vision tower. auto does so if the data has images. Set it to true if "
+        "only tools, environments or agents supply images.",
+    )
+    train_vision: bool = setting(
+        False, "Whether to train the vision tower and its projector. false keeps them frozen."
+    )
+
+    @property
+    def uses_vision(self) -> bool:
+        """Once the data has been read, `auto` has become true if it has images."""
+        return self.vision is True
 
     def fuses(self, by_default: bool) -> bool:
         """Whether to use fused kernels. `by_default` is what `auto` means on the device."""
@@ -86,6 +99,12 @@ class DataConfig:
     )
     source_key: str = setting("data_source", "The column that reward functions receive as data_source.")
     tools_key: str | None = setting("tools", "The column that holds tool schemas for the chat template.")
+    image_key: str = setting(
+        "images",
+        "The column that holds a row's images: paths relative to the data file, bytes or PIL images. A "
+        "column named image is read too, but text in it is a path only if this key names it.",
+    )
+    image_args: dict[str, Any] = setting({}, "Extra arguments for the model's processor, such as max_pixels.")
     template: Literal["auto", "chat", "none"] | str = setting(
         "auto",
         "How prompts are rendered. chat applies the tokenizer's chat template, auto does so if the "

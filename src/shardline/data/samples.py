@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.data.sequences import NO_TOKENS, RoutedExperts, TokenRows, TokenSequence
-from shardline.rendering.types import Fork, TokenIds, as_messages
+from shardline.rendering.types import Fork, ImageRef, TokenIds, as_messages, images_within
 
 # "stop": a stop token or string ended it. "length": it reached a token limit.
 # "abort": the request was cancelled, so the response can still be continued.
@@ -29,6 +29,7 @@ class Prompt:
     extra: dict[str, Any] = field(default_factory=dict)  # verl's `extra_info`, or else the other columns.
     file: str = ""  # The entry of data.train that the row came from, if there are several.
     tools: list[dict[str, Any]] | None = None  # The tool schemas that the chat template lists.
+    images: tuple[ImageRef, ...] = ()  # Where its images stand in `ids`.
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -87,6 +88,8 @@ class Sample:
     off_policy_tokens: int = 0  # This many of the first sampled tokens came from older weights.
     sampling_mask: TokenRows | None = None  # [sampled tokens, top_k]: the ids that top-k and top-p allowed.
     routed_experts: RoutedExperts | None = None
+    # The images after the prompt, such as a tool's. Their positions count the prompt's tokens too.
+    images: tuple[ImageRef, ...] = ()
 
     def __str__(self) -> str:
         return f"row {self.prompt.row}, sample {self.index}"
@@ -112,9 +115,12 @@ class Sample:
                 targets=self.ids,
                 sampling_mask=self.sampling_mask,
                 routed_experts=self.routed_experts,
+                images=self.prompt.images,
             )
         if self.loss_mask is None or not self.loss_mask.any():
-            return TokenSequence(self.prompt.ids, loss_mask=np.zeros(1, bool), targets=NO_TOKENS)
+            return TokenSequence(
+                self.prompt.ids, loss_mask=np.zeros(1, bool), targets=NO_TOKENS, images=self.prompt.images
+            )
         last_sampled = np.flatnonzero(self.loss_mask)[-1]
         return TokenSequence(
             self.prompt.ids,
@@ -124,4 +130,5 @@ class Sample:
             forks=tuple(fork for fork in self.forks if fork.start < last_sampled),
             sampling_mask=self.sampling_mask,
             routed_experts=self.routed_experts,
+            images=self.prompt.images + images_within(self.images, 0, len(self.prompt.ids) + last_sampled),
         )

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.rendering.types import Fork, TokenIds
+from shardline.rendering.types import Fork, ImageRef, TokenIds, images_within
 
 TokenRows = NDArray[np.integer]  # A matrix with one row for each token.
 NO_TOKENS: TokenIds = np.zeros(0, np.int32)
@@ -41,6 +41,13 @@ class TokenSequence(NamedTuple):
     forks: tuple[Fork, ...] = ()
     sampling_mask: TokenRows | None = None  # [predictions, top_k]: the ids that the softmax is taken over.
     routed_experts: RoutedExperts | None = None
+    # In order. Their positions index the prompt followed by the whole continuation. No fork cuts an image.
+    images: tuple[ImageRef, ...] = ()
+
+    @property
+    def prompt_images(self) -> tuple[ImageRef, ...]:
+        """Sequences share a prompt only if these are equal as well as its ids."""
+        return images_within(self.images, 0, len(self.prompt))
 
     @property
     def predictions(self) -> int:
@@ -71,10 +78,15 @@ class TokenSequence(NamedTuple):
         assert self.loss_mask is not None and self.targets is not None
         sequences: list[TokenSequence] = []
         context = self.prompt
+        images = self.prompt_images
         routed_experts = self.routed_experts
         first_prediction = 0
         for prefix_length, segment in self.segments():
             context = np.concatenate([context[:prefix_length], self.continuation[segment]])
+            segment_start = len(self.prompt) + segment.start
+            segment_end = len(self.prompt) + segment.stop
+            new_images = images_within(self.images, segment_start, segment_end, prefix_length - segment_start)
+            images = images_within(images, 0, prefix_length) + new_images
             if routed_experts and self.routed_experts:
                 prefix_rows = np.concatenate(routed_experts)[:prefix_length]
                 rows = np.concatenate([prefix_rows, self.routed_experts.rest[segment]])
@@ -95,6 +107,7 @@ class TokenSequence(NamedTuple):
                     targets=self.targets[predictions],
                     sampling_mask=None if self.sampling_mask is None else self.sampling_mask[predictions],
                     routed_experts=routed_experts,
+                    images=images,
                 )
             )
         return sequences

@@ -38,7 +38,7 @@ from numpy.typing import NDArray
 from shardline.data.samples import FinishReason
 from shardline.data.sequences import TokenRows
 from shardline.parallel.shards import Shard
-from shardline.rendering.types import TokenIds
+from shardline.rendering.types import ImageRef, TokenIds
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks for one response. Requests of one poll whose `ids` are one array object share a prefill."""
+    """Asks for one response. Requests of one poll whose `ids` are one array object share a prefill.
+
+    Such requests also have the same `images`.
+    """
 
     # Identifies the request among the active ones.
     key: int
@@ -79,6 +82,9 @@ class Request:
     # Whether another request with this key may follow, such as an agent's next turn. If so, the engine
     # can save work by keeping the KV cache.
     continues: bool = False
+    # The images in `ids`, in order. Equal ids may stand for different images, so a KV cache can be reused
+    # only as far as these agree too.
+    images: tuple[ImageRef, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from shardline.config.models import model_settings, model_specs, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, RolloutConfig
 from shardline.config.user_objects import UserObjects
+from shardline.data.image_store import ImageStore
 from shardline.data.prompts import PromptSet, load_prompts
 from shardline.data.sources import ReadOptions
 from shardline.data.stream import PromptStream
@@ -26,6 +27,7 @@ from shardline.model.sharded import ShardedModel
 from shardline.monitor.timer import PhaseTimer
 from shardline.parallel.mesh import Mesh
 from shardline.plan.planner import plan_resources
+from shardline.rendering.image_processor import ImageProcessor
 from shardline.rendering.renderer import Renderer
 from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from shardline.reward.model import ModelReward
@@ -58,6 +60,9 @@ class Inputs:
         # A run that began with checkpoint format 1 keeps that release's way of reading the prompts.
         self.format_1 = history is not None and history.first_format == 1
         self.tokenizer = load_tokenizer(config.model.path, config.data.template)
+        self.images: ImageStore | None = None  # None in a run without the vision tower.
+        if config.model.uses_vision:
+            self.images = ImageStore(ImageProcessor.load(config.model.path, config.data.image_args))
         self.reward_functions = find_functions(config, user_objects.rewards)
         fingerprint = history.data_fingerprint if history else None
         self.train = self.load_prompts(config.data.train if training else (), user_objects.rows, fingerprint)

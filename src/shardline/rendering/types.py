@@ -22,6 +22,34 @@ class Fork(NamedTuple):
     prefix_length: int  # counts the prompt's tokens too
 
 
+# The processor's small integer outputs for one image, as nested tuples: (("image_grid_thw", ((1, 4, 6),)),).
+ImageValues = tuple[tuple[str, Any], ...]
+
+
+class ImageRef(NamedTuple):
+    """One image in a sequence of tokens. `ImageStore` has its pixels.
+
+    The positions count from the prompt's first token. `ids[start:end]` begins and ends with a placeholder
+    id. If the model cuts the image into tiles, other tokens may stand between the placeholders.
+    """
+
+    digest: str  # Identifies the image's content.
+    start: int
+    end: int
+    num_placeholders: int  # The number of features that the vision tower makes of the image.
+    values: ImageValues = ()
+
+    def shifted(self, offset: int) -> "ImageRef":
+        return self._replace(start=self.start + offset, end=self.end + offset)
+
+
+def images_within(
+    images: tuple[ImageRef, ...], start: int, end: int, offset: int = 0
+) -> tuple[ImageRef, ...]:
+    """Returns the images that lie wholly in `ids[start:end]`, with `offset` added to their positions."""
+    return tuple(image.shifted(offset) for image in images if start <= image.start and image.end <= end)
+
+
 def as_messages(content: Content) -> list[Message]:
     """Wraps plain text in a user message, and returns a list of messages unchanged."""
     if isinstance(content, str):

@@ -1,0 +1,150 @@
+"""Each rank's access to the images that `ImageRef`s name.
+
+Samples hold only digests, so every rank can hold the whole batch. The pixels stay where they are:
+
+- An image of the data files can be read by any rank, through the `ImageSource` of its prompts.
+- An image that a tool made is kept by the rank that ran the episode. `fetch` brings it to the ranks that
+  need it for a pass.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardline.errors import UserError
+from shardline.rendering.image_processor import ImageProcessor
+from shardline.rendering.pictures import ImageInfo, decode_image, encode_image, inspect_image
+from shardline.rendering.types import ImageRef, TokenIds
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+CACHE_BYTES = 1 << 30
+
+
+class ImageSource(Protocol):
+    """Image files that every rank can read."""
+
+    def __contains__(self, digest: str) -> bool: ...
+
+    def read(self, digest: str) -> bytes: ...
+
+    def place(self, digest: str) -> str:
+        """Returns the row that holds the image, for messages."""
+
+
+class ImageStore:
+    """Decodes and processes an image on first use, and caches the tensors of the most recent ones."""
+
+    def __init__(self, processor: ImageProcessor, cache_bytes: int = CACHE_BYTES) -> None:
+        self.processor = processor
+        self.sources: list[ImageSource] = []
+        self.num_processed = 0  # How often this rank has decoded and processed an image.
+        self._own_files: dict[str, bytes] = {}
+        self._cache: OrderedDict[str, dict[str, Tensor]] = OrderedDict()  # The least recently used is first.
+        self._free_cache_bytes = cache_bytes
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._own_files or any(digest in source for source in self.sources)
+
+    def add(self, image: "bytes | Image") -> ImageInfo:
+        """Keeps an image file or a PIL image on this rank."""
+        data = image if isinstance(image, bytes) else encode_image(image)
+        info = inspect_image(data)
+        self._own_files[info.digest] = data
+        return info
+
+    def encode(self, text: str, images: Sequence["bytes | Image"]) -> tuple[TokenIds, tuple[ImageRef, ...]]:
+        """Adds images, and tokenizes a text that has one `processor.marker` for each of them."""
+        infos = [self.add(image) for image in images]
+        expanded = self.processor.expand(text, infos)
+        ids = np.array(
+            self.processor.processor.tokenizer.encode(expanded, add_special_tokens=False), np.int32
+        )
+        return ids, self.processor.locate(ids, infos)
+
+    def file(self, digest: str) -> bytes:
+        """Returns an image in its file format."""
+        if digest in self._own_files:
+            return self._own_files[digest]
+        for source in self.sources:
+            if digest in source:
+                return source.read(digest)
+        raise KeyError(f"This rank does not have the image {digest}. ImageStore.fetch must come first.")
+
+    def picture(self, digest: str) -> "Image":
+        """Decodes an image, in RGB and at its own size. The result is not cached."""
+        return decode_image(self.file(digest))
+
+    def tensors(self, digest: str) -> dict[str, Tensor]:
+        """Returns the processor's outputs for this image alone, on the host. Do not change them in place.
+
+        They are the model's keyword arguments for a batch with one image, such as `pixel_values` and
+        `image_grid_thw`, without those that have an entry for each token.
+        """
+        if digest in self._cache:
+            self._cache.move_to_end(digest)
+            return self._cache[digest]
+        tensors = self._process(digest)
+        self._cache[digest] = tensors
+        self._free_cache_bytes -= _num_bytes(tensors)
+        while self._free_cache_bytes < 0 and len(self._cache) > 1:
+            _, oldest = self._cache.popitem(last=False)
+            self._free_cache_bytes += _num_bytes(oldest)
+        return tensors
+
+    def fetch(self, digests: Iterable[str], mesh: Any) -> None:
+        """Makes these images available on this rank. All ranks must call it, each with its own digests."""
+        missing_by_rank = mesh.all_gather_object(sorted({digest for digest in digests if digest not in self}))
+        wanted = set().union(*missing_by_rank)
+        if not wanted:
+            return
+        own_sizes = {digest: len(self._own_files[digest]) for digest in wanted if digest in self._own_files}
+        sizes_by_rank = mesh.all_gather_object(own_sizes)
+        owners = {digest: rank for rank, sizes in enumerate(sizes_by_rank) for digest in sizes}
+        if len(owners) < len(wanted):
+            raise UserError(f"No rank has the image {min(wanted - owners.keys())} any more.")
+
+        # Both ends of a transfer list its files in the same order, so each pair of ranks needs one message.
+        transfers = []
+        received = []
+        for peer in range(mesh.size):
+            outgoing = [digest for digest in missing_by_rank[peer] if owners[digest] == mesh.rank]
+            if outgoing:
+                data = bytearray().join(self._own_files[digest] for digest in outgoing)
+                transfers.append(dist.isend(torch.frombuffer(data, dtype=torch.uint8), peer))
+            incoming = [digest for digest in missing_by_rank[mesh.rank] if owners[digest] == peer]
+            if incoming:
+                sizes = [sizes_by_rank[peer][digest] for digest in incoming]
+                buffer = torch.empty(sum(sizes), dtype=torch.uint8)
+                transfers.append(dist.irecv(buffer, peer))
+                received += zip(incoming, buffer.split(sizes), strict=True)
+        with mesh.traffic.timed("objects", sum(part.nbytes for _, part in received)):
+            for transfer in transfers:
+                assert transfer is not None
+                transfer.wait()
+        for digest, part in received:
+            self._own_files[digest] = part.numpy().tobytes()
+
+    def _process(self, digest: str) -> dict[str, Tensor]:
+        try:
+            picture = self.picture(digest)
+            processed = self.processor.process(picture)
+            if processed.expansion != self.processor.expansion(*picture.size):
+                raise UserError(
+                    "the model's processor gives images of one size different tokens, which is not supported."
+                )
+        except UserError as error:
+            places = [source.place(digest) for source in self.sources if digest in source]
+            raise UserError(f"{places[0] if places else 'An image of an episode'}: {error}") from None
+        self.num_processed += 1
+        return processed.tensors
+
+
+def _num_bytes(tensors: dict[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
