@@ -27,6 +27,22 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """`tiny_vision(family)` is the folder of a tiny random vision-language model with its processor."""
+    from support.tiny_vision import save_tiny_vision_model
+
+    folders = {}
+
+    def folder(family="qwen3_vl", **overrides):
+        key = repr((family, sorted(overrides.items())))
+        if key not in folders:
+            folders[key] = save_tiny_vision_model(tmp_path_factory.mktemp(family), family, **overrides)
+        return folders[key]
+
+    return folder
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file's tests share fixtures and so a worker, as do all that need the slow import of one engine."""
