@@ -16,6 +16,7 @@ from shardline.config.schema import (
     AlgorithmConfig,
     Config,
     DataConfig,
+    DpoConfig,
     KlConfig,
     ModelConfig,
     OutputConfig,
@@ -70,8 +71,9 @@ def check_run(config: Config, ranks: int, has_reward: bool = False, training: bo
     problems = []
     split = "train" if training else "validation"
     if not getattr(config.data, split):
-        problems.append(f"There are no prompts: set data.{split} to a file.")
-    if not has_reward:
+        missing = "rows" if config.is_supervised else "prompts"
+        problems.append(f"There are no {missing}: set data.{split} to a file.")
+    if not has_reward and not config.is_supervised:
         problems += _check_reward_source(config, training)
     if training:
         problems += _check_training_data(config.data, config.output)
@@ -127,6 +129,7 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_agent(config.agent)
     yield from _check_batch_sizes(config.train)
     yield from _check_kl_limits(config.kl)
+    yield from _check_dpo(config.dpo)
     if rollout.engine == "vllm":
         reason = why_vllm_cannot_run(config)
         if reason:
@@ -283,6 +286,11 @@ def _check_batch_sizes(train: TrainConfig) -> Iterator[str]:
 def _check_kl_limits(kl: KlConfig) -> Iterator[str]:
     if kl.target and kl.halt and kl.halt <= kl.target:
         yield f"kl.halt={kl.halt} would stop a run that reaches kl.target={kl.target}, so set it higher."
+
+
+def _check_dpo(dpo: DpoConfig) -> Iterator[str]:
+    if dpo.label_smoothing >= 0.5:
+        yield f"dpo.label_smoothing must be below 0.5, not {dpo.label_smoothing}."
 
 
 def _check_reward_source(config: Config, training: bool) -> Iterator[str]:

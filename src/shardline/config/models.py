@@ -30,10 +30,17 @@ class ModelSpec:
     def trains_weights(self) -> bool:
         return self.optimizer is not None and self.adapter is None
 
+    @property
+    def is_trained_reward_model(self) -> bool:
+        """Whether this is the actor of `train.method=reward_model`, with a value head that has no bias."""
+        return self.role == "actor" and self.head == "values"
+
 
 def model_specs(config: Config, training: bool = True) -> dict[Role, ModelSpec]:
     """Returns the run's models. Without training, these are only a frozen actor and the reward model."""
     actor = ModelSpec("actor", config.model.path, "model.path")
+    if config.train.method == "reward_model":
+        actor = replace(actor, head="values")
     if training:
         specs = [replace(actor, optimizer=config.actor, adapter=_if_enabled(config.actor.lora))]
         for spec in _supporting_models(config):

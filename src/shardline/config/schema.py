@@ -124,7 +124,18 @@ class DataConfig:
         minimum=1,
     )
     overlong: Literal["drop", "error", "cut_left", "cut_right", "cut_middle"] = setting(
-        "drop", "What happens to a prompt that is longer than data.max_prompt_tokens."
+        "drop",
+        "What happens to a prompt that is longer than data.max_prompt_tokens, or to a supervised row that "
+        "is longer than data.max_tokens.",
+    )
+    max_tokens: int | None = setting(
+        None,
+        "The maximum number of tokens in a whole supervised row. In a pair, it applies to the prompt with "
+        "each answer. null allows the model's context length.",
+        minimum=2,
+    )
+    min_score: float | None = setting(
+        None, "For SFT on a run's samples: only the rows whose score is at least this value are trained on."
     )
     shuffle: bool = setting(True, "Whether to shuffle the prompts anew for each pass over the data.")
 
@@ -576,10 +587,28 @@ class KlConfig:
 
 
 @dataclass(frozen=True)
+class DpoConfig:
+    beta: float = setting(
+        0.1,
+        "The factor on the log-ratios to the reference model. A larger value keeps the model closer to it.",
+        above=0,
+    )
+    loss: Literal["sigmoid", "hinge", "ipo", "sigmoid_norm", "robust", "apo_zero"] = setting(
+        "sigmoid", "The preference loss, under the name that it has in TRL."
+    )
+    label_smoothing: float = setting(
+        0.0, "For the robust loss: the share of the pairs that are assumed to be labelled wrongly.", minimum=0
+    )
+    sft_weight: float = setting(
+        0.0, "The weight of the chosen answers' cross-entropy, which is added to the loss.", minimum=0
+    )
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     steps: int = setting(
         100,
-        "The number of steps in the run. Each step samples a batch of responses and trains on it.",
+        "The number of steps in the run. Each step trains on one batch, which RL samples first.",
         minimum=1,
     )
     data_passes: int | None = setting(
@@ -587,7 +616,9 @@ class TrainConfig:
         "The length of the run in passes over the training prompts, as an alternative to train.steps.",
         minimum=1,
     )
-    prompts_per_step: int = setting(256, "The number of prompts in a step, over all ranks.", minimum=1)
+    prompts_per_step: int = setting(
+        256, "The number of prompts, or of supervised rows, in a step, over all ranks.", minimum=1
+    )
     prompts_per_update: int | None = setting(
         None,
         "The number of prompts in one optimizer update (a mini-batch), over all ranks. null puts a whole "
@@ -608,6 +639,11 @@ class TrainConfig:
     )
     max_bad_updates: int = setting(
         3, "The run stops after this many updates in a row whose gradient is not finite.", minimum=1
+    )
+    method: Literal["rl", "sft", "dpo", "reward_model"] = setting(
+        "rl",
+        "What the run does: reinforcement learning, supervised fine-tuning, direct preference optimization, "
+        "or the training of a reward model. The last three are the supervised methods.",
     )
 
 
@@ -774,7 +810,7 @@ class OutputConfig:
     best: str | None = setting(
         None,
         "The name of a validation metric. The folder best/ then holds the model with the highest value of "
-        "the metric.",
+        "the metric, or with the lowest value of a loss.",
     )
     samples: int | Literal["all"] = setting(
         8, "The number of samples that each step writes to the folder samples/.", minimum=0
@@ -813,6 +849,12 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
+    dpo: DpoConfig = field(default_factory=DpoConfig)
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the run trains on rows of its data, and therefore has no engine and no rewards."""
+        return self.train.method != "rl"
 
     @property
     def response_tokens(self) -> int:
@@ -828,10 +870,14 @@ class Config:
 
     @property
     def uses_critic(self) -> bool:
+        if self.is_supervised:
+            return False
         return self.algorithm.advantage == "gae" or self.algorithm.critic
 
     @property
     def uses_reference(self) -> bool:
+        if self.is_supervised:
+            return self.train.method == "dpo"
         return self.kl.coef > 0
 
     @property
@@ -848,7 +894,7 @@ class Config:
         the loss need them beforehand.
         """
         algorithm = self.algorithm
-        if algorithm.old_logprobs != "trainer":
+        if self.is_supervised or algorithm.old_logprobs != "trainer":
             return False
         return (
             self.updates_per_step > 1

@@ -76,6 +76,7 @@ READERS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "algorithm.importance": {"algorithm.importance_floor": ("token_mask", "sequence_mask", "geometric_mask")},
     "algorithm.aggregation": {"algorithm.loss_scale": ("seq-mean-token-sum-norm",)},
+    "dpo.loss": {"dpo.label_smoothing": ("robust",)},
     "rollout.engine": {
         "rollout.sglang": ("sglang", "auto"),
         "rollout.sglang_process": ("sglang", "auto"),

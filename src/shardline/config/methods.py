@@ -1,0 +1,60 @@
+"""Keeps the settings of one training method from acting on another.
+
+A config that was written for RL can be reused with `train.method=sft`. Its settings for sampling, rewards
+and the critic are then put back to their defaults, so that no other code has to know that they do not apply.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardline.config.fields import FIELDS
+from shardline.text import warn_rank0
+
+# An entry that ends in a dot stands for a whole section.
+RL_SETTINGS = (
+    "rollout.",
+    "reward.",
+    "agent.",
+    "algorithm.",
+    "kl.",
+    "teacher.",
+    "critic.",
+    "data.max_prompt_tokens",
+    "data.answer_key",
+    "output.samples",
+)
+SUPERVISED_SETTINGS = ("dpo.", "data.max_tokens", "data.min_score")
+# Of the settings above, each method reads only these.
+SETTINGS_BY_METHOD = {
+    "rl": RL_SETTINGS,
+    "sft": ("data.max_tokens", "data.min_score", "algorithm.aggregation", "algorithm.loss_scale"),
+    "dpo": ("data.max_tokens", "dpo.", "kl.reference"),
+    "reward_model": ("data.max_tokens",),
+}
+ADVICE = {
+    "algorithm.epochs": "train.data_passes sets the number of passes over the data.",
+    "data.max_prompt_tokens": "data.max_tokens limits the length of a row.",
+    "data.max_tokens": "data.max_prompt_tokens and rollout.max_new_tokens limit the lengths in RL.",
+}
+# Users set these to turn off the critic and the reference, which the supervised methods do not have anyway.
+HARMLESS_KEYS = ("kl.coef", "algorithm.advantage", "rollout.engine")
+
+
+def without_other_methods_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that `train.method` reads, and warns of any other that the user has changed."""
+    method = values.get("train.method", "rl")
+    ignored = [
+        key
+        for key in values
+        if _is_in(key, RL_SETTINGS + SUPERVISED_SETTINGS) and not _is_in(key, SETTINGS_BY_METHOD[method])
+    ]
+    changed = [key for key in ignored if values[key] != FIELDS[key].default and key not in HARMLESS_KEYS]
+    if changed:
+        verb = "has" if len(changed) == 1 else "have"
+        advice = "".join(f" {ADVICE[key]}" for key in changed if key in ADVICE)
+        warn_rank0(f"{', '.join(changed)} {verb} no effect, because train.method is {method}.{advice}")
+    return {key: value for key, value in values.items() if key not in ignored}
+
+
+def _is_in(key: str, entries: tuple[str, ...]) -> bool:
+    return any(key.startswith(entry) if entry.endswith(".") else key == entry for entry in entries)
