@@ -24,10 +24,10 @@ class Header(NamedTuple):
     skips_spaces: bool  # whether a space follows each delimiter
 
 
-def read_csv(file: IO[str], path: Path, prompt_key: str, check_last_row: bool) -> NumberedRows:
+def read_csv(file: IO[str], path: Path, key_columns: tuple[str, ...], check_last_row: bool) -> NumberedRows:
     """Reads the rows under the header. `check_last_row` looks for totals, and for a cut-off file."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
-    header = _find_header(list(islice(bounded_lines(file, path), MAX_TITLE_LINES)), path, prompt_key)
+    header = _find_header(list(islice(bounded_lines(file, path), MAX_TITLE_LINES)), path, key_columns)
     names = header.names
     records = _read_cells(file, path, header, _choose_quoting(file, path, header))
     rows = ((line, cells) for line, cells in records if _holds_data(cells, names))
@@ -100,9 +100,9 @@ def _choose_quoting(file: IO[str], path: Path, header: Header) -> int:
     return csv.QUOTE_MINIMAL
 
 
-def _find_header(lines: list[str], path: Path, prompt_key: str) -> Header:
-    """Returns the first line that names the prompts' column. Any lines above it are a title."""
-    header = _first_line_naming(prompt_key, lines)
+def _find_header(lines: list[str], path: Path, key_columns: tuple[str, ...]) -> Header:
+    """Returns the first line that names one of `key_columns`. Any lines above it are a title."""
+    header = _first_line_naming(key_columns, lines)
     if header and not _is_inside_table(header, lines):
         for name in header.names:
             if name and header.names.count(name) > 1:
@@ -112,17 +112,19 @@ def _find_header(lines: list[str], path: Path, prompt_key: str) -> Header:
     first_line = next((line.strip() for line in lines if line.strip(BLANK)), None)
     if first_line is None:
         raise UserError(f"{path} holds no prompts.")
+    wanted = " or ".join(map(repr, key_columns))
     raise UserError(
-        f"{path}: no header names a column {prompt_key!r}; the file begins with {short_repr(first_line)}. "
+        f"{path}: no header names a column {wanted}; the file begins with {short_repr(first_line)}. "
         "Set data.prompt_key to the prompts' column."
     )
 
 
-def _first_line_naming(column: str, lines: list[str]) -> Header | None:
+def _first_line_naming(columns: tuple[str, ...], lines: list[str]) -> Header | None:
+    wanted = set(map(normalize_name, columns))
     for number, line in enumerate(lines, 1):
         for delimiter in DELIMITERS:
             names = _split(line, delimiter)
-            if normalize_name(column) in map(normalize_name, names):
+            if wanted.intersection(map(normalize_name, names)):
                 return Header(number, names, delimiter, skips_spaces=f"{delimiter} " in line)
     return None
 

@@ -27,7 +27,7 @@ BLANKS_AND_COMMENTS = re.compile(f"(?:[{BLANK}]+|(?://|#|{FENCE}).*)*")
 COMMENT_STARTS = "/#`"
 
 
-def read_json_lines(file: IO[str], path: Path, prompt_key: str) -> NumberedRows:
+def read_json_lines(file: IO[str], path: Path, key_columns: tuple[str, ...]) -> NumberedRows:
     """Reads one row per line, unless the file is a single JSON document despite its name."""
     stripped = (line.strip(BLANK) for line in bounded_lines(file, path))
     lines = (
@@ -36,7 +36,7 @@ def read_json_lines(file: IO[str], path: Path, prompt_key: str) -> NumberedRows:
     first_lines = list(islice(lines, 2))
     if len(first_lines) < 2 or _continues_on_next_line(first_lines[0][1]):
         file.seek(0)
-        yield from read_json(file, path, prompt_key)
+        yield from read_json(file, path, key_columns)
         return
     for number, text in chain(first_lines, lines):
         row, end = _decode_row(text, 0, path, number)
@@ -49,11 +49,11 @@ def _continues_on_next_line(line: str) -> bool:
     return line.endswith(("[", "{")) or (line.startswith("[") and line.endswith(","))
 
 
-def read_json(file: IO[str], path: Path, prompt_key: str) -> NumberedRows:
+def read_json(file: IO[str], path: Path, key_columns: tuple[str, ...]) -> NumberedRows:
     """Reads arrays of rows, an object that holds one such array, or rows that follow one another."""
     text = file.read()
     position = _skip_blanks(text, 0)
-    array_start = _find_wrapped_array(text, position, prompt_key)
+    array_start = _find_wrapped_array(text, position, key_columns)
     if array_start is not None:
         yield from _read_values(text, array_start + 1, "]", path)
         return
@@ -63,7 +63,7 @@ def read_json(file: IO[str], path: Path, prompt_key: str) -> NumberedRows:
     yield from _read_values(text, position, "", path)
 
 
-def _find_wrapped_array(text: str, start: int, prompt_key: str) -> int | None:
+def _find_wrapped_array(text: str, start: int, key_columns: tuple[str, ...]) -> int | None:
     """Returns the index of the rows' array, if the file is an object like {"version": 1, "data": [rows]}."""
     if not text.startswith("{", start):
         return None
@@ -73,8 +73,8 @@ def _find_wrapped_array(text: str, start: int, prompt_key: str) -> int | None:
         return None
 
     array_keys = [key for key, value in wrapper.items() if value and isinstance(value, list)]
-    prompt_column = normalize_name(prompt_key.partition(".")[0])
-    if len(array_keys) != 1 or prompt_column in map(normalize_name, wrapper):
+    row_keys = {normalize_name(column.partition(".")[0]) for column in key_columns}
+    if len(array_keys) != 1 or row_keys.intersection(map(normalize_name, wrapper)):
         return None
     [key] = array_keys
     if len(wrapper) > 1 and not isinstance(wrapper[key][0], dict):  # a single row that has a list in it

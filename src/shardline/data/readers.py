@@ -28,8 +28,11 @@ TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 BATCH_ROWS = 256  # of a columnar file, converted to Python objects at a time
 
 
-def read_rows(path: Path, config: DataConfig, format_1: bool = False) -> NumberedRows:
-    """Yields each row with its number. `format_1` skips the checks that checkpoint format 1 did not have."""
+def read_rows(
+    path: Path, config: DataConfig, format_1: bool = False, other_key_columns: tuple[str, ...] = ()
+) -> NumberedRows:
+    """Yields each row with its number. `ReadOptions` describes the last two arguments."""
+    key_columns = (config.prompt_key, *other_key_columns)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in TEXT_SUFFIXES + COLUMNAR_SUFFIXES:
         raise UserError(f"Cannot read {path}: save it as jsonl, json, parquet, arrow, csv, tsv or txt.")
@@ -40,20 +43,22 @@ def read_rows(path: Path, config: DataConfig, format_1: bool = False) -> Numbere
             yield from _read_arrow(path)
         else:
             with open_text(path, config.encoding) as file:
-                yield from _read_text_file(file, path, suffix, config.prompt_key, format_1)
+                yield from _read_text_file(file, path, suffix, key_columns, format_1)
     except UnicodeError as error:
         raise UserError(f"{path} is not in data.encoding={config.encoding}: {error}.") from None
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
 
 
-def _read_text_file(file: IO[str], path: Path, suffix: str, prompt_key: str, format_1: bool) -> NumberedRows:
+def _read_text_file(
+    file: IO[str], path: Path, suffix: str, key_columns: tuple[str, ...], format_1: bool
+) -> NumberedRows:
     if suffix in (".jsonl", ".ndjson"):
-        return read_json_lines(file, path, prompt_key)
+        return read_json_lines(file, path, key_columns)
     if suffix == ".json":
-        return read_json(file, path, prompt_key)
+        return read_json(file, path, key_columns)
     if suffix in (".csv", ".tsv"):
-        return read_csv(file, path, prompt_key, check_last_row=not format_1)
+        return read_csv(file, path, key_columns, check_last_row=not format_1)
     return _read_plain_lines(file, path)
 
 

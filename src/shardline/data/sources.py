@@ -29,6 +29,8 @@ class ReadOptions:
     format_1: bool = False
     # The fingerprint of the prompts in the checkpoint that the run resumes, if there is one.
     resumed_fingerprint: str | None = None
+    # Columns besides data.prompt_key by which a CSV file's header, or a JSON file's only row, is recognised.
+    other_key_columns: tuple[str, ...] = ()
 
 
 class Table(NamedTuple):
@@ -51,7 +53,7 @@ def open_tables(entry: str, config: DataConfig, options: ReadOptions) -> Iterato
         yield _table_from_saved_dataset(entry, folder, config)
     else:
         for path in find_files(entry):
-            rows = read_rows(path, config, options.format_1)
+            rows = read_rows(path, config, options.format_1, options.other_key_columns)
             yield Table(
                 str(path), location_prefix(path), rows, padded=path.suffix.lower() in COLUMNAR_SUFFIXES
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,24 +17,31 @@ class EpochOrder(NamedTuple):
     permutation: NDArray[np.int32]
 
 
-class PromptStream:
-    """An endless stream of the prompts, one epoch after another.
+class Rows(Protocol):
+    """What a stream needs of a `PromptSet` or an `ExampleSet`."""
 
-    The prompt at a position depends only on the seed, so the stream's whole state is its position. With
+    def __len__(self) -> int: ...
+
+    @property
+    def entries(self) -> list[range]: ...
+
+
+class IndexStream:
+    """An endless stream of the indices of some rows, one epoch after another.
+
+    The index at a position depends only on the seed, so the stream's whole state is its position. With
     `weights`, each entry of data.train goes through epochs of its own, and the entries alternate in those
     proportions.
     """
 
-    def __init__(
-        self, prompts: PromptSet, seed: int, shuffle: bool, weights: Sequence[float] | None = None
-    ) -> None:
-        self.prompts = prompts
+    def __init__(self, rows: Rows, seed: int, shuffle: bool, weights: Sequence[float] | None = None) -> None:
+        self.num_rows = len(rows)
         self.seed = seed
         self.shuffle = shuffle
-        self.position = 0  # how many prompts have been taken
+        self.position = 0  # how many rows have been taken
 
-        # Without weights, all prompts count as one entry.
-        self._indices_by_entry = prompts.entries if weights else [range(len(prompts))]
+        # Without weights, all rows count as one entry.
+        self._indices_by_entry = rows.entries if weights else [range(len(rows))]
         self._weights = [Fraction(str(weight)) for weight in weights or [1]]  # 0.1 is exactly 1/10
         self._latest_orders: dict[int, EpochOrder] = {}  # by entry
         weighted_entries = zip(self._indices_by_entry, self._weights, strict=True)
@@ -46,22 +53,22 @@ class PromptStream:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the latest prompt came from, counted from 0."""
-        return max(0, self.position - 1) // len(self.prompts)
+        """The epoch that the latest row came from, counted from 0."""
+        return max(0, self.position - 1) // self.num_rows
 
-    def take(self, count: int) -> list[Prompt]:
+    def take_indices(self, count: int) -> list[int]:
         start = self.position
         self.position += count
-        return [self.at(position) for position in range(start, self.position)]
+        return [self.index_at(position) for position in range(start, self.position)]
 
-    def at(self, position: int) -> Prompt:
-        """Returns the prompt at any position, without advancing the stream."""
+    def index_at(self, position: int) -> int:
+        """Returns the index at any position, without advancing the stream."""
         entry, num_taken = entry_at(position, self._weights)
         indices = self._indices_by_entry[entry]
         epoch, offset = divmod(num_taken, len(indices))
         if self.shuffle:
             offset = int(self._permutation(entry, epoch)[offset])
-        return self.prompts.prompt(indices[offset], position)
+        return indices[offset]
 
     def _permutation(self, entry: int, epoch: int) -> NDArray[np.int32]:
         order = self._latest_orders.get(entry)
@@ -79,6 +86,25 @@ class PromptStream:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
+
+
+class PromptStream(IndexStream):
+    """An endless stream of tokenized prompts."""
+
+    def __init__(
+        self, prompts: PromptSet, seed: int, shuffle: bool, weights: Sequence[float] | None = None
+    ) -> None:
+        super().__init__(prompts, seed, shuffle, weights)
+        self.prompts = prompts
+
+    def take(self, count: int) -> list[Prompt]:
+        start = self.position
+        self.position += count
+        return [self.at(position) for position in range(start, self.position)]
+
+    def at(self, position: int) -> Prompt:
+        """Returns the prompt at any position, without advancing the stream."""
+        return self.prompts.prompt(self.index_at(position), position)
 
 
 def entry_at(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
