@@ -7,12 +7,17 @@ shardline passes a function the columns and settings that its parameters name:
     totals    [samples]   each response's score minus its KL penalty
     groups    [samples]   an id that is equal for the responses to one prompt
     lengths   [samples]   the number of tokens in each response
+
+Two columns cost extra work, so they exist only if the function names them:
+
+    greedy_scores    [samples]   the score of a greedy response to the sample's prompt
+    sum_pi_squared   [tokens]    the sum of the actor's squared probabilities over the vocabulary
 """
 
 import torch
 from torch import Tensor
 
-from shardline.algorithm.ragged import discounted_sums, per_token, tokens_after, whiten
+from shardline.algorithm.ragged import discounted_sums, per_token, running_sums, tokens_after, whiten
 
 
 def raw_gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
@@ -90,6 +95,48 @@ def gdpo(parts: Tensor, part_weights: Tensor, groups: Tensor, lengths: Tensor, d
         for scores, weight in zip(parts, part_weights, strict=True)
     ]
     return whiten(torch.stack(weighted).sum(0))
+
+
+def remax(rewards: Tensor, greedy_scores: Tensor, lengths: Tensor) -> Tensor:
+    """The rewards to go, minus the score of a greedy response to the same prompt."""
+    return discounted_sums(rewards, lengths, 1.0) - per_token(greedy_scores, lengths)
+
+
+def optimal_token_baseline(
+    rewards: Tensor,
+    old_log_probs: Tensor,
+    sum_pi_squared: Tensor,
+    groups: Tensor,
+    lengths: Tensor,
+    importance_weights: Tensor | None = None,
+) -> Tensor:
+    """The rewards to go, minus their weighted mean over the group's responses at the same position.
+
+    A response's weight is the squared norm of the gradients of its log-probs with respect to the logits,
+    summed over its tokens so far. Where only one response of a group is left, the baseline is 0.
+    """
+    returns = discounted_sums(rewards, lengths, 1.0)
+    probs = old_log_probs.exp()
+    # For a near-certain token, rounding can put the sum of all squares below the token's own square.
+    squares_of_others = (sum_pi_squared - probs.square()).clamp(min=0)
+    squared_norms = (1 - probs).square() + squares_of_others
+    if importance_weights is not None:
+        squared_norms = squared_norms * importance_weights.square()
+    weights = running_sums(squared_norms, lengths)
+
+    slots = _position_slots(groups, lengths)
+    baselines = slots.bincount(weights * returns) / (slots.bincount(weights) + 1e-8)
+    baselines = baselines.masked_fill(slots.bincount() < 2, 0)
+    return returns - baselines[slots]
+
+
+def _position_slots(groups: Tensor, lengths: Tensor) -> Tensor:
+    """Returns an index for each token that is equal for the tokens of one group at one position."""
+    group_ids, group_index = groups.unique(return_inverse=True)
+    longest = lengths.new_zeros(len(group_ids)).scatter_reduce(0, group_index, lengths, "amax")
+    first_slots = longest.cumsum(0) - longest  # [groups]
+    last_slots = first_slots[group_index] + lengths - 1  # [samples]
+    return per_token(last_slots, lengths) - tokens_after(lengths)
 
 
 def none(rewards: Tensor) -> Tensor:

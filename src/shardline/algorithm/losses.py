@@ -70,6 +70,79 @@ def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, sapo_tau:
     return -advantages * 4 / taus * (taus * (ratios - 1)).sigmoid(), {}
 
 
+def dppo_tv(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> Losses:
+    """DPPO with total variation: it bounds how far a token's probability moves, and not its ratio."""
+    distances = (log_probs.detach().exp() - old_log_probs.exp()).abs()
+    return _dppo(log_probs, old_log_probs, advantages, distances, clip_low, clip_high, dual_clip)
+
+
+def dppo_kl(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> Losses:
+    """DPPO with the KL between two coins, whose sides are the sampled token and all other tokens."""
+    probs = log_probs.detach().exp()
+    old_probs = old_log_probs.exp()
+    of_token = old_probs * (old_log_probs - log_probs.detach())
+    of_others = (1 - old_probs) * ((1 - old_probs + 1e-8) / (1 - probs + 1e-8)).log()
+    return _dppo(log_probs, old_log_probs, advantages, of_token + of_others, clip_low, clip_high, dual_clip)
+
+
+def _dppo(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    divergences: Tensor,
+    low: float,
+    high: float,
+    max_ratio: float | None,
+) -> Losses:
+    """The ratio-weighted policy gradient, without the tokens that have moved too far in their direction."""
+    log_ratios = log_probs.detach() - old_log_probs
+    rose_too_far = (log_ratios > 0) & (divergences > high)
+    fell_too_far = (log_ratios < 0) & (divergences > low)
+    is_masked = torch.where(advantages > 0, rose_too_far, fell_too_far)
+    ratios = log_ratios.clamp(-20, 20).exp()
+    weights = ratios if max_ratio is None else ratios.clamp(max=max_ratio)
+    metrics = {"pg_clipfrac": is_masked, "pg_clipfrac_lower": (weights < ratios) & ~is_masked}
+    return -weights.masked_fill(is_masked, 0) * advantages * log_probs, metrics
+
+
+def geo_mean(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    lengths: Tensor,
+    clip_low: float,
+    clip_high: float,
+) -> Losses:
+    """GMPO: a response's mean advantage times the geometric mean of its tokens' clipped ratios.
+
+    The clips bound the log-ratio, on the side to which the advantage pushes it. Every token gets its
+    response's loss, so the tokens must be aggregated by "seq-mean-token-mean".
+    """
+    log_ratios = log_probs - old_log_probs
+    clipped = log_ratios.clamp(-clip_low, clip_high)
+    signs = advantages.sign()
+    pessimistic = signs * torch.minimum(signs * log_ratios, signs * clipped)
+    ratios = sequence_means(pessimistic, lengths).clamp(max=20).exp()
+    losses = -sequence_means(advantages, lengths) * ratios
+    is_outside = clipped != log_ratios
+    metrics = {"pg_clipfrac": is_outside & (signs > 0), "pg_clipfrac_lower": is_outside & (signs < 0)}
+    return per_token(losses, lengths), metrics
+
+
 def plain(log_probs: Tensor, advantages: Tensor) -> Losses:
     """The policy gradient of REINFORCE, without a ratio."""
     return -advantages * log_probs, {}
@@ -99,7 +172,7 @@ def clip_cov(
 
 # With these losses, a token has no gradient if its advantage is 0, unless KL-Cov has `picked` it.
 # The trainer skips the backward pass of responses that have only such tokens.
-POLICY_GRADIENT_LOSSES = (ppo, gspo, cispo, sapo, plain, kl_cov, clip_cov)
+POLICY_GRADIENT_LOSSES = (ppo, gspo, cispo, sapo, dppo_tv, dppo_kl, geo_mean, plain, kl_cov, clip_cov)
 
 
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:

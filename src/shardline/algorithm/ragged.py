@@ -51,6 +51,11 @@ def discounted_sums(tokens: Tensor, lengths: Tensor, discount: float) -> Tensor:
     return sums
 
 
+def running_sums(tokens: Tensor, lengths: Tensor) -> Tensor:
+    """Returns each token's number plus those of the earlier tokens in its sequence."""
+    return discounted_sums(tokens.flip(0), lengths.flip(0), 1.0).flip(0)
+
+
 def whiten(tokens: Tensor) -> Tensor:
     """Shifts and scales a tensor to a mean of 0 and a variance of 1."""
     if len(tokens) < 2:

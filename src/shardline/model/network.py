@@ -1,6 +1,7 @@
 """The root module of a sharded model: a transformers backbone, and the head that its role needs."""
 
 from dataclasses import replace
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardline.data.packing import Pack
+from shardline.model.extra_outputs import ExtraOutputs
 from shardline.model.kernels.fusion import Fusion
-from shardline.model.kernels.logprobs import MASKED_LOGIT, log_probs_and_entropy, outside_sampling_mask
+from shardline.model.kernels.logprobs import MASKED_LOGIT, head_outputs, outside_sampling_mask
 from shardline.model.probe.capabilities import Capabilities, plain_head
 from shardline.model.routing_replay import RoutingReplay
 from shardline.parallel.mesh import Mesh
@@ -55,7 +57,12 @@ class Network(nn.Module):
         return {name.removeprefix("model."): tensor for name, tensor in stored_tensors(self).items()}
 
     def forward(
-        self, packs: list[Pack], received: Tensor | None = None, entropy: bool = False, score: Any = None
+        self,
+        packs: list[Pack],
+        received: Tensor | None = None,
+        entropy: bool = False,
+        score: Any = None,
+        extra: ExtraOutputs | None = None,
     ) -> tuple[Tensor, ...]:
         """Runs one micro-batch.
 
@@ -64,6 +71,7 @@ class Network(nn.Module):
             received: The hidden states from the previous pipeline stage, if there is one.
             entropy: Whether to return the entropy after the log-probs.
             score: A linear head to use in place of this module's, such as the value head of a LoRA critic.
+            extra: Further outputs to compute from the logits. They come last.
 
         Returns:
             One tensor of [predictions] for each output: the log-probs and perhaps the entropy, or each
@@ -71,13 +79,20 @@ class Network(nn.Module):
             nothing in the backward pass. A pipeline stage before the last returns only its hidden states.
         """
         self.stage.received = received
-        outputs_by_pack = [self._run_pack(pack, entropy, score or self.score) for pack in packs]
+        outputs_by_pack = []
+        first_prediction = 0
+        for pack in packs:
+            pack_extra = extra and extra.select(first_prediction + pack.prediction_slots, self.mesh.device)
+            outputs_by_pack.append(self._run_pack(pack, entropy, score or self.score, pack_extra))
+            first_prediction += pack.predictions
         self.stage.received = None
         if len(packs) == 1:
             return outputs_by_pack[0]
         return tuple(torch.cat(pieces) for pieces in zip(*outputs_by_pack, strict=True))
 
-    def _run_pack(self, pack: Pack, entropy: bool, score_head: Any) -> tuple[Tensor, ...]:
+    def _run_pack(
+        self, pack: Pack, entropy: bool, score_head: Any, extra: ExtraOutputs | None
+    ) -> tuple[Tensor, ...]:
         # The actor's output layer may be padded further than this model's. The actor can sample those ids,
         # but they have no meaning, so they are clamped.
         input_ids = pack.ids.clamp(max=self.max_token_id)[None]  # [1, tokens]
@@ -88,7 +103,7 @@ class Network(nn.Module):
         if self.replay:
             self.replay.routed_experts = pack.routed_experts
         if not self.capabilities.plain_head and not score_head:
-            return self._run_with_own_head(pack, input_ids, targets, sampling_mask, entropy)
+            return self._run_with_own_head(pack, input_ids, targets, sampling_mask, entropy, extra)
 
         hidden = self._run_backbone(pack, input_ids)  # [1, tokens, hidden_size]
         if not self.stage.is_last:
@@ -99,20 +114,25 @@ class Network(nn.Module):
         weight = local(head.weight)
         bias = None if head.bias is None else local(head.bias)
         outputs: Any
+        extra_rows = None  # [extra outputs, local predictions]
         if score_head:
             outputs = _float32_scores(hidden, weight, bias)
         else:
-            log_probs, entropies = log_probs_and_entropy(
-                hidden, weight, bias, targets, self.head_settings, entropy, sampling_mask
+            kernel = partial(
+                head_outputs, hidden, weight, bias, targets, self.head_settings, entropy, sampling_mask
             )
-            outputs = (log_probs, entropies) if entropy else (log_probs,)
+            result, extra_rows = extra.from_kernel(kernel, hidden) if extra else (kernel(), None)
+            outputs = (result.log_probs, result.entropies) if entropy else (result.log_probs,)
 
-        # Each Ulysses rank fills in its own predictions, and the sum gives every rank all of them.
-        zeros = torch.zeros(pack.predictions, device=hidden.device)
-        return tuple(
-            self.mesh.sequence.all_reduce(zeros.index_copy(0, pack.prediction_slots, output))
-            for output in outputs
-        )
+        gathered = [self._gather_predictions(output, pack) for output in outputs]
+        if extra_rows is not None:
+            gathered += self._gather_predictions(extra_rows, pack).unbind()
+        return tuple(gathered)
+
+    def _gather_predictions(self, output: Tensor, pack: Pack) -> Tensor:
+        """[..., local predictions] -> [..., predictions]. Each Ulysses rank fills in its own."""
+        zeros = output.new_zeros(*output.shape[:-1], pack.predictions)
+        return self.mesh.sequence.all_reduce(zeros.index_copy(-1, pack.prediction_slots, output))
 
     def _run_backbone(self, pack: Pack, input_ids: Tensor) -> Tensor:
         packing_kwargs = {}
@@ -125,7 +145,13 @@ class Network(nn.Module):
         return self.backbone(input_ids=input_ids, use_cache=False, **packing_kwargs).last_hidden_state
 
     def _run_with_own_head(
-        self, pack: Pack, input_ids: Tensor, targets: Tensor, sampling_mask: Tensor | None, entropy: bool
+        self,
+        pack: Pack,
+        input_ids: Tensor,
+        targets: Tensor,
+        sampling_mask: Tensor | None,
+        entropy: bool,
+        extra: ExtraOutputs | None,
     ) -> tuple[Tensor, ...]:
         """Lets the model's own code compute all the logits of a pack that holds one sequence."""
         logits = self.model(input_ids=input_ids, use_cache=False).logits[0, pack.prediction_indices]
@@ -134,12 +160,13 @@ class Network(nn.Module):
         scaled_logits = logits.float() / self.head_settings.temperature
         all_log_probs = scaled_logits.log_softmax(-1)  # [predictions, vocabulary]
         del scaled_logits  # it is as large as all the logits
-        log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
-        if not entropy:
-            return (log_probs,)
-        # A model may set logits to -inf, and 0 * -inf would be NaN.
-        entropies = -(all_log_probs.exp() * all_log_probs.clamp(min=-1e30)).sum(-1)
-        return log_probs, entropies
+        outputs = [all_log_probs.gather(1, targets[:, None])[:, 0]]
+        if entropy:
+            # A model may set logits to -inf, and 0 * -inf would be NaN.
+            outputs.append(-(all_log_probs.exp() * all_log_probs.clamp(min=-1e30)).sum(-1))
+        if extra:
+            outputs += extra.from_log_probs(all_log_probs).unbind()
+        return tuple(outputs)
 
 
 def _float32_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

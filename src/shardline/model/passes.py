@@ -20,6 +20,7 @@ from shardline.data.packing import Pack
 from shardline.data.sequences import TokenSequence
 from shardline.model.base import BaseModel
 from shardline.model.budget import TokenBudget
+from shardline.model.extra_outputs import ExtraOutputs
 from shardline.model.flops import FlopCounter
 from shardline.model.lora.adapter import Adapter
 
@@ -47,6 +48,7 @@ class ModelPass:
         loss: MicroBatchLoss | None,
         entropy: bool,
         num_outputs: int,
+        extra: ExtraOutputs | None = None,
     ) -> None:
         self.base = base
         self.mesh = base.mesh
@@ -57,6 +59,7 @@ class ModelPass:
         self.loss = loss
         self.entropy = entropy
         self.num_outputs = num_outputs
+        self.extra = extra
         # The 1 counts a response's last token, which is only predicted and so is not in `continuation`.
         self.longest_sequence = max(
             (len(sequence.prompt) + len(sequence.continuation) + 1 for sequence in sequences), default=1
@@ -137,7 +140,8 @@ class ModelPass:
         self.base.runner.prepare_for_pack(packs[0].length, recomputed_share)
 
         value_head = self.adapter.score if self.adapter else None
-        outputs = self.base.module(packs, received, self.entropy, value_head)
+        extra = self.extra and self.extra.select(self._predictions_of(members), mesh.device)
+        outputs = self.base.module(packs, received, self.entropy, value_head, extra)
         flop_share = mesh.data.size / mesh.size  # The sequence, tensor and pipeline ranks share each pack.
         for pack in packs:
             self.flop_counter.add(pack, self.loss is not None, flop_share)
@@ -146,11 +150,14 @@ class ModelPass:
 
         # All ranks of a sequence-parallel or tensor-parallel group have the outputs, and one reports them.
         if members and mesh.sequence.rank == 0 and mesh.tensor.rank == 0:
-            columns = torch.cat(
-                [torch.arange(self.offsets[index], self.offsets[index + 1]) for index in members]
-            )
+            columns = self._predictions_of(members)
             results[:, columns.to(mesh.device, non_blocking=True)] = torch.stack(outputs).detach()
         if self.loss and members:
             return self.loss(members, outputs)
         # A filler has no predictions, so this sum is zero, but its backward pass joins the collectives.
         return outputs[0].sum()
+
+    def _predictions_of(self, members: list[int]) -> Tensor:
+        """Returns the indices of these sequences' predictions among those of the whole pass."""
+        ranges = [torch.arange(self.offsets[index], self.offsets[index + 1]) for index in members]
+        return torch.cat(ranges) if ranges else torch.zeros(0, dtype=torch.long)

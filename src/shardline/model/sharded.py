@@ -12,6 +12,7 @@ from shardline.data.batch import Batch
 from shardline.data.sequences import TokenSequence
 from shardline.model.base import BaseModel
 from shardline.model.budget import TokenBudget
+from shardline.model.extra_outputs import ExtraOutputs
 from shardline.model.lora.adapter import Adapter
 from shardline.model.optimizer import PartialGradients, ShardedAdamW
 from shardline.model.passes import MicroBatchLoss, ModelPass
@@ -20,8 +21,15 @@ from shardline.parallel.shards import Shard, local_shards
 
 
 class PolicyOutput(NamedTuple):
+    """All but the log-probs are None unless asked for. `extra_outputs.py` explains those after `entropy`."""
+
     log_probs: Tensor  # [predictions]
-    entropy: Any = None  # [predictions], or None if it was not asked for.
+    entropy: Any = None  # [predictions]
+    sum_pi_squared: Any = None  # [predictions]
+    top_ids: Any = None  # [predictions, k]
+    top_log_probs: Any = None  # [predictions, k]
+    teacher_kl: Any = None  # [predictions]
+    student_mass: Any = None  # [predictions]
 
 
 class ShardedModel:
@@ -92,12 +100,17 @@ class ShardedModel:
         self.optimizer.set_updates(state["updates"])
 
     @torch.no_grad()
-    def forward(self, batch: Batch, entropy: bool = False) -> Any:
+    def forward(self, batch: Batch, entropy: bool = False, extra: ExtraOutputs | None = None) -> Any:
         """Computes the batch's outputs without gradients."""
-        return self._role_output(self.run_pass(batch.sequences, None, entropy))
+        return self._role_output(self.run_pass(batch.sequences, None, entropy, extra=extra), extra)
 
     def backward(
-        self, batch: Batch, loss: MicroBatchLoss, entropy: bool = False, entropy_grad: bool = False
+        self,
+        batch: Batch,
+        loss: MicroBatchLoss,
+        entropy: bool = False,
+        entropy_grad: bool = False,
+        extra: ExtraOutputs | None = None,
     ) -> Any:
         """Adds the gradient of `loss(sample indices, their outputs)`, summed over all micro-batches.
 
@@ -106,15 +119,15 @@ class ShardedModel:
         """
 
         def loss_of_outputs(samples: list[int], outputs: Sequence[Tensor]) -> Tensor:
-            if not entropy_grad:
-                outputs = [outputs[0], *(output.detach() for output in outputs[1:])]
-            return loss(samples, self._role_output(outputs))
+            if entropy and not entropy_grad:
+                outputs = [outputs[0], outputs[1].detach(), *outputs[2:]]
+            return loss(samples, self._role_output(outputs, extra))
 
         if self.has_gradients:
             self.optimizer.prepare_to_accumulate(self._partial_gradients())
-        outputs = self.run_pass(batch.sequences, loss_of_outputs, entropy or entropy_grad)
+        outputs = self.run_pass(batch.sequences, loss_of_outputs, entropy or entropy_grad, extra=extra)
         self.optimizer.sum_partial_gradients(self._partial_gradients())
-        return self._role_output(outputs)
+        return self._role_output(outputs, extra)
 
     @property
     def has_gradients(self) -> bool:
@@ -142,8 +155,12 @@ class ShardedModel:
             (self.mesh.tensor, self.base.partial_gradient_names),
         ]
 
-    def _role_output(self, outputs: Sequence[Tensor]) -> Any:
-        return outputs[0] if self.spec.head == "values" else PolicyOutput(*outputs)
+    def _role_output(self, outputs: Sequence[Tensor], extra: ExtraOutputs | None = None) -> Any:
+        if self.spec.head == "values":
+            return outputs[0]
+        if extra is None:
+            return PolicyOutput(*outputs)
+        return PolicyOutput(*outputs[: -extra.count], **extra.named(outputs[-extra.count :]))
 
     def run_pass(
         self,
@@ -151,16 +168,27 @@ class ShardedModel:
         loss: MicroBatchLoss | None,
         entropy: bool,
         head_outputs: int = 1,
+        extra: ExtraOutputs | None = None,
     ) -> list[Tensor]:
-        """Returns one tensor of shape [predictions] for each output of the head, and then the entropy."""
+        """Returns one tensor of shape [predictions] for each output: the head's, the entropy, and `extra`."""
         if self.role != "actor":  # Only the actor replays the engine's choice of experts.
             sequences = [
                 sequence._replace(routed_experts=None) if sequence.routed_experts else sequence
                 for sequence in sequences
             ]
         num_outputs = head_outputs + 1 if entropy else head_outputs
+        if extra:
+            num_outputs += extra.count
         model_pass = ModelPass(
-            self.base, self.adapter, self.budget, self.flop_counter, sequences, loss, entropy, num_outputs
+            self.base,
+            self.adapter,
+            self.budget,
+            self.flop_counter,
+            sequences,
+            loss,
+            entropy,
+            num_outputs,
+            extra,
         )
         if loss is None:
             return list(self.run_within_budget(model_pass.run, model_pass.longest_sequence, gradients=False))

@@ -20,14 +20,14 @@ In this module, "raw logits" are the output of the linear layer, before `Head.lo
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardline.model.kernels.fusion import Fusion
-from shardline.parallel.collectives import Group
+from shardline.parallel.collectives import ALONE, Group
 from shardline.runtime.cpu import float32_linear, linear
 from shardline.runtime.device import kind_of
 
@@ -70,6 +70,22 @@ class Head:
         return raw_logits.mul_(self.scale / self.temperature)
 
 
+class LogitReader(Protocol):
+    """Collects a statistic of the logits, without a gradient. `logit_readers.py` has the implementations."""
+
+    def add_block(self, logits: Tensor, first_id: int) -> None:
+        """Takes [tokens, block] logits, which it may overwrite. `first_id` is the id of the first column."""
+
+    def finish(self, lse: Tensor, group: Group) -> None:
+        """Takes the whole vocabulary's log-sum-exp, and combines the blocks of the ranks in `group`."""
+
+
+class HeadOutputs(NamedTuple):
+    log_probs: Tensor  # [tokens]
+    entropies: Tensor  # [tokens]
+    other_log_probs: Tensor | None  # [tokens, k]
+
+
 def log_probs_and_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -90,7 +106,30 @@ def log_probs_and_entropy(
         entropy: Whether to compute the entropy. If false, zeros are returned for it.
         sampling_mask: [tokens, k]. If given, each token's distribution covers only these ids.
     """
-    return _LogProbs.apply(hidden, weight, bias, targets, head, entropy, sampling_mask)
+    outputs = head_outputs(hidden, weight, bias, targets, head, entropy, sampling_mask)
+    return outputs.log_probs, outputs.entropies
+
+
+def head_outputs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    head: Head,
+    entropy: bool,
+    sampling_mask: Tensor | None = None,
+    other_ids: Tensor | None = None,
+    reader: LogitReader | None = None,
+) -> HeadOutputs:
+    """Like `log_probs_and_entropy`, with two more things that the same pass over the logits can do.
+
+    Args:
+        other_ids: [tokens, k]. If given, the log-probs of these ids are returned too, with gradients.
+        reader: If given, it is shown every block of logits.
+    """
+    return HeadOutputs(
+        *_LogProbs.apply(hidden, weight, bias, targets, head, entropy, sampling_mask, other_ids, reader)
+    )
 
 
 def outside_sampling_mask(allowed_columns: Tensor, logits: Tensor) -> Tensor:
@@ -130,6 +169,13 @@ def _locate_targets(target_columns: Tensor, logits: Tensor) -> tuple[Tensor, Ten
     return columns[:, None], (columns == target_columns)[:, None]
 
 
+def _locate_others(other_ids: Tensor, block: slice, head: Head, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `_locate_targets`, for the ids [tokens, k]."""
+    other_columns = other_ids - (head.first_id + block.start)
+    columns = other_columns.clamp(0, logits.shape[1] - 1)
+    return columns, columns == other_columns
+
+
 def _add_block(
     raw_logits: Tensor,
     target_columns: Tensor,
@@ -164,6 +210,7 @@ def _block_gradient(
     lse: Tensor,
     mean_logit: Tensor,
     log_prob_grad: Tensor,
+    total_grad: Tensor,
     entropy_grad: Tensor | None,
     head: Head,
     dtype: torch.dtype,
@@ -175,15 +222,16 @@ def _block_gradient(
         d log_prob / d logit = (1 if it is the target's logit, else 0) - p
         d entropy / d logit  = -p * (logit - mean_logit)
 
-    `lse`, `mean_logit` and the two incoming gradients are [tokens, 1]. The gradients must already be
+    `total_grad` is `log_prob_grad` plus the gradients of any other ids' log-probs, which have the same -p.
+    `lse`, `mean_logit` and the incoming gradients are [tokens, 1]. The gradients must already be
     multiplied by `head.scale / head.temperature`. This function is compiled when fused kernels are on.
     """
 
     def gradient(logits: Tensor, target_term: Tensor | None = None) -> Tensor:
         if entropy_grad is None:
-            factor = -log_prob_grad
+            factor = -total_grad
         else:
-            factor = (logits - mean_logit).mul_(-entropy_grad).sub_(log_prob_grad)
+            factor = (logits - mean_logit).mul_(-entropy_grad).sub_(total_grad)
         grad = (logits - lse).exp_().mul_(factor)
         if target_term is not None:
             grad += target_term
@@ -200,8 +248,15 @@ def _block_gradient(
     return block_grad.scatter_(1, columns, target_grad)
 
 
+def _own_terms(other_grad: Tensor, other_logits: Tensor, head: Head) -> Tensor:
+    """Returns the part of each other id's gradient that reaches only its own raw logit, as [tokens, k]."""
+    if head.softcap:
+        other_grad = other_grad * (1 - (other_logits * (head.temperature / head.softcap)).square())
+    return other_grad.masked_fill(other_logits == MASKED_LOGIT, 0)
+
+
 class _LogProbs(torch.autograd.Function):
-    """Implements `log_probs_and_entropy`."""
+    """Implements `head_outputs`."""
 
     @staticmethod
     def forward(
@@ -213,45 +268,60 @@ class _LogProbs(torch.autograd.Function):
         head: Head,
         entropy: bool,
         sampling_mask: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
+        other_ids: Tensor | None,
+        reader: LogitReader | None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         num_tokens = len(hidden)
         max_logit = torch.full((num_tokens,), -torch.inf, device=hidden.device)
         sums = torch.zeros(3, num_tokens, device=hidden.device)
+        other_logits = None if other_ids is None else torch.zeros(other_ids.shape, device=hidden.device)
         add_block = head.fusion.apply(_add_block, num_tokens)
         for block in head.blocks(hidden, weight):
             target_columns = _block_columns(targets, block, head)
             allowed_columns = _block_columns(sampling_mask, block, head)
-            # The raw logits get no variable, so that they are freed before the next block's are computed.
+            raw_logits = _raw_logits(hidden, weight, bias, block)
+            if reader or other_ids is not None:
+                logits = _masked_logits(raw_logits.clone(), allowed_columns, head)
+                if other_ids is not None:
+                    columns, in_block = _locate_others(other_ids, block, head, logits)
+                    other_logits += logits.gather(1, columns) * in_block
+                if reader:
+                    reader.add_block(logits, head.first_id + block.start)
+                del logits
             max_logit, sums = add_block(
-                _raw_logits(hidden, weight, bias, block),
-                target_columns,
-                allowed_columns,
-                max_logit,
-                sums,
-                head,
-                entropy,
+                raw_logits, target_columns, allowed_columns, max_logit, sums, head, entropy
             )
+            del raw_logits  # This frees them before the next block's are computed.
         if head.group and head.group.size > 1:
             local_max_logit = max_logit
             max_logit = head.group.all_reduce_(local_max_logit.clone(), dist.ReduceOp.MAX)
             sums[:2] *= (local_max_logit - max_logit).exp()  # the target's logit needs no rescaling
             head.group.all_reduce_(sums)
+            if other_logits is not None:
+                head.group.all_reduce_(other_logits)
 
         exp_sum, weighted_sum, target_logit = sums
         lse = max_logit + exp_sum.log()
         mean_logit = weighted_sum / exp_sum
-        ctx.save_for_backward(hidden, weight, bias, targets, sampling_mask, lse, mean_logit)
+        if reader:
+            reader.finish(lse, head.group or ALONE)
+        ctx.save_for_backward(
+            hidden, weight, bias, targets, sampling_mask, lse, mean_logit, other_ids, other_logits
+        )
         ctx.head = head
         ctx.set_materialize_grads(False)  # an output that the loss ignores then has None as its gradient
         log_probs = target_logit - lse
         entropies = lse - mean_logit if entropy else torch.zeros_like(exp_sum)
-        return log_probs, entropies
+        other_log_probs = None if other_logits is None else other_logits - lse[:, None]
+        return log_probs, entropies, other_log_probs
 
     @staticmethod
     def backward(
-        ctx: Any, log_prob_grad: Tensor | None, entropy_grad: Tensor | None
+        ctx: Any, log_prob_grad: Tensor | None, entropy_grad: Tensor | None, other_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, sampling_mask, lse, mean_logit = ctx.saved_tensors
+        hidden, weight, bias, targets, sampling_mask, lse, mean_logit, other_ids, other_logits = (
+            ctx.saved_tensors
+        )
         head: Head = ctx.head
         if log_prob_grad is None:
             log_prob_grad = torch.zeros_like(lse)
@@ -262,6 +332,12 @@ class _LogProbs(torch.autograd.Function):
             entropy_grad = logit_scale * entropy_grad[:, None]
         lse = lse[:, None]
         mean_logit = mean_logit[:, None]
+
+        total_grad = log_prob_grad
+        own_terms = None
+        if other_grad is not None:
+            own_terms = _own_terms(logit_scale * other_grad, other_logits, head)
+            total_grad = log_prob_grad + logit_scale * other_grad.sum(1, keepdim=True)
 
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -277,10 +353,14 @@ class _LogProbs(torch.autograd.Function):
                 lse,
                 mean_logit,
                 log_prob_grad,
+                total_grad,
                 entropy_grad,
                 head,
-                weight.dtype,
+                weight.dtype if own_terms is None else torch.float32,
             )
+            if own_terms is not None:  # They nearly cancel the -p terms, so they are added before rounding.
+                columns, in_block = _locate_others(other_ids, block, head, logits_grad)
+                logits_grad = logits_grad.scatter_add_(1, columns, own_terms * in_block).to(weight.dtype)
             hidden_grad += linear(logits_grad, weight[block].T)
             if weight_grad is not None:
                 weight_grad[block] = linear(logits_grad.T, hidden.T)
@@ -288,4 +368,4 @@ class _LogProbs(torch.autograd.Function):
                 bias_grad[block] = logits_grad.sum(0)
         if head.group:
             head.group.all_reduce_(hidden_grad)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None, None, None
