@@ -17,8 +17,10 @@ from shardline.errors import StepFailed, UserError
 from shardline.lifecycle.failures import keeping_finished_steps
 from shardline.lifecycle.job import TrainingJob
 from shardline.lifecycle.reshard import RolloutEngine
+from shardline.lifecycle.rl_job import RLJob
 from shardline.lifecycle.steps import StepLoop
-from shardline.runtime.supervisor import supervised
+from shardline.lifecycle.supervised_job import SupervisedJob
+from shardline.runtime.supervisor import Supervisor, supervised
 from shardline.training.actor import Actor
 from shardline.training.advantage import AdvantageEstimator
 from shardline.training.critic import Critic
@@ -69,14 +71,19 @@ class Run:
         self._loop: StepLoop | None = None
 
     def __enter__(self) -> "Run":
-        prepare_environment(self._config.rollout)
+        if not self._config.is_supervised:
+            prepare_environment(self._config.rollout)
         with ExitStack() as stack:
             supervisor = stack.enter_context(supervised(self._config))
-            job = TrainingJob(self._config, self._user_objects, supervisor, self._built_in_loop)
-            self._loop = StepLoop(job)
+            self._loop = StepLoop(self._start_job(supervisor))
             stack.enter_context(keeping_finished_steps(self._loop))
             self._exit_stack = stack.pop_all()  # Start-up has succeeded, so both stay open until __exit__.
         return self
+
+    def _start_job(self, supervisor: Supervisor) -> TrainingJob:
+        if self._config.is_supervised:
+            return SupervisedJob(self._config, self._user_objects, supervisor)
+        return RLJob(self._config, self._user_objects, supervisor, self._built_in_loop)
 
     def __exit__(
         self,
@@ -96,6 +103,14 @@ class Run:
     def _job(self) -> TrainingJob:
         return self._step_loop.job
 
+    def _rl_job(self, name: str) -> RLJob:
+        if not isinstance(self._job, RLJob):
+            raise UserError(
+                f"{name} needs train.method=rl, and this run's method is {self.config.train.method}. "
+                "run.next_batch() returns its next rows."
+            )
+        return self._job
+
     @property
     def config(self) -> Config:
         """The run's settings. Inside the `with` block, `train.data_passes` has become `train.steps`."""
@@ -114,8 +129,9 @@ class Run:
         return self._job.roles.actor
 
     @property
-    def engine(self) -> RolloutEngine:
-        return self._job.roles.engine
+    def engine(self) -> RolloutEngine | None:
+        """None for the supervised methods, which do not sample."""
+        return self._job.engine if isinstance(self._job, RLJob) else None
 
     @property
     def critic(self) -> Critic | None:
@@ -124,7 +140,7 @@ class Run:
 
     @property
     def reference(self) -> FrozenModel | None:
-        """None if `kl.coef` is 0."""
+        """In RL, None if `kl.coef` is 0. Of the supervised methods, only DPO has a reference."""
         return self._job.roles.reference
 
     @property
@@ -140,7 +156,7 @@ class Run:
     @property
     def advantage(self) -> AdvantageEstimator:
         """`run.advantage(batch)` applies `algorithm.advantage` to the batch's columns."""
-        return self._job.advantage
+        return self._rl_job("run.advantage").advantage
 
     @property
     def result(self) -> Result:
@@ -167,8 +183,8 @@ class Run:
         of your own, in any form that the argument `data` takes. They are all sampled to their end, without
         carry-over or group filtering.
         """
-        job = self._job
-        if not self.engine.is_awake:
+        job = self._rl_job("run.rollout()")
+        if not job.engine.is_awake:
             raise UserError(
                 "The engine is asleep. Call shardline.reshard(run.actor, run.engine) before run.rollout()."
             )
@@ -181,9 +197,20 @@ class Run:
                 for reward in job.inputs.scorer.functions:
                     reward.function.add_columns(own_prompts.columns)
         batch = job.components.rollouts.rollout(own_prompts)
-        batch.policy_version = self.engine.policy_version
+        batch.policy_version = job.engine.policy_version
         job.phases.step.rollouts.append(batch)
         return batch
+
+    def next_batch(self) -> Batch:
+        """For the supervised methods: returns the next `train.prompts_per_step` rows of `data.train`.
+
+        Each row is a group. A pair has two samples, the chosen answer first. Per-token columns cover only
+        the tokens that are trained.
+        """
+        job = self._job
+        if not isinstance(job, SupervisedJob):
+            raise UserError("run.next_batch() needs a supervised train.method. In RL, call run.rollout().")
+        return job.next_batch()
 
     def score(self, batch: Batch) -> Tensor:
         """Returns one score per sample, and stores it in the column `scores`.
@@ -191,7 +218,7 @@ class Run:
         Reward functions start while the engine still samples, and this call waits for them. Call it after
         the passes that need no scores, so that those overlap with slow rewards.
         """
-        job = self._job
+        job = self._rl_job("run.score()")
         if not job.inputs.scorer.rewards and job.config.algorithm.advantage != "none":
             raise StepFailed("There is no reward for run.score(): set reward.function or reward.model.")
         with job.phases.enter("reward"):

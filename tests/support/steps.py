@@ -7,7 +7,6 @@ import torch
 
 from shardline import Run
 from shardline.config.user_objects import NO_USER_OBJECTS
-from shardline.lifecycle.job import TrainingJob
 from shardline.lifecycle.steps import StepLoop
 from shardline.loops.rl import train_step
 from shardline.runtime.heartbeat import Heartbeat
@@ -17,7 +16,7 @@ def start_run(config, stack, user_objects=NO_USER_OBJECTS):
     """Returns a started `Run`, which `stack` closes. A failed assertion reaches the test as it is."""
     run = Run._for_built_in_loop(config, user_objects)
     supervisor = SimpleNamespace(cleanup=stack, heartbeat=Heartbeat())
-    run._loop = StepLoop(TrainingJob(config, user_objects, supervisor, built_in_loop=True))
+    run._loop = StepLoop(run._start_job(supervisor))
     return run
 
 

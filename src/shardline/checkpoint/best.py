@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,7 +18,9 @@ log = logging.getLogger(__name__)
 
 
 def keep_if_best(actor: ShardedModel, metric: str, step: int, metrics: Mapping[str, float]) -> None:
-    """Exports the actor to `best/` if `metric` is higher than ever before. All ranks must call this.
+    """Exports the actor to `best/` if `metric` is better than ever before. All ranks must call this.
+
+    Higher is better, except for a metric whose name ends in "loss".
 
     The value to beat is stored in `best/` itself, and so is the adapter of a run with LoRA. The folder is
     replaced as a whole, so its parts agree after any kill and resume.
@@ -28,8 +31,9 @@ def keep_if_best(actor: ShardedModel, metric: str, step: int, metrics: Mapping[s
             f"{did_you_mean(metric, metrics)}"
         )
     folder = Path(actor.settings.run_folder) / "best"
+    sign = -1 if metric.endswith("loss") else 1
     best_value = run_on_rank0(lambda: _read_best_value(folder, metric))
-    if metrics[metric] > best_value:
+    if sign * metrics[metric] > (-math.inf if best_value is None else sign * best_value):
         record = {"step": step, "metric": metric, "value": metrics[metric]}
         extra_files = {RECORD_FILE: json.dumps(record, indent=2).encode()}
         if actor.adapter:
@@ -39,12 +43,12 @@ def keep_if_best(actor: ShardedModel, metric: str, step: int, metrics: Mapping[s
         log.info("Step %d has the best %s so far. Its model is in %s.", step, metric, folder)
 
 
-def _read_best_value(folder: Path, metric: str) -> float:
-    """Returns minus infinity if the folder has no readable record of this metric."""
+def _read_best_value(folder: Path, metric: str) -> float | None:
+    """Returns None if the folder has no readable record of this metric."""
     try:
         record = json.loads((folder / RECORD_FILE).read_bytes())
         if record["metric"] == metric:
             return float(record["value"])
     except (OSError, ValueError, KeyError):
         pass
-    return float("-inf")
+    return None

@@ -94,6 +94,8 @@ def resumable_steps(
     listing = "".join(f"\n  {key}: {change}" for key, change in changes.items())
 
     replaced = _replaced_models(state, model_fingerprints)
+    if "train.method" in changes:
+        replaced.append("method")
     if not same_prompts:
         replaced.append("set of prompts")
     if replaced:

@@ -1,6 +1,7 @@
 """What happens around a training loop: start-up, the end of each step, stopping and failures.
 
-`TrainingJob` (job.py) starts the components (startup.py) and wraps them for the loop (roles.py). `StepLoop`
-(steps.py) runs between the steps, and failures.py runs if the loop ends early. A run *stops* if a signal asks
-it to, and *halts* if it finds that training has gone wrong. Both save a checkpoint and export no model.
+A `TrainingJob` (job.py) is either an `RLJob` or a `SupervisedJob`. It starts the components (startup.py) and
+wraps the models for the loop (roles.py). `StepLoop` (steps.py) runs between the steps, and failures.py runs
+if the loop ends early. A run *stops* if a signal asks it to, and *halts* if it finds that training has gone
+wrong. Both save a checkpoint and export no model.
 """

@@ -1,92 +1,84 @@
-"""Starts everything that a training run consists of, and resumes it from its run folder."""
+"""What a run consists of whatever its method is, and how it resumes from its run folder."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import closing
-from pathlib import Path
+from typing import Any
 
-from shardline.checkpoint.changes import read_run_history
 from shardline.checkpoint.folder import RunFolder
 from shardline.checkpoint.saving import Checkpoints, Stateful
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
+from shardline.data.batch import Batch
 from shardline.data.stream import PromptStream
 from shardline.lifecycle.roles import Roles
-from shardline.lifecycle.startup import Inputs, start_components
-from shardline.model.probe.checks import check_models
+from shardline.lifecycle.startup import LoadedModels
 from shardline.monitor.events import Events
 from shardline.monitor.health import Health
 from shardline.monitor.logger import RunLogger
 from shardline.parallel.mesh import Mesh
-from shardline.plugins import source_digests
-from shardline.runtime.agreement import run_on_rank0
 from shardline.runtime.roll_call import RollCall
 from shardline.runtime.supervisor import Supervisor
-from shardline.training.advantage import AdvantageEstimator
-from shardline.training.functions import check_functions_of_built_in_loop, load_advantage, load_loss
-from shardline.training.step import Phases, StepRecord
+from shardline.training.step import Metrics, Phases, StepRecord
 
 
-class TrainingJob:
+class TrainingJob(ABC):
     """This rank's components of a run. The supervisor's `cleanup` closes them.
 
-    The cheap checks come first, so that they fail before any model loads. For the `built_in_loop`, they
-    also cover its reward, advantage and loss. A user's loop may compute those itself.
+    `RLJob` and `SupervisedJob` start the components of their methods. Each calls `_open_folder`,
+    `_start_phases` and `_resume`, in that order. `StepLoop` calls the public methods.
     """
 
-    def __init__(
-        self, config: Config, user_objects: UserObjects, supervisor: Supervisor, built_in_loop: bool
-    ) -> None:
-        cleanup = supervisor.cleanup
+    config: Config
+    inputs: Any  # It has the `tokenizer`, and the `train` and `validation` data.
+    components: LoadedModels
+    roles: Roles
+
+    def __init__(self, config: Config, user_objects: UserObjects, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         self.callbacks = user_objects.callbacks
-        self.mesh = mesh = Mesh(config.parallel, supervisor.heartbeat)
-        self.events = cleanup.enter_context(closing(Events()))
+        self.mesh = Mesh(config.parallel, supervisor.heartbeat)
+        self.events = supervisor.cleanup.enter_context(closing(Events()))
 
-        config = check_models(config)
-        advantage = load_advantage(config)
-        loss = load_loss(config)
-        if built_in_loop:
-            check_functions_of_built_in_loop(config)
-        history = run_on_rank0(lambda: read_run_history(Path(config.output.dir)))
-        self.inputs = inputs = Inputs(config, mesh, cleanup, user_objects, training=True, history=history)
-        if built_in_loop:
-            inputs.require_reward()
-        self.config = config = inputs.config
-        self.stream = PromptStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
+    def _open_folder(self, code_digests: Mapping[str, str]) -> None:
+        """Claims the run folder. A resumed run warns if the files in `code_digests` have changed."""
+        config = self.config
+        self.stream = PromptStream(self.inputs.train, config.seed, config.data.shuffle, config.data.weights)
+        folder = RunFolder(config, self.mesh, self.inputs.train, code_digests)
+        self.folder = self.supervisor.cleanup.enter_context(closing(folder))
 
-        # A resumed run warns if the files that define these functions have changed.
-        user_code = [*inputs.reward_functions.values(), advantage.function, loss.function]
-        if inputs.agent:
-            user_code += inputs.agent.code
-        self.folder = cleanup.enter_context(
-            closing(RunFolder(config, mesh, inputs.train, source_digests(user_code)))
-        )
+    def _start_phases(self) -> None:
+        cleanup = self.supervisor.cleanup
+        self.roll_call = cleanup.enter_context(closing(RollCall(self.supervisor.heartbeat)))
+        self.phases = cleanup.enter_context(closing(Phases(self.components.timer, self.roll_call)))
 
-        self.components = components = start_components(inputs, cleanup, self.stream, history.engine)
-        self.roll_call = cleanup.enter_context(closing(RollCall(supervisor.heartbeat)))
-        self.phases = cleanup.enter_context(closing(Phases(components.timer, self.roll_call)))
-        has_checkpoint = bool(self.folder.resumable_steps)
-        self.roles = Roles(config, components, self.phases, loss, resumed=has_checkpoint)
-        self.advantage = AdvantageEstimator(advantage, config.algorithm, inputs.scorer.weights, self.phases)
-        self.health = Health(config)
-
+    def _resume(self, method_states: Mapping[str, Stateful], engine_name: str) -> None:
+        """Loads the newest checkpoint, if there is one, and opens the logs after its step."""
+        cleanup = self.supervisor.cleanup
+        self.health = Health(self.config)
         # Checkpoints store the states under these keys, so renaming one would break resuming.
-        saved: dict[str, Stateful] = {
-            "prompts": self.stream,
-            "learner": self.roles,
-            "health": self.health,
-            "in_flight": components.rollouts,
-        }
-        self.checkpoints = cleanup.enter_context(
-            closing(
-                Checkpoints(
-                    self.folder, mesh, components.models.values(), saved, components.rollout_config.engine
-                )
-            )
-        )
+        states = {"prompts": self.stream, "learner": self.roles, "health": self.health, **method_states}
+        models = self.components.models.values()
+        checkpoints = Checkpoints(self.folder, self.mesh, models, states, engine_name)
+        self.checkpoints = cleanup.enter_context(closing(checkpoints))
         self.completed_steps = self.checkpoints.resume()
         self.phases.step = StepRecord(self.completed_steps + 1)
-        self.logger = cleanup.enter_context(
-            closing(RunLogger(config, mesh, inputs.tokenizer, self.completed_steps))
-        )
-        if mesh.is_rank0:
+
+        logger = RunLogger(self.config, self.mesh, self.inputs.tokenizer, self.completed_steps)
+        self.logger = cleanup.enter_context(closing(logger))
+        if self.mesh.is_rank0:
             self.events.open(self.folder.path, self.completed_steps)
+
+    def begin_step(self) -> None:  # noqa: B027 - a method need not do anything here
+        """Runs before the loop's body."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """Runs after the loop's body."""
+
+    @abstractmethod
+    def summarize_step(self, batch: Batch) -> Metrics:
+        """Returns the metrics that describe the step's batch. It is called once for each finished step."""
+
+    @abstractmethod
+    def validate(self) -> tuple[Batch | None, Metrics]:
+        """Returns the samples of a validation, if it draws any, and its metrics."""

@@ -36,8 +36,10 @@ class RolloutEngine:
                 self.policy_version = None
 
 
-def reshard(actor: Actor, engine: RolloutEngine) -> None:
+def reshard(actor: Actor, engine: RolloutEngine | None) -> None:
     """Wakes the engine and gives it the actor's current weights, converted to its layout. Collective."""
+    if engine is None:
+        raise UserError("This run has no engine to reshard to, because its train.method is not rl.")
     if not (isinstance(actor, Actor) and isinstance(engine, RolloutEngine)):
         raise UserError("Call shardline.reshard(run.actor, run.engine), with the arguments in that order.")
     engine.wake_up(actor)

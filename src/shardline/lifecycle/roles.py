@@ -1,10 +1,9 @@
-"""Wraps a run's sharded models and its engine in the objects that a training loop uses."""
+"""Wraps a run's sharded models in the objects that a training loop uses."""
 
 from typing import Any
 
 from shardline.config.schema import Config
-from shardline.lifecycle.reshard import RolloutEngine
-from shardline.lifecycle.startup import Components
+from shardline.lifecycle.startup import LoadedModels
 from shardline.training.actor import Actor
 from shardline.training.critic import Critic
 from shardline.training.functions import AlgorithmFunction
@@ -13,16 +12,29 @@ from shardline.training.kl_control import KLController
 from shardline.training.models import FrozenModel, TrainedModel, UpdateSettings
 from shardline.training.policy_objective import LossSettings
 from shardline.training.step import Phases
+from shardline.training.supervised_actor import RewardModelActor, SupervisedActor
+
+ACTOR_CLASSES = {
+    "rl": Actor,
+    "sft": SupervisedActor,
+    "dpo": SupervisedActor,
+    "reward_model": RewardModelActor,
+}
 
 
 class Roles:
-    """The actor, the engine, and whichever of the critic, the reference and the teacher the config needs."""
+    """The actor, and whichever of the critic, the reference and the teacher the config needs."""
 
     def __init__(
-        self, config: Config, components: Components, phases: Phases, loss: AlgorithmFunction, resumed: bool
+        self,
+        config: Config,
+        loaded: LoadedModels,
+        phases: Phases,
+        loss: AlgorithmFunction,
+        gap_check: GapCheck,
     ) -> None:
-        models = components.models
-        offloader = components.offloader
+        models = loaded.models
+        offloader = loaded.offloader
         kl_in_loss = config.uses_reference and config.kl.placement == "loss"
         loss_settings = LossSettings(
             algorithm=config.algorithm,
@@ -30,15 +42,14 @@ class Roles:
             loss_scale=config.algorithm.loss_scale or config.response_tokens,
             kl_loss_estimator=config.kl.chosen_estimator if kl_in_loss else None,
             seed=config.seed,
+            dpo=config.dpo,
         )
         self.kl = KLController(config.kl)
-        self.engine = RolloutEngine(components.engine, offloader, phases)
 
-        gap_check = GapCheck(components.rollout_config, config.algorithm.importance != "none", resumed)
         updates = UpdateSettings(
             config.train.steps, config.train.max_bad_updates, config.algorithm.critic_warmup
         )
-        self.actor = Actor(
+        self.actor: Actor = ACTOR_CLASSES[config.train.method](
             models["actor"], offloader, phases, updates, loss_settings, loss, self.kl, gap_check
         )
         self.trained: list[TrainedModel] = [self.actor]

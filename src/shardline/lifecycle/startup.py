@@ -68,7 +68,7 @@ class Inputs:
         self.train = self.load_prompts(config.data.train if training else (), user_objects.rows, fingerprint)
         self.validation = self.load_prompts(config.data.validation, user_objects.rows)
         if training:
-            self.config = config = _with_steps_for_data_passes(config, len(self.train))
+            self.config = config = with_steps_for_data_passes(config, len(self.train))
 
         stop_tokens = stop_ids(config.model.path, self.tokenizer)
         response_text = ResponseText(self.tokenizer, config.reward.special_tokens, stop_tokens)
@@ -111,7 +111,7 @@ class Inputs:
             )
 
 
-def _with_steps_for_data_passes(config: Config, num_prompts: int) -> Config:
+def with_steps_for_data_passes(config: Config, num_prompts: int) -> Config:
     """Turns `train.data_passes` into `train.steps`."""
     if not config.train.data_passes:
         return config
@@ -124,14 +124,21 @@ def _with_steps_for_data_passes(config: Config, num_prompts: int) -> Config:
 
 
 @dataclass(frozen=True)
-class Components:
-    """The components that hold or use the models."""
+class LoadedModels:
+    """A run's models, and what moves and measures them."""
 
     models: dict[str, ShardedModel]  # By role.
+    resources: Resources
     offloader: Offloader
+    timer: PhaseTimer
+
+
+@dataclass(frozen=True)
+class Components(LoadedModels):
+    """The models of an RL run, and the components that sample."""
+
     engine: Engine
     rollouts: RolloutManager
-    timer: PhaseTimer
     rollout_config: RolloutConfig  # Here, `engine: auto` has been resolved.
 
 
@@ -145,33 +152,34 @@ def start_components(
     mesh = inputs.mesh
     training = stream is not None
     config = with_chosen_engine(with_working_fusion(inputs.config, mesh), mesh, previous_engine)
+    loaded = load_models(config, mesh, training, inputs.images)
+    reward_model = loaded.models.get("reward")
+    if isinstance(reward_model, Classifier):
+        inputs.scorer.rewards.insert(0, ModelReward(reward_model, inputs.tokenizer))
+    engine = cleanup.enter_context(closing(start_engine(config, mesh, inputs.tokenizer, loaded.resources)))
+    prepare_kernels(mesh, list(loaded.models.values()), config.rollout.engine)
+    rollouts = RolloutManager(
+        inputs.config, mesh, inputs.tokenizer, engine, inputs.scorer, loaded.timer, inputs.agent, stream
+    )
+    cleanup.callback(rollouts.close)
+    return Components(**vars(loaded), engine=engine, rollouts=rollouts, rollout_config=config.rollout)
+
+
+def load_models(config: Config, mesh: Mesh, training: bool, images: ImageStore | None) -> LoadedModels:
+    """Plans the memory, and loads the models that the config needs. Collective."""
     # All ranks plan for the smallest device, because they must cut a batch into the same micro-batches.
     device_bytes = min(mesh.all_gather_object(capacity(mesh.device)))
     resources = plan_resources(config, mesh.size, device_bytes, mesh.device_kind, training)
     if mesh.size > 1 or config.model.dtype == "bfloat16":  # FSDP2 then allocates weights in every pass.
         keep_freed_memory(mesh.device)
 
-    models = _load_models(config, mesh, resources, training)
-    reward_model = models.get("reward")
-    if isinstance(reward_model, Classifier):
-        inputs.scorer.rewards.insert(0, ModelReward(reward_model, inputs.tokenizer))
-    # FSDP2 itself moves the models of memory.offload_layers, a block at a time.
-    resident = [role for role, model in models.items() if stays_on_device(model.spec, config, mesh.size)]
-    offloader = Offloader(models.values(), resources.offload, [*resident, *config.memory.offload_layers])
-    engine = cleanup.enter_context(closing(start_engine(config, mesh, inputs.tokenizer, resources)))
-    prepare_kernels(mesh, list(models.values()), config.rollout.engine)
-    timer = PhaseTimer(inputs.config, mesh)
-    rollouts = RolloutManager(
-        inputs.config, mesh, inputs.tokenizer, engine, inputs.scorer, timer, inputs.agent, stream
-    )
-    cleanup.callback(rollouts.close)
-    return Components(models, offloader, engine, rollouts, timer, config.rollout)
-
-
-def _load_models(config: Config, mesh: Mesh, resources: Resources, training: bool) -> dict[str, ShardedModel]:
     models: dict[str, ShardedModel] = {}
     for role, spec in model_specs(config, training).items():
         model_class = Classifier if spec.head == "classes" else ShardedModel
         shared_base = models[spec.shares_base_with].base if spec.shares_base_with else None
         models[role] = model_class(spec, model_settings(config), mesh, resources, base=shared_base)
-    return models
+
+    # FSDP2 itself moves the models of memory.offload_layers, a block at a time.
+    resident = [role for role, model in models.items() if stays_on_device(model.spec, config, mesh.size)]
+    offloader = Offloader(models.values(), resources.offload, [*resident, *config.memory.offload_layers])
+    return LoadedModels(models, resources, offloader, PhaseTimer(config, mesh))

@@ -18,7 +18,6 @@ from shardline.plugins import user_traceback
 from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
 from shardline.runtime.heartbeat import Interrupted
 from shardline.training.step import Metrics, StepRecord
-from shardline.training.summary import batch_metrics, mean_or_zero
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ class StepLoop:
         step = job.completed_steps + 1
         job.events.step = step
         job.phases.in_step = True
-        job.inputs.scorer.enter_step(job.completed_steps, job.stream.epoch)
+        job.begin_step()
         self.step_timer.enter_context(job.components.timer.step(step))
         return step
 
@@ -110,8 +109,7 @@ class StepLoop:
         """Marks the step as finished, so that it can be saved. Returns its samples and its metrics."""
         job = self.job
         record = job.phases.step
-        job.roles.engine.sleep()  # Every step starts alike, whether or not the run was resumed before it.
-        job.components.rollouts.end_step()
+        job.end_step()
         metrics = record.averaged_metrics()
         for model in job.roles.trained:
             metrics |= model.end_step()
@@ -120,13 +118,7 @@ class StepLoop:
         # This phase's roll call keeps a step from counting if another rank has failed in it.
         with job.phases.enter("adv", can_drop_step=False):
             batch = _step_batch(record)
-            if len(batch):  # What the loop has logged itself takes precedence.
-                metrics = batch_metrics(batch, job.config.data.max_prompt_tokens) | metrics
-            # A loop that filters its rollouts may have computed log-probs only for what it trained on.
-            for candidate in (batch, record.first_actor_batch):
-                if candidate and "old_log_probs" in candidate and "ref_log_probs" in candidate:
-                    metrics = job.roles.kl.end_step(candidate) | metrics
-                    break
+            metrics = job.summarize_step(batch) | metrics  # What the loop has logged takes precedence.
             job.checkpoints.take_snapshot()
 
         job.completed_steps = record.number
@@ -143,23 +135,12 @@ class StepLoop:
         metrics |= job.components.offloader.metrics()
         return metrics | job.components.timer.metrics(batch, job.components.models.values())
 
-    def _validate(self, step: int) -> tuple[Batch, Metrics]:
+    def _validate(self, step: int) -> tuple[Batch | None, Metrics]:
         job = self.job
-        roles = job.roles
-        offloader = job.components.offloader
         with job.components.timer.phase("testing"):
-            roles.engine.wake_up(roles.actor)
-            offloader.offload_all()
-            batch, metrics = job.components.rollouts.validate(job.inputs.validation)
-            roles.engine.sleep()
-            if roles.teacher:
-                offloader.onload(roles.actor.sharded)
-                actor_log_probs = roles.actor.sharded.forward(batch).log_probs
-                metrics["val-core/teacher/kl"] = mean_or_zero(
-                    actor_log_probs - roles.teacher.log_probs(batch)
-                )
+            batch, metrics = job.validate()
             if job.config.output.best:
-                keep_if_best(roles.actor.sharded, job.config.output.best, step, metrics)
+                keep_if_best(job.roles.actor.sharded, job.config.output.best, step, metrics)
         return batch, metrics
 
     def _write_logs(

@@ -7,7 +7,9 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-SHOWN_METRICS = {"score": "critic/score/mean", "kl": "actor/ref_kl"}  # By their label in the bar.
+# By their label in the bar.
+SHOWN_METRICS = {"score": "critic/score/mean", "kl": "actor/ref_kl", "loss": "train/loss"}
+VALIDATION_PREFIXES = ("val-core/", "val/")  # Of RL, and of the supervised methods.
 
 
 class ProgressBar:
@@ -37,7 +39,9 @@ class ProgressBar:
 
     def update(self, step: int, metrics: dict[str, float]) -> None:
         """Prints the step's validation results, if it has any, and advances the bar."""
-        results = [f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith("val-core/")]
+        results = [
+            f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith(VALIDATION_PREFIXES)
+        ]
         if results:
             tqdm.write("\n  ".join([f"Validation at step {step}:", *results]), file=sys.stderr)
         if step == 0:

@@ -10,7 +10,7 @@ from shardline.algorithm.covariance import TOKEN_PICKERS
 from shardline.algorithm.kl import estimate_kl
 from shardline.algorithm.losses import POLICY_GRADIENT_LOSSES, aggregation_weights, importance_weights, kl_cov
 from shardline.algorithm.schedules import clip_range
-from shardline.config.schema import AlgorithmConfig
+from shardline.config.schema import AlgorithmConfig, DpoConfig
 from shardline.data.batch import Batch, Column
 from shardline.errors import UserError
 from shardline.training.functions import AlgorithmFunction
@@ -26,6 +26,7 @@ class LossSettings:
     loss_scale: int  # The token count by which `seq-mean-token-sum-norm` divides.
     kl_loss_estimator: str | None  # None if the KL to the reference is not part of the loss.
     seed: int
+    dpo: DpoConfig = DpoConfig()  # Only the supervised methods read this.
 
     def sample_weights(self, batch: Batch, skip_truncated: bool = False) -> Tensor:
         """Returns the weight that each sample's tokens have in the loss."""

@@ -19,7 +19,7 @@ class StepRecord:
     """Everything that one step has done so far."""
 
     number: int  # Steps are counted from 1.
-    rollouts: list[Batch] = field(default_factory=list)  # What `run.rollout` returned in this step.
+    rollouts: list[Batch] = field(default_factory=list)  # From `run.rollout` or `run.next_batch`.
     first_actor_batch: Batch | None = None  # The first batch that the actor was trained on.
     weights_changed: bool = False  # Once this is set, the previous step can no longer be saved.
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))

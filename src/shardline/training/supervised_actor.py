@@ -1,0 +1,104 @@
+"""The model that SFT, DPO or `train.method=reward_model` trains. The metrics have TRL's names."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from shardline.data.batch import Batch
+from shardline.errors import UserError
+from shardline.training.actor import Actor
+from shardline.training.functions import AlgorithmFunction
+from shardline.training.objective import Outputs
+from shardline.training.step import Metrics
+from shardline.training.summary import mean_or_zero
+from shardline.training.supervised_objective import SupervisedObjective
+
+
+class SupervisedActor(Actor):
+    """`run.actor` in SFT and DPO."""
+
+    output_names: tuple[str, ...] = ("log_probs", "entropy")  # What a loss may ask the model for.
+
+    def forward_backward(
+        self, batch: Batch, loss: Callable[..., Any] | None = None, weight: float = 1.0
+    ) -> Metrics:
+        """Computes a loss on the batch and adds `weight` times its gradient to the actor's gradients.
+
+        `loss` defaults to that of `train.method`. It gets the batch's columns, the model's outputs and the
+        `dpo` settings by the names of its parameters, and returns one number per token or one per group.
+        Returns the metrics, for `run.log`.
+        """
+        with self._phases.enter("update_actor"):
+            self._begin_forward_backward(batch)
+            objective = self._objective(batch, loss)
+
+            def micro_batch_loss(indices: list[int], output: Any) -> Tensor:
+                return weight * objective.model_batch_loss(indices, self._by_name(output))
+
+            output = self.sharded.backward(
+                objective.model_batch,
+                micro_batch_loss,
+                entropy="entropy" in self.output_names,
+                entropy_grad="entropy" in objective.loss.inputs,
+            )
+            metrics = self._metrics(objective, self._by_name(output))
+        metrics["train/loss"] = metrics.pop("loss")
+        return metrics
+
+    def evaluate(self, batch: Batch, loss: Callable[..., Any] | None = None) -> Metrics:
+        """Returns the loss under the name `loss`, and its metrics, without computing gradients."""
+        with self._phases.enter("testing"):
+            self._offloader.onload(self.sharded)
+            objective = self._objective(batch, loss)
+            flops_before = self.sharded.flop_counter.flops
+            output = self.sharded.forward(batch, entropy="entropy" in self.output_names)
+            self.sharded.flop_counter.flops = flops_before  # This pass does not count toward MFU.
+            return self._metrics(objective, self._by_name(output))
+
+    def _objective(self, batch: Batch, loss: Callable[..., Any] | None) -> SupervisedObjective:
+        function = self._configured_loss if loss is None else AlgorithmFunction(loss)
+        dpo = self._loss_settings.dpo
+        first_of_each_group = [group[0] for group in batch.group_members()]
+        constants = {
+            "step": self._phases.step.number,
+            "beta": dpo.beta,
+            "loss_type": dpo.loss,
+            "label_smoothing": dpo.label_smoothing,
+            "sft_weight": dpo.sft_weight,
+            "mean_chosen_length": mean_or_zero(batch.lengths[first_of_each_group]),
+        }
+        weights = self._loss_settings.sample_weights(batch)
+        return SupervisedObjective(function, batch, weights, constants, self.output_names)
+
+    def _by_name(self, output: Any) -> Outputs:
+        return {"log_probs": output.log_probs, "entropy": output.entropy}
+
+    def _metrics(self, objective: SupervisedObjective, outputs: Outputs) -> Metrics:
+        return objective.metrics(outputs) | {"entropy": mean_or_zero(outputs["entropy"])}
+
+
+class RewardModelActor(SupervisedActor):
+    """`run.actor` with `train.method=reward_model`. Its output is `scores`, with one number per sample."""
+
+    output_names = ("scores",)
+
+    def scores(self, batch: Batch) -> Tensor:
+        """Returns the score of each sample, without gradients."""
+        with self._phases.enter("values"):
+            self._offloader.onload(self.sharded)
+            return self.sharded.forward(batch)
+
+    def log_probs_and_entropy(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        raise UserError("A reward model has no log-probs. Call run.actor.scores(batch).")
+
+    def _by_name(self, output: Any) -> Outputs:
+        return {"scores": output}
+
+    def _metrics(self, objective: SupervisedObjective, outputs: Outputs) -> Metrics:
+        scores = outputs["scores"]
+        return objective.metrics(outputs) | {
+            "min_reward": float(scores.min()),
+            "mean_reward": float(scores.mean()),
+            "max_reward": float(scores.max()),
+        }
