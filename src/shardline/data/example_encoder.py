@@ -1,0 +1,206 @@
+"""Turns a supervised row into tokens, and applies the length limit."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from enum import IntFlag, auto
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from shardline.config.schema import DataConfig
+from shardline.data.example_rows import ExampleKind, ExampleRow, as_answer_messages
+from shardline.data.stored_tokens import check_tokenizer
+from shardline.rendering.encoder import PromptEncoder
+from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
+from shardline.rendering.renderer import Renderer
+from shardline.rendering.scoring import encode_plain_for_scoring, render_for_scoring
+from shardline.rendering.transcripts import TranscriptEncoder, encode_after, with_stop
+from shardline.rendering.types import Content, Message, as_messages
+
+
+class ExampleOptions(NamedTuple):
+    """What decides a row's tokens, besides the `data` settings and the tokenizer."""
+
+    kind: ExampleKind
+    max_tokens: int  # data.max_tokens, or else the model's length
+    stop_ids: Collection[int]  # the tokens on which the model stops
+    min_score: float | None = None  # data.min_score
+    vocab_size: int | None = None  # the model's, against which stored ids are checked
+
+
+class Finding(IntFlag):
+    """What is worth reporting about a row."""
+
+    OVERLONG = auto()
+    NOTHING_TO_TRAIN = auto()
+    SAME_ANSWERS = auto()
+    LOW_SCORE = auto()
+    UNDESIRABLE = auto()
+    UNFINISHED = auto()
+    LOST_THINKING = auto()
+    LOST_CALLS = auto()
+    PLAIN_TEXT = auto()  # No chat template was applied.
+    HAS_TOOLS = auto()
+
+
+class Example(NamedTuple):
+    """A tokenized row."""
+
+    answers: tuple[MaskedTokens, ...]  # Each begins with the prompt. There are none if the row is left out.
+    findings: Finding
+    uncut_length: int = 0  # of the longest context
+
+
+class ExampleEncoder:
+    """Applies the `data` settings to a supervised row: the instructions, the template and the limit."""
+
+    def __init__(
+        self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, options: ExampleOptions
+    ) -> None:
+        self.config = config
+        self.tokenizer = tokenizer
+        self.options = options
+        self.prompt_encoder = PromptEncoder(config, tokenizer)
+        self.renderer = Renderer(self.prompt_encoder, options.stop_ids)
+        self.transcripts = TranscriptEncoder(self.renderer)
+        self._plain_encoder = PromptEncoder(replace(config, template="none", template_args={}), tokenizer)
+
+    def encode(self, row: ExampleRow) -> Example:
+        example = self._tokenize(row)
+        answers = example.answers
+        findings = example.findings
+        length = max(answer.context_length for answer in answers)
+        if length > self.options.max_tokens:
+            findings |= Finding.OVERLONG
+            if self.config.overlong in ("drop", "error"):
+                return Example((), findings, length)
+            answers = self._cut(answers, length)
+
+        if self.options.kind == "scored_pairs":
+            answers = tuple(map(_scored_at_last_token, answers))
+        answers = tuple(answer.without_untrained_end() for answer in answers)
+        if not all(len(answer.ids) for answer in answers):
+            return Example((), findings | Finding.NOTHING_TO_TRAIN, length)
+        if len(answers) == 2 and answers[0].same_as(answers[1]):
+            return Example((), findings | Finding.SAME_ANSWERS, length)
+        return Example(answers, findings, length)
+
+    def _tokenize(self, row: ExampleRow) -> Example:
+        """This is the one place where a row is rendered."""
+        if row.stored:
+            check_tokenizer(row.stored, self.tokenizer, self.options.vocab_size)
+            findings = Finding.UNFINISHED if row.stored.is_unfinished else Finding(0)
+            return Example((row.stored.masked_tokens(),), findings)
+        if self._is_chat(row):
+            return self._tokenize_chat(row)
+        return Example(self._tokenize_plain(row), Finding.PLAIN_TEXT)
+
+    def _is_chat(self, row: ExampleRow) -> bool:
+        if not isinstance(row.prompt, str) or not isinstance(row.answers[0], str):
+            return True
+        if not row.prompt or row.has_implicit_prompt:  # Nothing says where a user's message would end.
+            return False
+        asks_for_template = self.config.template != "auto" or self.config.system or self.config.template_args
+        return self.prompt_encoder.uses_chat_template and bool(row.is_chat or asks_for_template)
+
+    def _tokenize_chat(self, row: ExampleRow) -> Example:
+        if row.template_args:
+            self.prompt_encoder.template.check_variables(row.template_args)
+        self.prompt_encoder.refuse_templated_text(row.prompt)
+        answers = [as_answer_messages(answer) for answer in row.answers]
+        prompt = self._prompt_with_instructions(row.prompt, answers[0])
+        findings = Finding.HAS_TOOLS if row.tools else Finding(0)
+        if not self.prompt_encoder.uses_chat_template:
+            findings |= Finding.PLAIN_TEXT
+        if self.options.kind == "scored_pairs":
+            return Example(
+                tuple(self._whole_conversation(prompt, answer, row) for answer in answers), findings
+            )
+
+        tokenized = []
+        for answer in answers:
+            messages = prompt + answer
+            trained = _trained_turns(messages, first=len(prompt))
+            transcript = self.transcripts.encode(messages, trained, row.tools, row.template_args)
+            tokenized.append(transcript.tokens)
+            if transcript.lost_thinking:
+                findings |= Finding.LOST_THINKING
+            if transcript.lost_calls:
+                findings |= Finding.LOST_CALLS
+        return Example(tuple(tokenized), findings)
+
+    def _prompt_with_instructions(self, prompt: Content, answer: list[Message]) -> list[Message]:
+        if answer and answer[0]["role"] == "system":  # The conversation has its own.
+            return as_messages(prompt)
+        return as_messages(self.prompt_encoder.add_instructions(prompt))
+
+    def _whole_conversation(
+        self, prompt: list[Message], answer: list[Message], row: ExampleRow
+    ) -> MaskedTokens:
+        """Returns what a reward model reads."""
+        if not answer:
+            return MaskedTokens.trained_from([], 0)
+        if self.prompt_encoder.uses_chat_template:
+            template = self.prompt_encoder.template
+            text = render_for_scoring(template, prompt + answer, row.tools, row.template_args)
+            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        else:
+            *earlier, last = prompt + answer
+            ids = encode_plain_for_scoring(
+                self.tokenizer, self._plain_encoder.render(earlier) + last["content"]
+            )
+        return MaskedTokens.trained_from(ids, 0)
+
+    def _tokenize_plain(self, row: ExampleRow) -> tuple[MaskedTokens, ...]:
+        encoder = self._plain_encoder
+        prompt = str(row.prompt)
+        if prompt and not row.has_implicit_prompt:
+            prompt = encoder.render(encoder.add_instructions(prompt))
+        answers = [str(answer) for answer in row.answers]
+        if not all(answer.strip() for answer in answers):
+            return (MaskedTokens.trained_from([], 0),)
+        if self.options.kind == "scored_pairs":
+            texts = [prompt + answer for answer in answers]
+            return tuple(
+                MaskedTokens.trained_from(encode_plain_for_scoring(self.tokenizer, text), 0) for text in texts
+            )
+
+        answers = [with_stop(answer, self.renderer) for answer in answers]
+        [prompt_ids] = encoder.encode([prompt])
+        if prompt and not row.has_implicit_prompt:  # The policy would read exactly the prompt's own tokens.
+            whole_ids = [prompt_ids + encode_after(self.renderer, prompt, answer) for answer in answers]
+        else:  # An implicit prompt may end in the middle of a word.
+            whole_ids = encoder.encode([prompt + answer for answer in answers])
+        prompt_length = min(common_prefix_length(prompt_ids, ids) for ids in whole_ids)
+        return tuple(MaskedTokens.trained_from(ids, prompt_length) for ids in whole_ids)
+
+    def _cut(self, answers: tuple[MaskedTokens, ...], length: int) -> tuple[MaskedTokens, ...]:
+        """Removes the same positions from each answer, so that a pair still has one prompt."""
+        limit = self.options.max_tokens
+        start = {"cut_left": 0, "cut_middle": limit // 2, "cut_right": limit}[self.config.overlong]
+        if answers[0].ids[:1].tolist() == [self.tokenizer.bos_token_id]:
+            start = max(start, 1)
+        return tuple(answer.without_positions(start, start + length - limit) for answer in answers)
+
+
+def _trained_turns(messages: list[Message], first: int) -> list[int]:
+    """Returns the indices of the assistant's turns from `first` on.
+
+    A greeting before anyone has asked answers nothing. OpenAI's `"weight": 0` also leaves a turn untrained.
+    """
+    turns = []
+    has_question = False
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            is_only_prompt = index == 0 and len(messages) == 2
+            has_question |= message["role"] != "system" or is_only_prompt
+        elif index >= first and has_question and message.get("weight", 1):
+            turns.append(index)
+    return turns
+
+
+def _scored_at_last_token(tokens: MaskedTokens) -> MaskedTokens:
+    loss_mask = np.zeros(len(tokens.ids), bool)
+    loss_mask[1:][-1:] = True
+    return tokens._replace(loss_mask=loss_mask)

@@ -1,0 +1,162 @@
+"""Reads and tokenizes the rows of a supervised run at start-up, and reports those that are not used whole.
+
+The first rank of each node reads the files. All ranks of the node then share out the tokenizing, so that a
+step only has to look its tokens up.
+"""
+
+import hashlib
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.config.schema import DataConfig
+from shardline.data.columns import ABSENT, get_column
+from shardline.data.example_encoder import Example, ExampleEncoder, ExampleOptions, Finding
+from shardline.data.example_rows import KEY_COLUMNS, ExampleRow, read_example_row, read_number
+from shardline.data.node_files import MappedList, Node
+from shardline.data.prompts import Ranks
+from shardline.data.record_file import EntryEnd
+from shardline.data.sources import ReadOptions, Table, open_tables
+from shardline.data.stored_tokens import training_sample_files
+from shardline.errors import UserError
+
+
+class LocatedRow(NamedTuple):
+    row: ExampleRow
+    location: str  # the file and the line, for messages
+    source: str  # the column data.source_key
+    has_low_score: bool
+
+
+class RowSummary(NamedTuple):
+    """What the rank that read the files tells the others."""
+
+    digest: str  # of all rows
+    checksums: NDArray[np.uint32]  # [rows], which tell a resumed run which rows have changed
+    entries: list[EntryEnd]
+
+
+# What every rank knows about each row without reading it. A row that is left out has no tokens.
+ROW_FACTS = np.dtype(
+    [
+        ("findings", np.int32),
+        ("uncut_length", np.int32),  # of its longest context
+        ("num_tokens", np.int32),  # of its longer answer, with the prompt and all forks
+    ]
+)
+
+
+@dataclass(frozen=True)
+class TokenizedRows:
+    """All rows of data.train or data.validation, including those that are left out."""
+
+    summary: RowSummary
+    facts: NDArray[Any]  # [rows] of ROW_FACTS
+    located: MappedList[LocatedRow]
+    examples_by_rank: list[MappedList[Example]]  # The node's ranks have taken the rows in turn.
+
+    def example(self, row: int) -> Example:
+        index, local_rank = divmod(row, len(self.examples_by_rank))
+        return self.examples_by_rank[local_rank][index]
+
+
+def tokenize_rows(
+    paths: Sequence[str], encoder: ExampleEncoder, mesh: Ranks, reading: ReadOptions
+) -> TokenizedRows:
+    """All ranks must call this, and a fault in the data is raised on all."""
+    node = Node(mesh)
+    reader = _RowReader(encoder.config, encoder.options, replace(reading, other_key_columns=KEY_COLUMNS))
+    located = node.share(reader.read(paths) if node.local_rank == 0 else ())[0]
+    summary = node.gather(reader.summary)[0]
+    if len(set(mesh.all_gather_object(summary.digest))) > 1:
+        raise UserError(f"The nodes see different data in {', '.join(paths)}.")
+
+    local_rows = range(node.local_rank, len(located), len(node.ranks))
+    local_facts = np.zeros(len(local_rows), ROW_FACTS)
+
+    def local_examples() -> Iterator[Example]:
+        for index, row in enumerate(local_rows):
+            example = _encode(located[row], encoder)
+            num_tokens = max((len(answer.ids) for answer in example.answers), default=0)
+            local_facts[index] = (example.findings, example.uncut_length, num_tokens)
+            yield example
+
+    examples_by_rank = node.share(local_examples())
+    facts = np.zeros(len(located), ROW_FACTS)
+    for local_rank, rank_facts in enumerate(node.gather(lambda: local_facts)):
+        facts[local_rank :: len(node.ranks)] = rank_facts
+    return TokenizedRows(summary, facts, located, examples_by_rank)
+
+
+def _encode(located: LocatedRow, encoder: ExampleEncoder) -> Example:
+    if located.has_low_score:
+        return Example((), Finding.LOW_SCORE)
+    if located.row.is_undesirable:
+        return Example((), Finding.UNDESIRABLE)
+    try:
+        return encoder.encode(located.row)
+    except UserError as error:
+        raise UserError(f"{located.location}: {error}") from None
+
+
+@dataclass
+class _RowReader:
+    config: DataConfig
+    options: ExampleOptions
+    reading: ReadOptions
+    digest: Any = field(default_factory=hashlib.sha256)
+    checksums: array = field(default_factory=lambda: array("I"))
+    entries: list[EntryEnd] = field(default_factory=list)
+
+    def read(self, paths: Sequence[str]) -> Iterator[LocatedRow]:
+        for entry in paths:
+            sample_files = None if entry in self.reading.given else training_sample_files(entry)
+            for name in sample_files or [entry]:
+                for table in open_tables(name, self.config, self.reading):
+                    yield from self._read_table(table)
+            self.entries.append(EntryEnd(entry, len(self.checksums)))
+
+    def summary(self) -> RowSummary:
+        return RowSummary(self.digest.hexdigest(), np.asarray(self.checksums), self.entries)
+
+    def _read_table(self, table: Table) -> Iterator[LocatedRow]:
+        num_earlier_rows = len(self.checksums)
+        for number, cells in table.rows:
+            location = f"{table.location_prefix} {number}"
+            try:
+                row = read_example_row(cells, self.options.kind, self.config, table.padded)
+                if row is None:
+                    continue
+                has_low_score = self._has_low_score(cells)
+                source = get_column(cells, self.config.source_key)
+                self._add_to_fingerprint(row)
+            except UserError as error:
+                raise UserError(f"{location}: {error}") from None
+            source_name = "" if source is ABSENT or source is None else str(source).strip()
+            yield LocatedRow(row, location, source_name, has_low_score)
+        if len(self.checksums) == num_earlier_rows:
+            raise UserError(f"{table.name} holds no rows.")
+
+    def _has_low_score(self, cells: Any) -> bool:
+        if self.options.min_score is None:
+            return False
+        score = get_column(cells, "score")
+        if score is ABSENT or score is None:
+            raise UserError("data.min_score is set, but the row has no score.")
+        # A run's scores are float32, in which a reward of 0.7 is a little less than 0.7.
+        return bool(np.float32(read_number(score, "score")) < np.float32(self.options.min_score))
+
+    def _add_to_fingerprint(self, row: ExampleRow) -> None:
+        # Checkpoints hold these sums. Fields at their defaults are left out, so that new ones can be added.
+        defaults = ExampleRow._field_defaults
+        fields = {name: value for name, value in row._asdict().items() if value != defaults[name]}
+        if row.stored:
+            fields["stored"] = (row.stored.ids, row.stored.loss_mask, list(map(tuple, row.stored.forks)))
+        serialized = ascii(fields).encode()
+        self.digest.update(serialized)
+        self.checksums.append(zlib.crc32(serialized))

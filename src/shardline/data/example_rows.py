@@ -1,0 +1,239 @@
+"""Recognises the format of a supervised row, and extracts what is needed to tokenize it.
+
+Every format becomes a prompt with one answer, or with two for a preference pair. A row without a prompt of
+its own, such as `text` or `messages`, has an empty prompt.
+"""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from shardline.config.schema import DataConfig
+from shardline.data.columns import ABSENT, decode_cell, get_column
+from shardline.data.example_messages import read_content
+from shardline.data.nulls import NullRule, without_padding
+from shardline.data.records import _refuse_media as refuse_media
+from shardline.data.records import tool_schemas
+from shardline.data.stored_tokens import StoredTokens, read_stored_tokens
+from shardline.errors import UserError
+from shardline.rendering.types import Content, Message, Schema, as_messages
+from shardline.text import short_repr
+
+# "sft" trains on one answer. "pairs" has the tokens of two answers, as DPO needs them. "scored_pairs" has
+# the two whole conversations, as a reward model reads them.
+ExampleKind = Literal["sft", "pairs", "scored_pairs"]
+
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+KEY_COLUMNS = (*CONVERSATION_COLUMNS, "text", "chosen", "input_ids", "prompt_ids")  # besides the prompt's
+
+
+class ExampleRow(NamedTuple):
+    """One row. Checkpoints hold a fingerprint of these values, so a row must always give the same ones."""
+
+    prompt: Content = ""
+    answers: tuple[Content, ...] = ()  # one, or the chosen and the rejected one
+    # Whether a text prompt is a user's message, as it is in RL. TRL's text formats have no chat template.
+    is_chat: bool = False
+    has_implicit_prompt: bool = False  # The prompt is only what the two answers have in common.
+    tools: list[Schema] | None = None
+    template_args: dict[str, Any] | None = None
+    margin: float = 0.0
+    stored: StoredTokens | None = None  # replaces the prompt and the answers in a row that is tokenized
+    is_undesirable: bool = False  # KTO's label is false.
+
+
+def read_example_row(row: Any, kind: ExampleKind, config: DataConfig, padded: bool) -> ExampleRow | None:
+    """Returns None for an empty row. `padded` says that Arrow may have added nulls (see nulls.py)."""
+    if not isinstance(row, dict):
+        row = {"text" if isinstance(row, str) else "messages": row}
+    if all(value is None or value == "" for value in row.values()):
+        return None
+    refuse_media(row)
+    columns = _Columns(row, padded)
+    if kind != "sft":
+        example = _read_pair(columns, config)
+    else:
+        stored = read_stored_tokens(row)
+        if stored:
+            return ExampleRow(stored=stored)
+        example = _read_single(columns, config)
+    example = _with_system_column(example, columns)
+    return example._replace(tools=_read_tools(columns, config), template_args=_read_template_args(columns))
+
+
+class _Columns:
+    """The cells of one row. An empty cell counts as missing, because a table may mix several formats."""
+
+    def __init__(self, row: dict[str, Any], padded: bool) -> None:
+        self.row = row
+        self.padded = padded
+
+    def get(self, name: str) -> Any:
+        value = get_column(self.row, name)
+        is_empty = value is ABSENT or (isinstance(value, str | list) and not value)
+        return None if is_empty else value
+
+    def first_filled(self, *names: str) -> str | None:
+        return next((name for name in names if self.get(name) is not None), None)
+
+    def first_present(self, *names: str) -> str | None:
+        return next((name for name in names if get_column(self.row, name) is not ABSENT), None)
+
+    def content(self, name: str) -> Content:
+        value = self.get(name)
+        return "" if value is None else read_content(value, name, self.padded)
+
+    def lack(self, wanted: str) -> UserError:
+        return UserError(f"the row needs {wanted}. Its columns are: {', '.join(map(str, self.row))}.")
+
+
+def _read_single(columns: _Columns, config: DataConfig) -> ExampleRow:
+    names_prompt = config.prompt_key != DataConfig.prompt_key
+    names_answer = config.answer_key != DataConfig.answer_key
+    for setting, is_named in (("prompt_key", names_prompt), ("answer_key", names_answer)):
+        if is_named and not columns.first_present(getattr(config, setting)):
+            raise columns.lack(f"the column {getattr(config, setting)!r} (data.{setting})")
+
+    # Many datasets of conversations also have a `prompt` or an `answer`, as a copy of one message.
+    conversation_column = columns.first_filled(*CONVERSATION_COLUMNS)
+    if conversation_column and not (names_prompt or names_answer or columns.first_filled("completion")):
+        return _whole_conversation(columns, conversation_column)
+
+    answer_columns = (config.answer_key,) if names_answer else ("completion", "response", config.answer_key)
+    prompt = columns.content(config.prompt_key)
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and not names_answer:
+        answer_columns = ("completion", "response")
+    answer_column = columns.first_filled(*answer_columns) or columns.first_present(*answer_columns)
+    if prompt and answer_column:
+        example = _with_answers(prompt, [columns.content(answer_column)], answer_column != "completion")
+        return example._replace(is_undesirable=_as_flag(columns.get("label")) is False)
+    if columns.first_filled("chosen"):
+        pair = _read_pair(columns, config)
+        return pair._replace(answers=pair.answers[:1], margin=0.0)
+    if isinstance(prompt, list):
+        return ExampleRow([], (prompt,), is_chat=True)
+    if names_prompt and not answer_column:
+        return ExampleRow("", (prompt,))
+    if columns.first_filled("text"):
+        text = columns.content("text")
+        return _with_answers("", [text], is_chat=False)
+    if answer_column and columns.first_present(config.prompt_key):
+        raise UserError("the prompt is empty.")
+    if columns.first_present("text", *CONVERSATION_COLUMNS):
+        return ExampleRow("", ("",))  # It is counted as a row with nothing to train.
+    raise columns.lack(
+        "`messages`, `conversations`, `text`, or a prompt with a `completion` or `response`. "
+        "data.prompt_key and data.answer_key can name other columns"
+    )
+
+
+def _whole_conversation(columns: _Columns, name: str) -> ExampleRow:
+    messages = columns.content(name)
+    if isinstance(messages, str):
+        raise UserError(f"{name!r} must be a list of messages, not {short_repr(messages)}.")
+    return ExampleRow([], (messages,), is_chat=True)
+
+
+def _read_pair(columns: _Columns, config: DataConfig) -> ExampleRow:
+    if not (columns.first_present("chosen") and columns.first_present("rejected")):
+        raise columns.lack("the columns `chosen` and `rejected`")
+    if config.prompt_key != DataConfig.prompt_key and not columns.first_present(config.prompt_key):
+        raise columns.lack(f"the column {config.prompt_key!r} (data.prompt_key)")
+    chosen = columns.content("chosen")
+    rejected = columns.content("rejected")
+    prompt = columns.content(columns.first_filled(config.prompt_key, *CONVERSATION_COLUMNS) or "prompt")
+    margin = _read_margin(columns.get("margin"))
+
+    # Whole conversations hold their prompt, even if a column repeats it.
+    is_whole = all(
+        isinstance(answer, list) and answer[0]["role"] != "assistant" for answer in (chosen, rejected)
+    )
+    if isinstance(prompt, list) and is_whole:
+        is_whole = chosen[:1] == prompt[:1] or prompt[-1]["role"] == "user"
+    if prompt and not is_whole:
+        return _with_answers(prompt, [chosen, rejected], is_chat=False)._replace(margin=margin)
+    if chosen and rejected and isinstance(chosen, str) != isinstance(rejected, str):
+        raise UserError("`chosen` and `rejected` must both be text, or both be lists of messages.")
+    if not (chosen and rejected):
+        return ExampleRow("", ("", ""))  # It is counted as a row with nothing to train.
+
+    length = _common_prompt_length(chosen, rejected)
+    answers = (chosen[length:], rejected[length:])
+    return ExampleRow(
+        chosen[:length], answers, isinstance(chosen, list), has_implicit_prompt=True, margin=margin
+    )
+
+
+def _common_prompt_length(chosen: Content, rejected: Content) -> int:
+    """Returns how many characters or messages begin both answers. Each keeps at least one for itself."""
+    length = 0
+    for first, second in zip(chosen[:-1], rejected[:-1], strict=False):
+        if first != second:
+            break
+        length += 1
+    if chosen[:length][-1:] == " ":  # A space belongs to the token of the word that follows it.
+        length -= 1
+    return length
+
+
+def _with_answers(prompt: Content, answers: list[Content], is_chat: bool) -> ExampleRow:
+    """If any part is a list of messages, the answers all become messages."""
+    if all(isinstance(part, str) for part in (prompt, *answers)):
+        return ExampleRow(prompt, tuple(answers), is_chat)
+    return ExampleRow(prompt or [], tuple(map(as_answer_messages, answers)), is_chat=True)
+
+
+def as_answer_messages(answer: Content) -> list[Message]:
+    if isinstance(answer, str):
+        return [{"role": "assistant", "content": answer}] if answer else []
+    return answer
+
+
+def _with_system_column(example: ExampleRow, columns: _Columns) -> ExampleRow:
+    """ShareGPT data may keep its system message in a column."""
+    system = columns.get("system")
+    if not (example.is_chat and isinstance(system, str) and isinstance(example.prompt, list)):
+        return example
+    messages = [*example.prompt, *as_messages(example.answers[0])]
+    if any(message["role"] == "system" for message in messages):
+        return example
+    return example._replace(prompt=[{"role": "system", "content": system}, *example.prompt])
+
+
+def _read_tools(columns: _Columns, config: DataConfig) -> list[Schema] | None:
+    rule = NullRule.EVERYWHERE if columns.padded else NullRule.EXCEPT_VALUES
+    return tool_schemas(columns.row, config.tools_key, rule)
+
+
+def _read_template_args(columns: _Columns) -> dict[str, Any] | None:
+    """Reads TRL's column of template variables, and verl's column for one of them."""
+    cell = columns.get("chat_template_kwargs")
+    arguments = decode_cell(cell) or {}
+    if not isinstance(arguments, dict):
+        raise UserError(f"chat_template_kwargs must be a mapping, not {short_repr(arguments)}.")
+    if columns.padded and not isinstance(cell, str):
+        arguments = without_padding(arguments)
+    thinking = columns.get("enable_thinking")
+    if thinking is not None:
+        if _as_flag(thinking) is None:
+            raise UserError(f"enable_thinking must be true or false, not {short_repr(thinking)}.")
+        arguments = arguments | {"enable_thinking": _as_flag(thinking) is True}
+    return arguments or None
+
+
+def _as_flag(cell: Any) -> bool | None:
+    """Returns None for anything but true or false, which a CSV file holds as text."""
+    return {"true": True, "false": False}.get(str(cell).strip().lower())
+
+
+def _read_margin(cell: Any) -> float:
+    return 0.0 if cell is None else read_number(cell, "margin")
+
+
+def read_number(cell: Any, column: str) -> float:
+    try:
+        number = float(cell)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise UserError(f"{column} must be a number such as 0.5, not {short_repr(cell)}.")
+    return number

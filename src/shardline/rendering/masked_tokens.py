@@ -1,0 +1,74 @@
+"""The tokens of a finished text or conversation, with the ones that get a loss."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.rendering.types import Fork, TokenIds
+
+
+class MaskedTokens(NamedTuple):
+    """Tokens from the very first one on. Unlike in a `Sample`, a fork's `start` counts the prompt too."""
+
+    ids: TokenIds
+    loss_mask: NDArray[np.bool_]  # [len(ids)]: True for the tokens that are predicted
+    forks: tuple[Fork, ...] = ()
+
+    @staticmethod
+    def trained_from(ids: list[int], start: int) -> "MaskedTokens":
+        """Trains all tokens from `start` on, apart from the very first, which nothing predicts."""
+        return MaskedTokens(np.array(ids, np.int32), np.arange(len(ids)) >= max(start, 1))
+
+    @property
+    def prompt_length(self) -> int:
+        """The number of tokens before the first trained token and the first fork."""
+        first_trained = int(self.loss_mask.argmax())
+        return min(first_trained, self.forks[0].start) if self.forks else first_trained
+
+    @property
+    def context_length(self) -> int:
+        """The length of the longest context. Without forks, that is the number of tokens."""
+        return int(self.positions().max(initial=-1)) + 1 if self.forks else len(self.ids)
+
+    def positions(self) -> NDArray[np.int64]:
+        """Returns the position of each token within its context."""
+        bounds = [Fork(0, 0), *self.forks, Fork(len(self.ids), 0)]
+        return np.concatenate(
+            [fork.prefix_length + np.arange(end.start - fork.start) for fork, end in pairwise(bounds)]
+        )
+
+    def without_positions(self, start: int, stop: int) -> "MaskedTokens":
+        """Removes the tokens at the positions from `start` to `stop` from every context."""
+        positions = self.positions()
+        is_kept = (positions < start) | (positions >= stop)
+        new_index = np.concatenate([[0], np.cumsum(is_kept)]).tolist()
+        ids = self.ids[is_kept]
+        loss_mask = self.loss_mask[is_kept]
+        loss_mask[:1] = False
+
+        prefix_by_start: dict[int, int] = {}  # Of several forks that now start together, the last one counts.
+        for fork in self.forks:
+            num_removed = max(0, min(fork.prefix_length, stop) - start)
+            prefix_by_start[new_index[fork.start]] = fork.prefix_length - num_removed
+        forks = tuple(
+            Fork(index, prefix) for index, prefix in prefix_by_start.items() if 0 < index < len(ids)
+        )
+        loss_mask[[fork.start for fork in forks]] = False
+        return MaskedTokens(ids, loss_mask, forks)
+
+    def without_untrained_end(self) -> "MaskedTokens":
+        """Removes the tokens after the last trained one, because they predict nothing."""
+        end = int(np.flatnonzero(self.loss_mask).max(initial=-1)) + 1
+        forks = tuple(fork for fork in self.forks if fork.start < end)
+        return MaskedTokens(self.ids[:end], self.loss_mask[:end], forks)
+
+    def same_as(self, other: "MaskedTokens") -> bool:
+        return np.array_equal(self.ids, other.ids) and self.forks == other.forks
+
+
+def common_prefix_length(first: TokenIds | list[int], second: TokenIds | list[int]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length

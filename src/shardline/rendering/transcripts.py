@@ -1,0 +1,230 @@
+"""Tokenizes a finished conversation so that each assistant turn is trained as if the policy had sampled it.
+
+Each turn stands in the context that an episode would have given it (see conversation.py). Usually a context
+continues the previous context and turn, and only the new text is tokenized. If the template has rewritten the
+history, for example to drop earlier thinking, the tokens fork where the two contexts part.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardline.errors import UserError
+from shardline.rendering import placeholders
+from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
+from shardline.rendering.renderer import THINKING_KEYS, Renderer
+from shardline.rendering.template import TemplateRefusal
+from shardline.rendering.tool_calls import THINKING_TAGS
+from shardline.rendering.turn_text import TurnFinder, TurnText
+from shardline.rendering.types import Fork, Message, Schema
+
+BOUNDARY_CHARACTERS = 48  # of the preceding text, which decide how the start of a new text is tokenized
+
+
+class Transcript(NamedTuple):
+    tokens: MaskedTokens
+    lost_thinking: bool  # The template has no place for the thinking of a trained turn.
+    lost_calls: bool  # The same for a tool call.
+
+
+class TranscriptEncoder:
+    """Turns conversations into tokens and loss masks, with any chat template or without one."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
+        self.turn_finder = TurnFinder(renderer)
+
+    def encode(
+        self,
+        messages: list[Message],
+        trained: Sequence[int],
+        tools: list[Schema] | None = None,
+        template_args: dict[str, Any] | None = None,
+    ) -> Transcript:
+        """`trained` holds the indices of the assistant messages that get a loss, in ascending order."""
+        if not self.renderer.encoder.uses_chat_template:
+            return self._tokenize(self._turns_without_template(messages, trained), messages, trained)
+
+        messages = [self._template_form(message) for message in messages]
+        try:
+            return self._tokenize(self._turns(messages, trained, tools, template_args), messages, trained)
+        except TemplateRefusal as refusal:
+            if not any(message.get("tool_calls") for message in messages):
+                raise
+            first_refusal = refusal
+        try:  # DeepSeek's older templates take a call's arguments only as text.
+            messages = [with_arguments_as_text(message) for message in messages]
+            return self._tokenize(self._turns(messages, trained, tools, template_args), messages, trained)
+        except TemplateRefusal:
+            raise first_refusal from None
+
+    def _turns(
+        self,
+        messages: list[Message],
+        trained: Sequence[int],
+        tools: list[Schema] | None,
+        template_args: dict[str, Any] | None,
+    ) -> Iterator[TurnText]:
+        def render(some_messages: list[Message], add_generation_prompt: bool) -> str:
+            return self.renderer.render(some_messages, tools or [], add_generation_prompt, template_args)
+
+        for index in trained:
+            yield self.turn_finder.find(messages[:index], messages[index], render)
+
+    def _turns_without_template(self, messages: list[Message], trained: Sequence[int]) -> Iterator[TurnText]:
+        """As in an episode, blank lines join the first prompt's messages, and later ones follow directly."""
+        if any(message.get("tool_calls") for message in messages):
+            raise UserError("the row has tool calls, which need a chat template. Set data.template.")
+        first_turn = min(trained, default=0)
+        context = self.renderer.encoder.render(messages[:first_turn])
+        for index, message in enumerate(messages[first_turn:], first_turn):
+            text = message["content"] or ""
+            if message["role"] == "assistant":
+                text = with_stop(text, self.renderer)
+            if index in trained:
+                yield TurnText(context, text)
+            context += text
+
+    def _template_form(self, message: Message) -> Message:
+        """Returns a message as an episode would have recorded it."""
+        if message["role"] == "tool":
+            return self.renderer.escape_message(message)  # A tool's result must not forge a turn.
+        if message["role"] != "assistant":
+            return message
+
+        result = {key: value for key, value in message.items() if key not in THINKING_KEYS}
+        thinking = next(filter(None, map(message.get, THINKING_KEYS)), "")
+        content = self._without_final_stop(message["content"] or "")
+        if not thinking and self.turn_finder.handles_thinking:
+            thinking, content = _split_thinking(content)
+        if thinking:
+            result[self.turn_finder.thinking_key] = thinking
+        return result | {"content": content}
+
+    def _without_final_stop(self, content: str) -> str:
+        """Some datasets end their answers with the stop token, which the template would then write twice."""
+        for stop in self.turn_finder.stop_pattern.finditer(content):
+            if not content[stop.end() :].strip():
+                return content[: stop.start()]
+        return content
+
+    def _tokenize(
+        self, turns: Iterable[TurnText], messages: list[Message], trained: Sequence[int]
+    ) -> Transcript:
+        builder = _TokenBuilder(self.renderer)
+        lost_thinking = False
+        lost_calls = False
+        for index, (context, turn) in zip(trained, turns, strict=True):
+            builder.set_context(context)
+            builder.add_turn(turn)
+            thinking = messages[index].get(self.turn_finder.thinking_key) or ""
+            lost_thinking |= thinking.strip() not in turn
+            calls = messages[index].get("tool_calls") or ()
+            lost_calls |= any(call["function"]["name"] not in turn for call in calls)
+        return Transcript(builder.finish(), lost_thinking, lost_calls)
+
+
+class _Piece(NamedTuple):
+    """A part of the context that was tokenized in one call."""
+
+    text: str
+    num_tokens: int
+
+
+class _TokenBuilder:
+    """Collects the tokens of one conversation. Text that stays in the context is tokenized only once."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
+        self.pieces: list[_Piece] = []  # of the current context
+        self.context: list[int] = []
+        self.ids: list[int] = []  # every token, through all forks
+        self.loss_mask: list[bool] = []
+        self.forks: list[Fork] = []
+
+    def set_context(self, text: str) -> None:
+        """Makes `text` the context of the next turn, and forks where it differs from the old context."""
+        num_characters = 0
+        num_tokens = 0
+        for number, piece in enumerate(self.pieces):
+            if not text.startswith(piece.text, num_characters):
+                del self.pieces[number:]
+                break
+            num_characters += len(piece.text)
+            num_tokens += piece.num_tokens
+
+        new_ids = self._add_piece(text[num_characters:])
+        num_shared = num_tokens + common_prefix_length(self.context[num_tokens:], new_ids)
+        context = self.context[:num_tokens] + new_ids
+        if num_shared < len(self.context):
+            # At least one token must be new, because the first token of a fork is never trained.
+            num_shared = min(num_shared, len(context) - 1)
+            self.forks.append(Fork(len(self.ids), num_shared))
+        self.context = context
+        self.ids += context[num_shared:]
+        self.loss_mask += [False] * (len(context) - num_shared)
+
+    def add_turn(self, text: str) -> None:
+        ids = self._add_piece(text)
+        self.context += ids
+        self.ids += ids
+        self.loss_mask += [True] * len(ids)
+
+    def finish(self) -> MaskedTokens:
+        loss_mask = np.array(self.loss_mask, bool)
+        loss_mask[:1] = False
+        return MaskedTokens(np.array(self.ids, np.int32), loss_mask, tuple(self.forks))
+
+    def _add_piece(self, text: str) -> list[int]:
+        if not self.pieces:
+            ids = self.renderer.encode_rendered(text, is_whole_context=True)
+        elif placeholders.PREFIX in text:
+            ids = self.renderer.encode_rendered(text)
+        else:
+            ids = encode_after(self.renderer, self.pieces[-1].text, text)
+        self.pieces.append(_Piece(text, len(ids)))
+        return ids
+
+
+def encode_after(renderer: Renderer, preceding: str, text: str) -> list[int]:
+    """Tokenizes `text` as it is tokenized after `preceding`, unless a token would then span both."""
+    tail = preceding[-BOUNDARY_CHARACTERS:]
+    encode = partial(renderer.tokenizer.encode, add_special_tokens=False, verbose=False)
+    tail_ids = encode(tail)
+    joint_ids = encode(tail + text)
+    if joint_ids[: len(tail_ids)] == tail_ids:
+        return joint_ids[len(tail_ids) :]
+    return renderer.encode(text)
+
+
+def with_stop(text: str, renderer: Renderer) -> str:
+    """Ends a plain text with the EOS token, unless it already ends with a stop token."""
+    eos = renderer.tokenizer.eos_token or ""
+    stops = tuple(stop for stop in (eos, *renderer.stop_id_by_text) if stop)
+    if text.endswith(stops):
+        return text
+    if text.rstrip().endswith(stops):
+        return text.rstrip()
+    return text + eos
+
+
+def with_arguments_as_text(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls}
+
+
+def _split_thinking(content: str) -> tuple[str, str]:
+    """Returns the thinking with which a message's content begins, or "", and the rest of the content."""
+    for tags in THINKING_TAGS:
+        if content.lstrip().startswith(tags.opener) and tags.closer in content:
+            thinking, _, answer = content.lstrip().removeprefix(tags.opener).partition(tags.closer)
+            return thinking.strip(), answer.lstrip()
+    return "", content
