@@ -25,6 +25,7 @@ from shardline.config.schema import (
     TeacherConfig,
     TrainConfig,
 )
+from shardline.config.sides import check_split, num_sampling_ranks, num_training_ranks
 from shardline.config.syntax import COMMAND_LINE
 from shardline.config.unused import Unused, of_other_algorithms, switched_off
 from shardline.errors import UserError
@@ -90,18 +91,26 @@ def check_run(config: Config, ranks: int, has_reward: bool = False, training: bo
 
 def check_layout(config: Config, ranks: int) -> None:
     """Checks that the trainer's and the engine's layouts divide the rank count."""
+    _refuse(list(check_split(config.rollout, ranks)))
+    training_ranks = num_training_ranks(config.rollout, ranks)
+    sampling_ranks = num_sampling_ranks(config.rollout, ranks)
+
     problems = []
-    reason = why_invalid(config.parallel, ranks)
+    reason = why_invalid(config.parallel, training_ranks)
     if reason:
-        nearest = nearest_layout(config.parallel, ranks)
+        if config.rollout.ranks:
+            reason += f" (the ranks that rollout.ranks={sampling_ranks} leaves for training)"
+        nearest = nearest_layout(config.parallel, training_ranks)
         changed = [size for size in SIZES if getattr(nearest, size) != getattr(config.parallel, size)]
         overrides = " ".join(f"parallel.{size}={getattr(nearest, size)}" for size in changed)
         problems.append(f"{reason}. The nearest layout that works: {overrides}")
     engine_size = config.rollout.tensor_parallel
-    if ranks % engine_size:
+    if sampling_ranks % engine_size:
+        dividend = "rollout.ranks" if config.rollout.ranks else "the rank count"
+        nearest_size = nearest_engine_size(engine_size, sampling_ranks)
         problems.append(
-            f"rollout.tensor_parallel={engine_size} does not divide the rank count, {ranks}. "
-            f"The nearest size that works: rollout.tensor_parallel={nearest_engine_size(engine_size, ranks)}"
+            f"rollout.tensor_parallel={engine_size} does not divide {dividend}, {sampling_ranks}. "
+            f"The nearest size that works: rollout.tensor_parallel={nearest_size}"
         )
     _refuse(problems)
 
@@ -130,6 +139,10 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_batch_sizes(config.train)
     yield from _check_kl_limits(config.kl)
     yield from _check_dpo(config.dpo)
+    if config.is_supervised and rollout.ranks:
+        yield f"rollout.ranks needs train.method=rl, because {config.train.method} samples nothing."
+    if rollout.lag or rollout.ranks:
+        yield "rollout.lag and rollout.ranks are not supported yet."
     if rollout.engine == "vllm":
         reason = why_vllm_cannot_run(config)
         if reason:

@@ -197,6 +197,18 @@ class RolloutConfig:
         minimum=0,
         maximum=1,
     )
+    lag: int = setting(
+        0,
+        "The number of steps by which sampling runs ahead of training. Step n trains on samples from the "
+        "weights after step n - 1 - lag, and the loss corrects for their age.",
+        minimum=0,
+    )
+    ranks: int = setting(
+        0,
+        "The number of ranks that only sample and score, while the others train. It does not change the "
+        "run's results, and saves time only with rollout.lag. With 0, every rank samples and trains in turn.",
+        minimum=0,
+    )
     drafting: bool = setting(
         True,
         "Whether the torch engine uses speculative decoding when few responses are running. The sampled "

@@ -91,8 +91,8 @@ def switched_off(config: Config) -> Iterator[Unused]:
         value = attrgetter(switch)(config)
         if value not in OFF_VALUES:
             continue
-        if switch == "algorithm.importance" and config.rollout.carry_over:
-            # The cap still applies to tokens that are carried over.
+        if switch == "algorithm.importance" and (config.rollout.carry_over or config.rollout.lag):
+            # The cap still applies to tokens that older weights have sampled.
             keys = ["algorithm.importance_normalize"]
         yield Unused(keys, _describe_switch(switch, value))
     if config.agent.enabled and config.agent.on_error == "stop":

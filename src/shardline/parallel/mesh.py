@@ -17,8 +17,56 @@ from shardline.runtime.heartbeat import Heartbeat
 T = TypeVar("T")
 
 
-class Mesh:
-    """The ranks of the job, arranged as three device meshes.
+class Communicator:
+    """The ranks of one process group, and collectives among all of them. None means the default group."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self.group = group
+        self.device = device
+        self.rank = dist.get_rank() if group is None else group.rank()
+        self.size = dist.get_world_size(group)
+        self.traffic = Traffic(device)
+
+    @property
+    def is_rank0(self) -> bool:
+        return self.rank == 0
+
+    def all_reduce(self, tensor: Tensor, kind: str = "all_reduce") -> Tensor:
+        """Sums `tensor` over all ranks in place, and returns it. The traffic is counted under `kind`."""
+        if self.size > 1:
+            self.traffic.all_reduce(tensor, dist.ReduceOp.SUM, self.group, kind)
+        return tensor
+
+    def broadcast_from(self, tensors: dict[int, Tensor]) -> None:
+        """Broadcasts the host tensor `tensors[r]` from rank r, in place, for every r."""
+        if self.size == 1:
+            return
+        received_bytes = sum(tensor.nbytes for sender, tensor in tensors.items() if sender != self.rank)
+        with self.traffic.timed("objects", received_bytes):
+            broadcasts = []
+            for sender, tensor in tensors.items():
+                if tensor.numel():
+                    broadcasts.append(
+                        dist.broadcast(tensor, group=self.group, group_src=sender, async_op=True)
+                    )
+            for broadcast in broadcasts:
+                broadcast.wait()
+
+    def any(self, flag: bool) -> bool:
+        """Returns whether `flag` is true on any rank. All ranks must call it."""
+        return bool(self.all_reduce(torch.tensor(int(flag))))
+
+    def all_gather_object(self, item: T) -> list[T]:
+        """Returns the items of all ranks, in rank order."""
+        items = [item] * self.size
+        if self.size > 1:
+            with self.traffic.timed("objects"):
+                dist.all_gather_object(items, item, self.group)
+        return items
+
+
+class Mesh(Communicator):
+    """The ranks of the job, arranged as three device meshes. With `rollout.ranks`, each side has its own.
 
     Each mesh covers all ranks, and they differ only in the axes between `pipeline` and `tensor`. Weights are
     therefore sharded over the sequence-parallel ranks as well as over the data-parallel ones:
@@ -41,13 +89,11 @@ class Mesh:
     def __init__(self, config: ParallelConfig, heartbeat: Heartbeat | None = None) -> None:
         self.config = config
         self.heartbeat = heartbeat or Heartbeat()
-        self.device = claim_device()
-        self.device_kind = kind_of(self.device)
+        device = claim_device()
+        self.device_kind = kind_of(device)
         if not dist.is_initialized():  # outside a supervised run
-            _init_default_group(self.device)
-        self.rank = dist.get_rank()
-        self.size = dist.get_world_size()
-        self.traffic = Traffic(self.device)
+            _init_default_group(device)
+        super().__init__(None, device)
 
         middle_size = self.size // (config.pipeline * config.tensor)  # data * sequence
         num_shards = middle_size if config.shard == "auto" else config.shard
@@ -75,41 +121,6 @@ class Mesh:
         """Creates a mesh with the pipeline axis outermost, then these axes, and the tensor axis innermost."""
         sizes = {"pipeline": self.config.pipeline, **middle_axes, "tensor": self.config.tensor}
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-    @property
-    def is_rank0(self) -> bool:
-        return self.rank == 0
-
-    def all_reduce(self, tensor: Tensor, kind: str = "all_reduce") -> Tensor:
-        """Sums `tensor` over all ranks in place, and returns it. The traffic is counted under `kind`."""
-        if self.size > 1:
-            self.traffic.all_reduce(tensor, dist.ReduceOp.SUM, None, kind)
-        return tensor
-
-    def broadcast_from(self, tensors: dict[int, Tensor]) -> None:
-        """Broadcasts the host tensor `tensors[r]` from rank r, in place, for every r."""
-        if self.size == 1:
-            return
-        received_bytes = sum(tensor.nbytes for sender, tensor in tensors.items() if sender != self.rank)
-        with self.traffic.timed("objects", received_bytes):
-            broadcasts = []
-            for sender, tensor in tensors.items():
-                if tensor.numel():
-                    broadcasts.append(dist.broadcast(tensor, sender, async_op=True))
-            for broadcast in broadcasts:
-                broadcast.wait()
-
-    def any(self, flag: bool) -> bool:
-        """Returns whether `flag` is true on any rank. All ranks must call it."""
-        return bool(self.all_reduce(torch.tensor(int(flag))))
-
-    def all_gather_object(self, item: T) -> list[T]:
-        """Returns the items of all ranks, in rank order."""
-        items = [item] * self.size
-        if self.size > 1:
-            with self.traffic.timed("objects"):
-                dist.all_gather_object(items, item)
-        return items
 
 
 def _init_default_group(device: torch.device) -> None:

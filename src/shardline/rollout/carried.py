@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from shardline.data.samples import Prompt
 from shardline.engine.interface import Response
 from shardline.rendering.types import TokenIds
+from shardline.rollout.versions import VersionSpan
 from shardline.runtime.worker_protocol import CallResult
 
 
@@ -49,6 +50,11 @@ class EpisodeRecord(NamedTuple):
     history: tuple[HistoryEntry, ...]  # What the episode has received so far, in order.
     partial_turn: RecordedTurn  # The start of its next turn, which may have no tokens.
 
+    @property
+    def num_tokens(self) -> int:
+        """The number of tokens that the policy has sampled."""
+        return sum(len(response.ids) for response in responses_in([*self.history, self.partial_turn]))
+
 
 @dataclass(frozen=True)
 class GroupState:
@@ -57,6 +63,17 @@ class GroupState:
     prompt: Prompt
     records: Sequence[EpisodeRecord] = ()  # One for each sample, or none if the group starts from its prompt.
     times_carried: int = 0  # The number of rounds that have ended without selecting it.
+    # For each record, which weights sampled its tokens. Only a run that queues its batches keeps track.
+    versions: Sequence[tuple[VersionSpan, ...]] = ()
+
+    def version_spans(self, index: int, current_version: int) -> tuple[VersionSpan, ...]:
+        """Returns the versions of the recorded tokens of one sample."""
+        if index >= len(self.records):
+            return ()
+        if self.versions:
+            return self.versions[index]
+        # The run has been resumed with a lag, and had none when it made the record.
+        return (VersionSpan(max(0, current_version - 1), self.records[index].num_tokens),)
 
     def sampling_mask_widths(self) -> set[int]:
         """Returns the widths of the sampling masks of all recorded tokens. Tokens without a mask give 0."""
@@ -74,13 +91,14 @@ class GroupState:
             "crc": checksum(self.prompt.ids),
             "waits": self.times_carried,
             "records": [_record_to_json(record) for record in self.records],
+            "versions": [[list(span) for span in spans] for spans in self.versions],
         }
 
     @staticmethod
     def from_json(saved: dict[str, Any], prompt: Prompt) -> "GroupState":
-        return GroupState(
-            prompt, [_record_from_json(entries) for entries in saved["records"]], saved["waits"]
-        )
+        records = [_record_from_json(entries) for entries in saved["records"]]
+        versions = [tuple(VersionSpan(*span) for span in spans) for spans in saved.get("versions", [])]
+        return GroupState(prompt, records, saved["waits"], versions)
 
 
 def responses_in(history: Iterable[HistoryEntry]) -> list[Response]:

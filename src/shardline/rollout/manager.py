@@ -88,12 +88,14 @@ class RolloutManager:
         if config.data.validation:
             _log_sampling_params("validation", validation)
 
-    def rollout(self, own_prompts: PromptSet | None = None) -> Batch:
+    def rollout(self, own_prompts: PromptSet | None = None, version: int | None = None) -> Batch:
         """Samples the next prompts of the stream, or all of `own_prompts`.
 
         `own_prompts` are sampled to their end and are not filtered, and the carried groups stay paused
-        meanwhile. Reward functions start in the background, and `score` waits for them.
+        meanwhile. Reward functions start in the background, and `score` waits for them. Given the
+        `version` of the engine's weights, the batch records which version sampled each token.
         """
+        self._training_rounds.version = version
         if own_prompts is not None:
             generate = partial(self._generate_for_own_prompts, own_prompts)
         elif self.config.algorithm.filter_groups:

@@ -44,6 +44,7 @@ from shardline.rollout.queues import (
 from shardline.rollout.routed_experts import attach_routed_experts
 from shardline.rollout.scheduler import EpisodeScheduler
 from shardline.rollout.store import RoundStore
+from shardline.rollout.versions import VERSIONS_COLUMN, VersionSpan, token_versions
 from shardline.runtime.heartbeat import Interrupted
 
 MAX_REASONS_SHOWN = 3
@@ -121,6 +122,8 @@ class RoundRunner:
         self.engine = engine
         self.mesh = mesh
         self.on_group_finished = on_group_finished
+        # The version of the engine's weights. If it is set, a round records it for each of its tokens.
+        self.version: int | None = None
         # The store may outlive a restart of the ranks, so a counter alone would not give unique names.
         unique_prefix = mesh.all_gather_object(uuid.uuid4().hex)[0]
         self._store_names = (f"{unique_prefix}/{number}" for number in itertools.count())
@@ -246,22 +249,28 @@ class RoundRunner:
         responses = all_gather_responses(local_responses, len(groups) * self.group_size, self.mesh)
         samples = []
         log_probs = []
+        versions = []
         for index in sorted(selection.groups, key=lambda index: groups[index].prompt.position):
             for sample_index, key in enumerate(self._keys_of(index)):
                 samples.append(_build_sample(groups[index].prompt, sample_index, responses[key], pickled))
                 log_probs.append(responses[key].log_probs)
+                if self.version is not None:
+                    spans = self._earlier_spans(groups[index], key, pickled)
+                    versions.append(token_versions(spans, len(responses[key].ids), self.version))
         if self.sampling.return_routed_experts:
             tables = [(episode.sample, episode.routed_experts) for episode in selected.values()]
             samples = attach_routed_experts(samples, tables, self.mesh)
         batch = Batch(samples, sampler_log_probs=torch.from_numpy(np.concatenate(log_probs)))
-        return batch, self._carry_over(groups, selection, episodes, pickled.records)
+        if versions:
+            batch.add(VERSIONS_COLUMN, np.concatenate(versions), per="token")
+        return batch, self._carry_over(groups, selection, episodes, pickled)
 
     def _carry_over(
         self,
         groups: Sequence[GroupState],
         selection: Selection,
         episodes: dict[int, InflightEpisode],
-        records: dict[int, EpisodeRecord],
+        pickled: _PickledResults,
     ) -> list[GroupState]:
         """Returns the groups that were not selected, and keeps this rank's episodes of them alive."""
         carried = []
@@ -269,11 +278,26 @@ class RoundRunner:
             if index in selection.groups:
                 continue
             keys = self._keys_of(index)
-            carried.append(GroupState(group.prompt, [records[key] for key in keys], group.times_carried + 1))
+            records = [pickled.records[key] for key in keys]
+            versions = []
+            if self.version is not None:
+                for key, record in zip(keys, records, strict=True):
+                    new_span = VersionSpan(self.version, record.num_tokens)
+                    versions.append((*self._earlier_spans(group, key, pickled), new_span))
+            carried.append(GroupState(group.prompt, records, group.times_carried + 1, versions))
             self._live_groups[group.prompt.position] = {
                 sample_index: episodes[key] for sample_index, key in enumerate(keys) if key in episodes
             }
         return carried
+
+    def _earlier_spans(
+        self, group: GroupState, key: int, pickled: _PickledResults
+    ) -> tuple[VersionSpan, ...]:
+        """Returns the versions of the tokens that an episode brought into this round."""
+        assert self.version is not None
+        if key in pickled.restart_reasons:
+            return ()
+        return group.version_spans(key % self.group_size, self.version)
 
     def _keys_of(self, group_index: int) -> range:
         return range(group_index * self.group_size, (group_index + 1) * self.group_size)

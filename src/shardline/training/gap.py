@@ -64,6 +64,9 @@ class GapCheck:
     def __init__(self, rollout: RolloutConfig, has_importance_correction: bool, resumed: bool) -> None:
         self.rollout = rollout
         self.done = rollout.max_logprob_gap is None
+        # A resumed run with `rollout.lag` starts on batches from older weights, which cannot be compared. It
+        # puts the batch here that the current weights have sampled for a later step.
+        self.substitute_batch: Batch | None = None
         engine_arguments = {"sglang": rollout.sglang, "vllm": rollout.vllm}.get(rollout.engine, {})
         self.quantized = any(
             engine_arguments.get(key) for key in ("quantization", "kv_cache_dtype", "torchao_config")
@@ -74,11 +77,19 @@ class GapCheck:
 
     def is_due(self, batch: Batch, actor_version: int) -> bool:
         """The comparison is meaningful only if the actor's current weights sampled the batch."""
-        return not self.done and batch.policy_version == actor_version and "sampler_log_probs" in batch
+        if self.done:
+            return False
+        batch = self.substitute_batch or batch
+        is_all_stale = batch.off_policy_mask is not None and bool(batch.off_policy_mask.all())
+        return batch.policy_version == actor_version and "sampler_log_probs" in batch and not is_all_stale
 
     def run(self, actor: ShardedModel, batch: Batch, log_probs: Tensor | None = None) -> None:
         """`log_probs` are the actor's for the batch, if they are known. Collective."""
         self.done = True
+        if self.substitute_batch:
+            batch = self.substitute_batch
+            log_probs = None
+            self.substitute_batch = None
         if not batch.tokens:
             return
         total_lengths = [len(sample.prompt.ids) + len(sample.ids) for sample in batch.samples]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardline.errors import UserError
-from shardline.parallel.mesh import Mesh
+from shardline.parallel.mesh import Communicator
 from shardline.parallel.shards import Shard
 
 Region = tuple[tuple[int, int], ...]
@@ -70,7 +70,7 @@ def _local_slices(shard: Shard, region: Region) -> tuple[slice, ...]:
     return tuple(slice(start - offset, stop - offset) for (start, stop), offset in bounds_and_offsets)
 
 
-def gather_catalog(sources: list[Shard], mesh: Mesh) -> dict[str, CatalogEntry]:
+def gather_catalog(sources: list[Shard], mesh: Communicator) -> dict[str, CatalogEntry]:
     """Tells every rank where all ranks' sources are, by tensor name. This is a collective call."""
     catalog: dict[str, CatalogEntry] = {}
     for rank, specs in enumerate(mesh.all_gather_object(shard_specs(sources))):

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardline.parallel import flat
-from shardline.parallel.mesh import Mesh
+from shardline.parallel.mesh import Communicator, Mesh
 from shardline.parallel.shards import Shard
 from shardline.weights.regions import (
     CatalogEntry,
@@ -47,11 +47,11 @@ class Resharder:
     """Fills target shards from source shards. It reuses its plan until a rank's layout changes.
 
     Args:
-        mesh: All ranks of the run.
+        mesh: All ranks that hold sources or targets.
         bucket_bytes: About the most that a rank sends or receives in one round.
     """
 
-    def __init__(self, mesh: Mesh, bucket_bytes: int) -> None:
+    def __init__(self, mesh: Communicator, bucket_bytes: int) -> None:
         self.mesh = mesh
         self.bucket_bytes = bucket_bytes
         self.plan = ReshardPlan()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardline.errors import UserError
-from shardline.parallel.mesh import Mesh
+from shardline.parallel.mesh import Communicator
 from shardline.parallel.shards import Shard
 from shardline.weights.regions import (
     CatalogEntry,
@@ -65,7 +65,7 @@ def total_numel(pieces: list[Piece]) -> int:
 class _TargetPlanner:
     """Works out where each region of this rank's targets comes from."""
 
-    def __init__(self, catalog: dict[str, CatalogEntry], mesh: Mesh) -> None:
+    def __init__(self, catalog: dict[str, CatalogEntry], mesh: Communicator) -> None:
         self.catalog = catalog
         self.mesh = mesh
         self.local_copies: list[LocalCopy] = []
@@ -86,7 +86,7 @@ class _TargetPlanner:
                 self.receives[dtype, sender].append(Piece(target_index, region))
 
 
-def plan_reshard(sources: list[Shard], targets: list[Shard], mesh: Mesh) -> ReshardPlan:
+def plan_reshard(sources: list[Shard], targets: list[Shard], mesh: Communicator) -> ReshardPlan:
     """Plans this rank's part. This is a collective call, and one rank's error is raised on all ranks."""
     planner = _TargetPlanner(gather_catalog(sources, mesh), mesh)
     local_error: Exception | None = None
@@ -114,16 +114,18 @@ def plan_reshard(sources: list[Shard], targets: list[Shard], mesh: Mesh) -> Resh
     return plan
 
 
-def _exchange_requests(requests: list[list[Piece]], mesh: Mesh) -> list[list[Piece]]:
+def _exchange_requests(requests: list[list[Piece]], mesh: Communicator) -> list[list[Piece]]:
     """Sends `requests[rank]` to each rank, and returns what each rank has requested of this one."""
     outgoing = [pickle.dumps(pieces) for pieces in requests]
     send_sizes = torch.tensor([len(message) for message in outgoing])
     receive_sizes = torch.zeros(mesh.size, dtype=torch.long)
     with mesh.traffic.timed("objects"):
-        dist.all_to_all_single(receive_sizes, send_sizes)
+        dist.all_to_all_single(receive_sizes, send_sizes, group=mesh.group)
         send_buffer = torch.frombuffer(bytearray().join(outgoing), dtype=torch.uint8)
         receive_buffer = send_buffer.new_empty(int(receive_sizes.sum()))
-        dist.all_to_all_single(receive_buffer, send_buffer, receive_sizes.tolist(), send_sizes.tolist())
+        dist.all_to_all_single(
+            receive_buffer, send_buffer, receive_sizes.tolist(), send_sizes.tolist(), mesh.group
+        )
     incoming = [part.numpy().tobytes() for part in receive_buffer.split(receive_sizes.tolist())]
 
     # The corresponding ranks of many engines request the same pieces. Store each distinct list only once.

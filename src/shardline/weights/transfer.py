@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardline.parallel.mesh import Mesh
+from shardline.parallel.mesh import Communicator
 from shardline.parallel.shards import Shard
 from shardline.weights.regions import region_values
 from shardline.weights.reshard_plan import Exchange, Piece, total_numel
@@ -104,7 +104,7 @@ def transfer(
     dtype: torch.dtype,
     sources: list[Shard],
     targets: list[Shard],
-    mesh: Mesh,
+    mesh: Communicator,
     bucket_bytes: int,
 ) -> int:
     """Sends and receives the pieces, and returns the number of bytes received. This is a collective call."""
@@ -130,7 +130,9 @@ def transfer(
         receive_buffer = receive_buffers[index % 2, : sum(receive_sizes)]
         for slot, view in _buffer_slots(send_buffer, send_chunks):
             slot.copy_(view)  # this casts, and copies from the host if the source is offloaded
-        work = dist.all_to_all_single(receive_buffer, send_buffer, receive_sizes, send_sizes, async_op=True)
+        work = dist.all_to_all_single(
+            receive_buffer, send_buffer, receive_sizes, send_sizes, group=mesh.group, async_op=True
+        )
         return _Round(work, receive_buffer, receive_chunks)
 
     next_round = start_round(0)
