@@ -213,8 +213,9 @@ def test_a_tools_column_without_schemas_and_a_containers_image_are_only_data():
     ("name", "text", "message_part"),
     [
         ("a.txt", "<s>user:hi", r"line 1: .*templated twice.*data\.template=none"),
-        ("a.jsonl", '{"prompt": "hi", "images": ["a.png"]}', "'images' holds media"),
-        ("a.jsonl", '{"prompt": "hi", "image": {"path": "a.png"}}', "'image' holds media"),
+        ("a.jsonl", '{"prompt": "hi", "images": ["a.png"]}', "line 1: the row has images"),
+        ("a.jsonl", '{"prompt": "hi", "image": {"path": "a.png"}}', "line 1: the row has images"),
+        ("a.jsonl", '{"prompt": "hi", "videos": ["a.mp4"]}', "'videos' holds video"),
         ("a.csv", "prompt,answer,level\nhi,1,2\nso wh", "line 3: the last row has 1 cells"),
     ],
 )

@@ -11,7 +11,7 @@ fi
 echo "Installing into .venv" >&2
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 .venv/bin/pip install --quiet uv
-extras=dev,math,wandb,swanlab
+extras=dev,images,math,wandb,swanlab
 sources=()
 if nvidia-smi -L >/dev/null 2>&1; then
     extras=$extras,sglang

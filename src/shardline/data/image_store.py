@@ -5,10 +5,15 @@ Samples hold only digests, so every rank can hold the whole batch. The pixels st
 - An image of the data files can be read by any rank, through the `ImageSource` of its prompts.
 - An image that a tool made is kept by the rank that ran the episode. `fetch` brings it to the ranks that
   need it for a pass.
+
+The store forgets an episode's image once no sample needs it. Until the next `release`, it keeps every image
+that it has been given. After that, it keeps those that `retain` has tied to an object that is still alive.
 """
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -38,25 +43,58 @@ class ImageSource(Protocol):
         """Returns the row that holds the image, for messages."""
 
 
+@dataclass
+class _OwnFile:
+    """Wraps the bytes, to which no weak reference is possible."""
+
+    data: bytes
+
+
 class ImageStore:
     """Decodes and processes an image on first use, and caches the tensors of the most recent ones."""
 
     def __init__(self, processor: ImageProcessor, cache_bytes: int = CACHE_BYTES) -> None:
         self.processor = processor
-        self.sources: list[ImageSource] = []
         self.num_processed = 0  # How often this rank has decoded and processed an image.
-        self._own_files: dict[str, bytes] = {}
+        self._sources: weakref.WeakSet[ImageSource] = weakref.WeakSet()
+        self._own_files: weakref.WeakValueDictionary[str, _OwnFile] = weakref.WeakValueDictionary()
+        # These two hold the only strong references to the files.
+        self._unreleased: dict[str, _OwnFile] = {}
+        self._retained: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._cache: OrderedDict[str, dict[str, Tensor]] = OrderedDict()  # The least recently used is first.
         self._free_cache_bytes = cache_bytes
 
     def __contains__(self, digest: str) -> bool:
-        return digest in self._own_files or any(digest in source for source in self.sources)
+        return digest in self._own_files or self._source_of(digest) is not None
+
+    def add_source(self, source: ImageSource) -> None:
+        """The source is used for as long as its prompts, or anything that retains its images, are alive."""
+        self._sources.add(source)
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        """Keeps image files, given by digest, that have been checked already."""
+        for digest, data in files.items():
+            self._unreleased[digest] = self._own_files.setdefault(digest, _OwnFile(data))
+
+    def retain(self, owner: Any, digests: Iterable[str]) -> None:
+        """Keeps those of the images that this rank has for as long as `owner` is alive."""
+        for digest in digests:
+            holder = self._source_of(digest) or self._own_files.get(digest)
+            if holder is not None:
+                self._retained.setdefault(owner, {})[digest] = holder
+
+    def release(self) -> None:
+        """Forgets the images that nothing retains."""
+        self._unreleased = {}
+
+    def is_in_data(self, digest: str) -> bool:
+        return self._source_of(digest) is not None
 
     def add(self, image: "bytes | Image") -> ImageInfo:
         """Keeps an image file or a PIL image on this rank."""
         data = image if isinstance(image, bytes) else encode_image(image)
         info = inspect_image(data)
-        self._own_files[info.digest] = data
+        self.add_files({info.digest: data})
         return info
 
     def encode(self, text: str, images: Sequence["bytes | Image"]) -> tuple[TokenIds, tuple[ImageRef, ...]]:
@@ -70,11 +108,12 @@ class ImageStore:
 
     def file(self, digest: str) -> bytes:
         """Returns an image in its file format."""
-        if digest in self._own_files:
-            return self._own_files[digest]
-        for source in self.sources:
-            if digest in source:
-                return source.read(digest)
+        own_file = self._own_files.get(digest)
+        if own_file:
+            return own_file.data
+        source = self._source_of(digest)
+        if source:
+            return source.read(digest)
         raise KeyError(f"This rank does not have the image {digest}. ImageStore.fetch must come first.")
 
     def picture(self, digest: str) -> "Image":
@@ -104,7 +143,7 @@ class ImageStore:
         wanted = set().union(*missing_by_rank)
         if not wanted:
             return
-        own_sizes = {digest: len(self._own_files[digest]) for digest in wanted if digest in self._own_files}
+        own_sizes = {digest: len(self.file(digest)) for digest in wanted if digest in self._own_files}
         sizes_by_rank = mesh.all_gather_object(own_sizes)
         owners = {digest: rank for rank, sizes in enumerate(sizes_by_rank) for digest in sizes}
         if len(owners) < len(wanted):
@@ -116,7 +155,7 @@ class ImageStore:
         for peer in range(mesh.size):
             outgoing = [digest for digest in missing_by_rank[peer] if owners[digest] == mesh.rank]
             if outgoing:
-                data = bytearray().join(self._own_files[digest] for digest in outgoing)
+                data = bytearray().join(self.file(digest) for digest in outgoing)
                 transfers.append(dist.isend(torch.frombuffer(data, dtype=torch.uint8), peer))
             incoming = [digest for digest in missing_by_rank[mesh.rank] if owners[digest] == peer]
             if incoming:
@@ -128,8 +167,10 @@ class ImageStore:
             for transfer in transfers:
                 assert transfer is not None
                 transfer.wait()
-        for digest, part in received:
-            self._own_files[digest] = part.numpy().tobytes()
+        self.add_files({digest: part.numpy().tobytes() for digest, part in received})
+
+    def _source_of(self, digest: str) -> ImageSource | None:
+        return next((source for source in self._sources if digest in source), None)
 
     def _process(self, digest: str) -> dict[str, Tensor]:
         try:
@@ -140,8 +181,9 @@ class ImageStore:
                     "the model's processor gives images of one size different tokens, which is not supported."
                 )
         except UserError as error:
-            places = [source.place(digest) for source in self.sources if digest in source]
-            raise UserError(f"{places[0] if places else 'An image of an episode'}: {error}") from None
+            source = self._source_of(digest)
+            place = source.place(digest) if source else "An image of an episode"
+            raise UserError(f"{place}: {error}") from None
         self.num_processed += 1
         return processed.tensors
 

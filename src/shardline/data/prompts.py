@@ -15,15 +15,19 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import DataConfig
+from shardline.data.image_file_set import ImageFileSet, ImageFileWriter, ImageIndex
+from shardline.data.image_rows import with_image_tags
+from shardline.data.image_store import ImageStore
 from shardline.data.nulls import NullRule, message_without_padding
 from shardline.data.record_file import RecordFile, RecordIndex, RecordWriter
 from shardline.data.records import LocatedRecord, Record, read_records, tool_schemas
 from shardline.data.samples import Prompt
 from shardline.data.sources import ReadOptions, open_tables
 from shardline.errors import UserError
+from shardline.rendering import image_tags
 from shardline.rendering.encoder import PromptEncoder
 from shardline.rendering.tokenizer import garbled_form, preserves_ordinary_text
-from shardline.rendering.types import Content, Schema, as_messages
+from shardline.rendering.types import Content, Schema, as_messages, map_strings
 from shardline.text import short_repr, warn_rank0
 
 TOKENIZER_BATCH = 256  # prompts that are tokenized in one call
@@ -49,6 +53,13 @@ class OverlongRows(NamedTuple):
     max_length: int  # in tokens
 
 
+class NodeFiles(NamedTuple):
+    """The temporary files that a node's first rank has written."""
+
+    records: RecordIndex
+    images: ImageIndex | None
+
+
 class PromptSet:
     """The prompts of data.train or data.validation.
 
@@ -56,8 +67,11 @@ class PromptSet:
     once overlong prompts have been dropped.
     """
 
-    def __init__(self, encoder: PromptEncoder, records: RecordFile | None = None) -> None:
+    def __init__(
+        self, encoder: PromptEncoder, records: RecordFile | None = None, images: ImageFileSet | None = None
+    ) -> None:
         self.encoder = encoder
+        self.images = images  # None if no row has an image.
         self._records = records
         self._rows = np.arange(records.index.num_rows if records else 0, dtype=np.int32)  # by index
         # Earlier releases rendered the nulls that Arrow adds (see nulls.py). Their runs may go on doing so.
@@ -106,7 +120,9 @@ class PromptSet:
         [ids] = encoder.encode([text])
         if not ids:
             raise UserError(f"{located.location}: the tokenizer makes no tokens of the prompt.")
-        if len(ids) > encoder.config.max_prompt_tokens:
+        images = encoder.locate_images(ids, text)
+        text = encoder.readable(text)
+        if len(ids) > encoder.config.max_prompt_tokens:  # Overlong prompts with images have been dropped.
             ids = encoder.truncate(ids)
             text = str(encoder.tokenizer.decode(ids[len(encoder.bos) :]))
         return Prompt(
@@ -114,13 +130,28 @@ class PromptSet:
             row=row,
             ids=np.array(ids, np.int32),
             text=text,
-            content=content,
+            content=image_tags.readable_content(content) if images else content,
             answer=located.record.answer,
             source=located.record.source,
             extra=located.record.extra,
             file=self._file_name(row),
             tools=tools,
+            images=images,
+            tagged_content=content if images else None,
         )
+
+    def prepare(self, mesh: Ranks, resumed_fingerprint: str | None, store: ImageStore | None) -> None:
+        """Finishes what `read_prompts` began, once it is known whether the run has vision. Collective."""
+        if store:
+            encoder = self.encoder
+            self.encoder = PromptEncoder(encoder.config, encoder.tokenizer, encoder.format_1, store.processor)
+            if self.images:
+                store.add_source(self.images)
+        if self._records is None:
+            return
+        self.apply_length_limit(mesh, resumed_fingerprint)
+        if not self.encoder.format_1:  # such a run has already trained with its tokenizer, unchecked
+            self.check_tokenizer()
 
     def check_tokenizer(self) -> None:
         """Refuses a tokenizer that garbles the prompts, since the model and the rewards would read nonsense.
@@ -134,7 +165,7 @@ class PromptSet:
         for row in self._rows[::stride]:
             located = self._read(row)
             for message in as_messages(self._input_with_instructions(located).content):
-                text = message["content"] or ""
+                text = image_tags.readable(message["content"] or "", " ")
                 garbled = garbled_form(tokenizer, text)
                 if garbled is not None:
                     raise UserError(
@@ -170,26 +201,53 @@ class PromptSet:
         remaining_rows = self._rows_after_limit(overlong)
         if config.overlong == "error" or not len(remaining_rows):
             raise UserError(f"{summary} Raise the limit, or choose another data.overlong.")
-        warn_rank0(f"{summary} They are {'dropped' if config.overlong == 'drop' else 'cut'}.")
+        outcome = "dropped" if len(remaining_rows) + len(overlong.rows) == len(self) else "cut"
+        if outcome == "cut" and len(remaining_rows) < len(self):
+            outcome += f", except that the {len(self) - len(remaining_rows):,} with images are dropped"
+        warn_rank0(f"{summary} They are {outcome}.")
         self._rows = remaining_rows
 
     def _find_overlong(self, mesh: Ranks) -> OverlongRows:
         """The ranks divide the prompts that may be overlong among them, and tokenize those."""
         assert self._records
         candidates = np.flatnonzero(np.unpackbits(self._records.index.may_be_overlong))
-        local_rows = np.array_split(candidates, mesh.size)[mesh.rank]
-        local_lengths = array("i")
-        for start in range(0, len(local_rows), TOKENIZER_BATCH):
-            rows = local_rows[start : start + TOKENIZER_BATCH]
-            texts = [self.encoder.render(*self._input_with_instructions(self._read(row))) for row in rows]
-            local_lengths.extend(map(len, self.encoder.encode(texts)))
-        lengths = np.concatenate(mesh.all_gather_object(np.asarray(local_lengths)))
+        if self.encoder.images:  # The bounds were computed before the processor and its template were known.
+            candidates = np.arange(self._records.index.num_rows)
+        try:
+            outcome: Any = self._lengths_of(np.array_split(candidates, mesh.size)[mesh.rank])
+        except UserError as error:
+            outcome = error
+        outcomes = mesh.all_gather_object(outcome)
+        _raise_first_error(outcomes)
+        lengths = np.concatenate(outcomes)
         is_overlong = lengths > self.encoder.config.max_prompt_tokens
         return OverlongRows(candidates[is_overlong], int(lengths.max(initial=0)))
+
+    def _lengths_of(self, rows: NDArray[np.intp]) -> NDArray[np.int32]:
+        lengths = array("i")
+        if self.encoder.images:
+            for row in rows:
+                located = self._read(row)
+                try:
+                    text = self.encoder.render(*self._input_with_instructions(located))
+                    lengths.append(len(self.encoder.encode([text])[0]))
+                except UserError as error:  # The template or the processor may refuse an image.
+                    raise UserError(f"{located.location}: {error}") from None
+            return np.asarray(lengths)
+        for start in range(0, len(rows), TOKENIZER_BATCH):
+            batch = rows[start : start + TOKENIZER_BATCH]
+            texts = [self.encoder.render(*self._input_with_instructions(self._read(row))) for row in batch]
+            lengths.extend(map(len, self.encoder.encode(texts)))
+        return np.asarray(lengths)
 
     def _rows_after_limit(self, overlong: OverlongRows) -> NDArray[np.int32]:
         if self.encoder.config.overlong == "drop":
             return np.delete(self._rows, overlong.rows)  # Until now, each row has been its own index.
+        if self.images:  # A cut could go through an image.
+            with_images = [
+                row for row in overlong.rows if image_tags.images_in(self._read(row).record.content)
+            ]
+            return np.delete(self._rows, with_images)
         return self._rows
 
     def _fingerprint_after_limit(self, overlong: OverlongRows) -> str:
@@ -205,6 +263,10 @@ class PromptSet:
 
     def _input_with_instructions(self, located: LocatedRecord) -> TemplateInput:
         content, tools = _template_input(located, self.encoder, self._keeps_arrow_nulls)
+        if self.encoder.images:
+            own_images = self.images or ()
+            if not all(image.digest in own_images for image in image_tags.images_in(content)):
+                content = map_strings(content, image_tags.defuse)  # The text only looks like a tag.
         return TemplateInput(self.encoder.add_instructions(content), tools)
 
     def _file_name(self, row: int) -> str:
@@ -241,53 +303,82 @@ def load_prompts(
     tokenizer: PreTrainedTokenizerBase,
     mesh: Ranks,
     reading: ReadOptions | None = None,
+    store: ImageStore | None = None,
 ) -> PromptSet:
-    """Reads and checks the prompts. All ranks must call it, and a fault in the data is raised on all."""
+    """Reads and checks the prompts. All ranks must call it, and a fault in the data is raised on all.
+
+    Without a `store`, rows with images are refused.
+    """
     options = reading or ReadOptions()
+    prompts = read_prompts(paths, config, tokenizer, mesh, options, takes_images=store is not None)
+    prompts.prepare(mesh, options.resumed_fingerprint, store)
+    return prompts
+
+
+def read_prompts(
+    paths: Sequence[str],
+    config: DataConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    mesh: Ranks,
+    options: ReadOptions,
+    takes_images: bool,
+) -> PromptSet:
+    """The first half of `load_prompts`, which shows whether the data has images. `prepare` must follow."""
     encoder = PromptEncoder(config, tokenizer, options.format_1)
     if not paths:
         return PromptSet(encoder)
 
-    with tempfile.NamedTemporaryFile(prefix="shardline-prompts-") as file:
-        outcome: RecordIndex | UserError | None = None
+    with (
+        tempfile.NamedTemporaryFile(prefix="shardline-prompts-") as file,
+        tempfile.NamedTemporaryFile(prefix="shardline-images-") as image_file,
+    ):
+        outcome: NodeFiles | UserError | None = None
         if mesh.rank == 0 or os.environ.get("LOCAL_RANK", "0") == "0":
             try:
-                outcome = _write_records(paths, encoder, options, file)
+                images = ImageFileWriter(image_file, takes_images)
+                outcome = NodeFiles(_write_records(paths, encoder, options, file, images), images.finish())
             except UserError as error:
                 outcome = error
             except OSError as error:
                 outcome = UserError(f"Cannot write the prompts to {file.name}: {error}. Set TMPDIR.")
-        index = _record_index_of_this_node(mesh.all_gather_object(outcome), mesh.rank, paths)
-        prompts = PromptSet(encoder, RecordFile(index))
-        # Once every rank has mapped the file, it can be deleted, so that a killed job leaves nothing behind.
+        files = _files_of_this_node(mesh.all_gather_object(outcome), mesh.rank, paths)
+        image_set = ImageFileSet(files.images) if files.images else None
+        prompts = PromptSet(encoder, RecordFile(files.records), image_set)
+        # Once every rank has mapped the files, they can be deleted, so a killed job leaves nothing behind.
         mesh.all_gather_object(None)
-
-    prompts.apply_length_limit(mesh, options.resumed_fingerprint)
-    if not options.format_1:  # such a run has already trained with its tokenizer, which nothing checked
-        prompts.check_tokenizer()
     return prompts
 
 
-def _record_index_of_this_node(outcomes: list[Any], rank: int, paths: Sequence[str]) -> RecordIndex:
-    """Checks what each node's first rank has read. `outcomes` holds None for all other ranks."""
+def _raise_first_error(outcomes: list[Any]) -> None:
     for outcome in outcomes:
         if isinstance(outcome, UserError):
             raise outcome
-    index_by_writer = {writer: index for writer, index in enumerate(outcomes) if index}
-    for writer, index in index_by_writer.items():
-        if index.digest != index_by_writer[0].digest:
+
+
+def _files_of_this_node(outcomes: list[Any], rank: int, paths: Sequence[str]) -> NodeFiles:
+    """Checks what each node's first rank has read. `outcomes` holds None for all other ranks."""
+    _raise_first_error(outcomes)
+    files_by_writer = {writer: files for writer, files in enumerate(outcomes) if files}
+    for writer, files in files_by_writer.items():
+        if files.records.digest != files_by_writer[0].records.digest:
             raise UserError(f"The nodes of ranks 0 and {writer} see different data in {', '.join(paths)}.")
     # The ranks of a node are consecutive, so this node's writer is the nearest one at or below this rank.
-    return index_by_writer[max(writer for writer in index_by_writer if writer <= rank)]
+    return files_by_writer[max(writer for writer in files_by_writer if writer <= rank)]
 
 
 def _write_records(
-    paths: Sequence[str], encoder: PromptEncoder, options: ReadOptions, file: IO[bytes]
+    paths: Sequence[str],
+    encoder: PromptEncoder,
+    options: ReadOptions,
+    file: IO[bytes],
+    images: ImageFileWriter,
 ) -> RecordIndex:
     config = encoder.config
     writer = RecordWriter(file, config)
     for entry in paths:
         for table in open_tables(entry, config, options):
+            if not options.format_1:
+                table = with_image_tags(table, [config.prompt_key], config, images)
             for located in read_records(table, config, options.format_1):
                 try:
                     content, tools = _template_input(located, encoder, keep_arrow_nulls=options.format_1)

@@ -160,7 +160,7 @@ def _read_extra(row: dict[str, Any], config: DataConfig, format_1: bool) -> dict
     if format_1:
         return extra
 
-    _refuse_media(row)
+    _refuse_media(row, takes_images=True)  # Images have become tags by now (see image_rows.py).
     # In verl's format, a column of tools is not part of extra_info, and is added to it here.
     tools_key = config.tools_key
     if tools_key and get_column(extra, tools_key) is ABSENT and tool_schemas(row, tools_key):
@@ -178,8 +178,8 @@ def _remaining_columns(names: tuple[str, ...], *used_keys: str) -> tuple[str, ..
 
 
 def _read_extra_info(row: dict[str, Any]) -> dict[str, Any]:
-    if row.get("images") or row.get("videos"):
-        raise UserError("the row has images or videos, and only text is supported.")
+    if row.get("videos"):
+        raise UserError("the row has videos, and only text and images are supported.")
     extra = decode_cell(get_column(row, "extra_info"))
     if extra is ABSENT or not extra:
         return {}
@@ -188,14 +188,17 @@ def _read_extra_info(row: dict[str, Any]) -> dict[str, Any]:
     return extra
 
 
-def _refuse_media(row: dict[str, Any]) -> None:
+def _refuse_media(row: dict[str, Any], takes_images: bool = False) -> None:
     for name in _media_columns(tuple(row)):
+        kind = normalize_name(name).removesuffix("s")
+        if kind == "image" and takes_images:
+            continue
         value = decode_cell(row[name])
         is_empty = value is None or value == [] or value == ""
-        # Text in a column named `image` may well name a container image. In `images`, it is media.
+        # Text in a column named `video` may well be a title. In `videos`, it is media.
         may_be_a_name = isinstance(value, str) and not name.endswith(("s", "S"))
         if not is_empty and not may_be_a_name:
-            raise UserError(f"the column {name!r} holds media, and only text is supported. Remove it.")
+            raise UserError(f"the column {name!r} holds {kind} data, which is not supported. Remove it.")
 
 
 @lru_cache(maxsize=1024)

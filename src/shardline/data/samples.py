@@ -30,6 +30,8 @@ class Prompt:
     file: str = ""  # The entry of data.train that the row came from, if there are several.
     tools: list[dict[str, Any]] | None = None  # The tool schemas that the chat template lists.
     images: tuple[ImageRef, ...] = ()  # Where its images stand in `ids`.
+    # For a row with images: its content with a tag (see rendering/image_tags.py) where `content` has <image>.
+    tagged_content: str | list[dict[str, Any]] | None = None
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -3,15 +3,20 @@
 import logging
 import math
 import unicodedata
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from shardline.config.schema import DataConfig
 from shardline.errors import UserError
+from shardline.rendering import image_tags, placeholders
+from shardline.rendering.image_processor import ImageProcessor
+from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.template import ChatTemplate
-from shardline.rendering.types import Content, Schema, as_messages
+from shardline.rendering.types import Content, ImageRef, Schema, as_messages
 from shardline.text import short_repr, warn_rank0
 
 PROBE = 'x"\nx'  # a template that escapes its messages would not show this unchanged
@@ -24,11 +29,15 @@ class PromptEncoder:
     """Applies the `data` settings to a prompt: the instruction, the system message, the template, the limit.
 
     With `format_1`, it renders prompts as checkpoint format 1 did, so that a run that began in that format
-    keeps its prompts.
+    keeps its prompts. With `images`, a prompt's text may hold image tags (see image_tags.py).
     """
 
     def __init__(
-        self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, format_1: bool = False
+        self,
+        config: DataConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        format_1: bool = False,
+        images: ImageProcessor | None = None,
     ) -> None:
         if not tokenizer.chat_template and (config.template == "chat" or config.template_args):
             setting = "data.template=chat" if config.template == "chat" else "data.template_args"
@@ -36,7 +45,8 @@ class PromptEncoder:
         self.config = config
         self.tokenizer = tokenizer
         self.format_1 = format_1
-        self.template = ChatTemplate(tokenizer, config.template_args)
+        self.images = images
+        self.template = ChatTemplate(tokenizer, config.template_args, images)
         self.uses_chat_template = (
             bool(tokenizer.chat_template) and config.template != "none"
         )  # whether it is applied
@@ -65,7 +75,8 @@ class PromptEncoder:
         """Returns the text up to where the response begins, which may be inside a last assistant message."""
         messages = as_messages(content)
         if not self.uses_chat_template:
-            return "\n\n".join(message["content"] or "" for message in messages)
+            text = "\n\n".join(message["content"] or "" for message in messages)
+            return self.images.escape(text) if self.images else text
 
         options = {"add_generation_prompt": True, **self.config.template_args, **(template_args or {})}
         last = messages[-1]
@@ -78,6 +89,64 @@ class PromptEncoder:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Tokenizes rendered prompts. Each gets at most one BOS token."""
+        if self.images:
+            return [self.encode_rendered(text, is_whole_context=True) for text in texts]
+        return self._encode_starts(texts)
+
+    def encode_middle(self, text: str) -> list[int]:
+        """Tokenizes text from the middle of a conversation.
+
+        Some tokenizers add a space at the start of a text. So the text is put behind a special token, whose
+        id is then removed.
+        """
+        anchor = self.tokenizer.eos_token or ""
+        ids = self.tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)
+        return ids[1:] if anchor else ids
+
+    def encode_rendered(
+        self, text: str, spans: Sequence[Callable[[], list[int]]] = (), is_whole_context: bool = False
+    ) -> list[int]:
+        """Tokenizes the template's output, and replaces its placeholders by the tokens that they stand for.
+
+        `spans[n]()` returns the sampled ids that placeholder `n` stands for. With `is_whole_context`, the
+        text begins a conversation, and gets a BOS token if a prompt would.
+        """
+        text = replace_surrogates(text)
+        if self.images:
+            text = self.images.expand_tags(text)
+        ids: list[int] = []
+        position = 0
+        if is_whole_context:
+            first = placeholders.PATTERN.search(text)
+            position = first.start() if first else len(text)
+            ids = self._encode_starts([text[:position]])[0]
+        for placeholder in placeholders.PATTERN.finditer(text, position):
+            if placeholder.start() > position:
+                ids += self.encode_middle(text[position : placeholder.start()])
+            if placeholder["span"] and int(placeholder["span"]) < len(spans):
+                ids += spans[int(placeholder["span"])]()
+            else:  # One character at a time, escaped text cannot merge into a special token.
+                for character in placeholders.text_of(placeholder):
+                    ids += self.encode_middle(character)
+            position = placeholder.end()
+        if position < len(text):
+            ids += self.encode_middle(text[position:])
+        return ids
+
+    def locate_images(self, ids: Sequence[int], text: str, offset: int = 0) -> tuple[ImageRef, ...]:
+        """Returns where the images of a rendered text stand in its tokens, with `offset` added."""
+        images = image_tags.images_in(text) if self.images else []
+        if not self.images or not images:
+            return ()
+        return self.images.locate(np.asarray(ids, np.int32), images, offset)
+
+    def readable(self, text: str) -> str:
+        """Returns a rendered prompt as people read it, with the model's marker once for each image."""
+        if self.images is None:
+            return text
+        return placeholders.unescape(image_tags.readable(text, self.images.marker))
+
+    def _encode_starts(self, texts: list[str]) -> list[list[int]]:
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [ids if ids[:1] == self.bos else self.bos + ids for ids in encoded["input_ids"]]
 

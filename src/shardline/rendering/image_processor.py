@@ -6,8 +6,11 @@ further tokens between the tiles. The expansion depends only on the image's size
 every prompt without pixels, and only the ranks that run an image through a tower decode it.
 """
 
+import copy
+import inspect
+import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,8 +18,10 @@ import torch
 from torch import Tensor
 
 from shardline.errors import UserError
+from shardline.rendering import image_tags, placeholders
 from shardline.rendering.pictures import ImageInfo
 from shardline.rendering.types import ImageRef, ImageValues, TokenIds
+from shardline.text import did_you_mean
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -25,6 +30,8 @@ if TYPE_CHECKING:
 PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 MAX_SMALL_VALUE = 64  # An integer output with at most this many entries travels in each `ImageRef`.
 CACHED_SIZES = 4096
+# Qwen's processors read these reliably only when they are built, and not in a call.
+BUILD_ONLY_ARGUMENTS = ("min_pixels", "max_pixels")
 
 
 class Expansion(NamedTuple):
@@ -44,7 +51,7 @@ class ImageProcessor:
     """Expands markers, and turns pictures into the tensors that the model takes.
 
     Args:
-        processor: The result of transformers' `AutoProcessor`.
+        processor: The result of transformers' `AutoProcessor`. It is changed to use the arguments.
         model_config: The model's config, which names the placeholder ids.
         arguments: `data.image_args`.
 
@@ -57,6 +64,7 @@ class ImageProcessor:
     def __init__(self, processor: Any, model_config: Any, arguments: Mapping[str, Any] | None = None) -> None:
         self.processor = processor
         self.arguments = dict(arguments or {})
+        self._call_arguments = _apply_arguments(processor, self.arguments)
         marker = getattr(processor, "image_token", None)
         placeholder_id = _declared_id(model_config, "image")
         if placeholder_id is None:
@@ -70,6 +78,9 @@ class ImageProcessor:
         self.placeholder_id = int(placeholder_id)
         other_ids = [_declared_id(model_config, modality) for modality in ("video", "audio")]
         self.banned_ids = tuple(sorted({self.placeholder_id, *(id_ for id_ in other_ids if id_ is not None)}))
+        banned_tokens = processor.tokenizer.convert_ids_to_tokens(list(self.banned_ids))
+        reserved = sorted({self.marker, *filter(None, banned_tokens)}, key=len, reverse=True)
+        self._reserved = re.compile("|".join(map(re.escape, reserved)))
         self.expansion = lru_cache(CACHED_SIZES)(self._expansion)
         self._works_without_pixels = True
 
@@ -96,6 +107,40 @@ class ImageProcessor:
         except Exception as error:
             size = f"{picture.width} x {picture.height}"
             raise UserError(f"the model's processor refuses an image of {size} pixels: {error}") from None
+
+    def tokenize(self, text: str, picture: "Image") -> list[int]:
+        """Returns the processor's own ids for a text with one marker."""
+        try:
+            outputs = self.processor(
+                text=[text], images=[[picture]], add_special_tokens=False, **self._call_arguments
+            )
+        except Exception as error:
+            raise UserError(f"The model's processor refuses a prompt with an image: {error}") from None
+        return [int(token) for token in outputs["input_ids"][0]]
+
+    def escape(self, text: str) -> str:
+        """Makes sure that a marker or a placeholder in someone's text is spelled out in ordinary tokens."""
+        return self._reserved.sub(lambda token: placeholders.for_text(token[0]), text)
+
+    @cached_property
+    def framed_marker(self) -> str:
+        """What the model's own template writes for an image: <|vision_start|><|image_pad|><|vision_end|>."""
+        parts = [{"type": "text", "text": "xyzzy"}, {"type": "image"}, {"type": "text", "text": "plugh"}]
+        try:
+            text = self.processor.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
+        except Exception:  # There may be no template.
+            return self.marker
+        written = text.partition("xyzzy")[2].partition("plugh")[0]
+        return written if written.count(self.marker) == 1 else self.marker
+
+    def expand_tags(self, text: str) -> str:
+        """Replaces each image tag with the expansion of its image."""
+
+        def expansion_text(tag: re.Match[str]) -> str:
+            image = image_tags.image_of(tag)
+            return self.expansion(image.width, image.height).text
+
+        return image_tags.PATTERN.sub(expansion_text, text)
 
     def expand(self, text: str, images: Sequence[ImageInfo]) -> str:
         """Replaces the markers in a rendered prompt, which stand for `images` in that order."""
@@ -146,7 +191,7 @@ class ImageProcessor:
             add_special_tokens=False,
             return_tensors="pt",
             return_text_replacement_offsets=True,
-            **self.arguments,
+            **self._call_arguments,
             **options,
         )
         ids = outputs["input_ids"][0].tolist()
@@ -167,6 +212,37 @@ class ImageProcessor:
         if not num_placeholders:
             raise ValueError("it writes no placeholder for the image.")
         return ProcessedImage(Expansion(text, num_placeholders, values), tensors)
+
+
+def _apply_arguments(processor: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Builds `data.image_args` into the processor, and returns those that each call must repeat.
+
+    A processor's defaults for a call would otherwise override them. transformers only warns of a name that
+    it does not know, so that is refused here.
+    """
+    if not arguments:
+        return {}
+    image_processor = processor.image_processor
+    image_settings = set(getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", ()))
+    own_settings = set(inspect.signature(type(processor)).parameters) & set(vars(processor))
+    own_settings -= {"chat_template", *processor.get_attributes()}
+    for name in arguments:
+        if name not in image_settings | own_settings:
+            known = sorted(image_settings | own_settings)
+            raise UserError(
+                f"data.image_args has {name!r}, which {type(processor).__name__} does not take."
+                + (did_you_mean(name, known) or f" It takes: {', '.join(known)}.")
+            )
+
+    for name in arguments.keys() & own_settings:
+        setattr(processor, name, arguments[name])
+    for_images = {name: value for name, value in arguments.items() if name in image_settings}
+    try:
+        settings = copy.deepcopy(image_processor.to_dict() | for_images)
+        processor.image_processor = type(image_processor).from_dict(settings)
+    except Exception as error:
+        raise UserError(f"The model's processor refuses data.image_args: {error}") from None
+    return {name: value for name, value in for_images.items() if name not in BUILD_ONLY_ARGUMENTS}
 
 
 def _declared_id(model_config: Any, modality: str) -> int | None:

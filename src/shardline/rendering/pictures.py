@@ -51,7 +51,11 @@ def inspect_image(data: bytes) -> ImageInfo:
         raise
     except Exception as error:  # Each of Pillow's readers raises its own errors.
         raise UserError(f"the image is damaged ({error}).") from None
-    return ImageInfo(hashlib.sha256(data).hexdigest()[: 2 * DIGEST_BYTES], width, height)
+    return ImageInfo(digest_of(data), width, height)
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[: 2 * DIGEST_BYTES]
 
 
 def decode_image(data: bytes) -> "Image":

@@ -11,13 +11,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from shardline.errors import UserError
-from shardline.rendering import placeholders
+from shardline.rendering import image_tags, placeholders
 from shardline.rendering.call_formats import CALL_FINDERS
 from shardline.rendering.encoder import PromptEncoder
 from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.template import TemplateRefusal
 from shardline.rendering.tool_calls import ResponseTemplateParser, ToolCallParser, parse_response
-from shardline.rendering.types import Content, Message, Schema, ToolCall
+from shardline.rendering.types import Content, ImageRef, Message, Schema, ToolCall, map_strings
 
 THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")  # where templates look for the thinking
 ELLIPSIS = "\n...\n"
@@ -38,6 +38,7 @@ class EncodedPrompt(NamedTuple):
     ids: list[int]
     text: str  # what the model reads, with escaped text restored
     content: Content  # the prompt before the template, with escaped text restored
+    images: tuple[ImageRef, ...] = ()
 
 
 class TurnShape(NamedTuple):
@@ -53,17 +54,6 @@ def call_entry(call: ToolCall, number: int) -> dict[str, Any]:
     function = {"name": call.name or "unreadable", "arguments": call.arguments}
     call_id = f"call{number:05}"  # Mistral's template needs nine letters and digits
     return {"id": call_id, "type": "function", "function": function}
-
-
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Returns a copy of a JSON value in which `change` is applied to every string, keys included."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, list):
-        return [map_strings(item, change) for item in value]
-    if isinstance(value, dict):
-        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
-    return value
 
 
 class Renderer:
@@ -95,14 +85,7 @@ class Renderer:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
-        """Tokenizes text from the middle of a conversation.
-
-        Some tokenizers add a space at the start of a text. So the text is put behind a special token, whose
-        id is then removed.
-        """
-        anchor = self.tokenizer.eos_token or ""
-        ids = self.tokenizer.encode(anchor + text, add_special_tokens=False, verbose=False)
-        return ids[1:] if anchor else ids
+        return self.encoder.encode_middle(text)
 
     def encode_prompt(
         self, content: Content, tools: list[Schema], template_args: dict[str, Any] | None = None
@@ -112,35 +95,16 @@ class Renderer:
             self.encoder.template.check_variables(template_args)
         text = replace_surrogates(self.encoder.render(content, tools, template_args))
         ids = self.encode_rendered(text, is_whole_context=True)
-        return EncodedPrompt(ids, placeholders.unescape(text), map_strings(content, readable))
+        content = map_strings(content, readable)
+        if self.encoder.images is None:
+            return EncodedPrompt(ids, placeholders.unescape(text), content)
+        images = self.encoder.locate_images(ids, text)
+        return EncodedPrompt(ids, self.encoder.readable(text), image_tags.readable_content(content), images)
 
     def encode_rendered(
         self, text: str, spans: Sequence[Callable[[], list[int]]] = (), is_whole_context: bool = False
     ) -> list[int]:
-        """Tokenizes the template's output, and replaces its placeholders by the tokens that they stand for.
-
-        `spans[n]()` returns the sampled ids that placeholder `n` stands for. With `is_whole_context`, the
-        text begins a conversation, and gets a BOS token if a prompt would.
-        """
-        text = replace_surrogates(text)
-        ids: list[int] = []
-        position = 0
-        if is_whole_context:
-            first = placeholders.PATTERN.search(text)
-            position = first.start() if first else len(text)
-            ids = self.encoder.encode([text[:position]])[0]
-        for placeholder in placeholders.PATTERN.finditer(text, position):
-            if placeholder.start() > position:
-                ids += self.encode(text[position : placeholder.start()])
-            if placeholder["span"] and int(placeholder["span"]) < len(spans):
-                ids += spans[int(placeholder["span"])]()
-            else:  # One character at a time, escaped text cannot merge into a special token.
-                for character in placeholders.text_of(placeholder):
-                    ids += self.encode(character)
-            position = placeholder.end()
-        if position < len(text):
-            ids += self.encode(text[position:])
-        return ids
+        return self.encoder.encode_rendered(text, spans, is_whole_context)
 
     def escape(self, text: str) -> str:
         """Makes untrusted text safe to put in a message for `encode_prompt` or a new `Conversation`.

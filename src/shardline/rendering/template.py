@@ -1,13 +1,16 @@
 """The one place that applies a chat template, for prompts, episodes and reward models alike."""
 
 import inspect
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from shardline.errors import UserError
-from shardline.rendering.types import Message, Schema
+from shardline.rendering import image_tags
+from shardline.rendering.image_processor import ImageProcessor
+from shardline.rendering.image_template import ImageTemplate
+from shardline.rendering.types import Message, Schema, map_strings
 
 
 class TemplateRefusal(UserError):
@@ -15,9 +18,19 @@ class TemplateRefusal(UserError):
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, together with the variables that every rendering passes to it."""
+    """A tokenizer's chat template, together with the variables that every rendering passes to it.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any] | None = None) -> None:
+    With `images`, the messages' text may hold image tags, and the result has them where the model reads the
+    images. Text that spells a placeholder token comes out escaped (see placeholders.py).
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        variables: dict[str, Any] | None = None,
+        images: ImageProcessor | None = None,
+    ) -> None:
+        self.images = images
         self.tokenizer = tokenizer
         self.variables = variables or {}
 
@@ -26,6 +39,22 @@ class ChatTemplate:
         arguments = self.variables | options
         if tools:
             arguments["tools"] = tools
+        if self.images is None:
+            return self._render(messages, arguments)
+
+        escape = self.images.escape
+
+        def as_plain_text(text: str) -> str:
+            return image_tags.defuse(escape(text))
+
+        escaped = map_strings(messages, as_plain_text)
+        for message, original in zip(escaped, messages, strict=True):
+            if isinstance(original.get("content"), str):  # Only here can a tag be an image.
+                message["content"] = escape(original["content"])
+        render = partial(self._render, arguments=map_strings(arguments, as_plain_text))
+        return ImageTemplate(self.images).render(escaped, render)
+
+    def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         if self._needs_content_parts:
             messages = [message | {"content": _as_parts(message.get("content"))} for message in messages]
         try:
@@ -67,5 +96,7 @@ class ChatTemplate:
         return not shows_probe(probe) and shows_probe(_as_parts(probe))
 
 
-def _as_parts(text: str | None) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text or ""}]
+def _as_parts(content: str | list[dict[str, str]] | None) -> list[dict[str, str]]:
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content or ""}]

@@ -1,5 +1,6 @@
 """The types that describe conversations and their tokens."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,17 @@ def as_messages(content: Content) -> list[Message]:
     if isinstance(content, str):
         return [{"role": "user", "content": content}]
     return content
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of a JSON value in which `change` is applied to every string, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    return value
 
 
 class ToolCall(NamedTuple):
