@@ -58,6 +58,7 @@ def test_tokens_and_pixels_are_those_of_the_models_own_processor(tiny_vision, fa
     prompt = prompts.prompt(0, 0)
 
     processor = AutoProcessor.from_pretrained(model)
+    processor.tokenizer = load_tokenizer(model)
     text = processor.apply_chat_template(
         user("a\n", {"type": "image"}, "b", {"type": "image"}), add_generation_prompt=True
     )

@@ -66,6 +66,9 @@ def preview(config: Config) -> str:
 def _describe_sample(batch: Batch, index: int) -> list[str]:
     prompt = batch.samples[index].prompt
     facts = f"{len(prompt.ids)} tokens, data_source={prompt.source!r}, ground_truth={prompt.answer!r}"
+    if prompt.images:
+        counts = ", ".join(str(image.num_placeholders) for image in prompt.images)
+        facts += f", tokens for each image: {counts}"
     lines = [f"--- Row {prompt.row}: {facts}", f"{prompt.text}[the response begins here]"]
     if "scores" in batch:
         details = json.dumps(batch["reward_parts"][index] | batch["reward_extras"][index], ensure_ascii=False)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardline.agent.images import with_files
 from shardline.rendering.types import Message, Schema, TokenIds
 from shardline.runtime.worker_protocol import CallResult
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:  # It needs torch, and the endpoint does not.
 
 @dataclass(frozen=True)
 class TurnRequest:
-    """An agent's request for one turn of the policy. All fields hold JSON values."""
+    """An agent's request for one turn of the policy. All fields but `image_files` hold JSON values."""
 
     messages: list[Message]  # The whole conversation, in the form that chat templates take.
     tools: list[Schema] = field(default_factory=list)
@@ -29,6 +30,7 @@ class TurnRequest:
     template_args: dict[str, Any] = field(default_factory=dict)
     # Whether to skip `normalize`. Older checkpoints' requests were rendered without it, and must be again.
     verbatim: bool = False
+    image_files: dict[str, bytes] = field(default_factory=dict)  # Of the messages' tags, by digest.
 
     def to_record(self) -> dict[str, Any]:
         """Returns the form in which checkpoints store the request."""
@@ -115,7 +117,7 @@ class Channel:
             if not self._unanswered:
                 self.workers.pause_timeout(self.session_id)
             self._unanswered.append(answer)
-            self._add_event(CallResult({"request": request.to_record()}))
+            self._add_event(CallResult(with_files({"request": request.to_record()}, request.image_files)))
         return answer
 
     def end(self, agent_call: Future[CallResult]) -> None:

@@ -19,6 +19,7 @@ from shardline.agent.tools import ToolRegistry, argument_validator, find_call_er
 from shardline.agent.trajectory import Abandoned, EpisodeSteps, Limit, Trajectory, WaitForCalls, wait_for
 from shardline.config.schema import AgentConfig
 from shardline.errors import StepFailed, UserError
+from shardline.rendering import image_tags
 from shardline.rendering.types import Message, Schema, ToolCall
 from shardline.runtime.worker_pool import WorkerPool
 from shardline.runtime.worker_protocol import CallResult, PoolOptions
@@ -44,11 +45,12 @@ class ToolAgent:
         self.prompt_builder = prompt_builder
         self.copy_environments = copy_environments
         options = PoolOptions(config.timeout, sessions_per_worker=config.episodes_per_process)
-        self.workers = WorkerPool(ToolRunner(registry, environments), options)
+        takes_images = prompt_builder.renderer.encoder.images is not None
+        self.workers = WorkerPool(ToolRunner(registry, environments, takes_images), options)
         self.servers: McpServers | None = None
         try:
             if config.servers:
-                self.servers = McpServers(config.servers, config.timeout)
+                self.servers = McpServers(config.servers, config.timeout, takes_images)
             self._check_tools()
         except BaseException:
             self.close()
@@ -132,6 +134,7 @@ class ToolEpisode:
             if reset_text is None:
                 self.trajectory.fail_at_limit(Limit.TIMEOUT)
                 return
+            self._check_images(reset_text)
             self.agent.prompt_builder.begin(self.trajectory, reset_text, self.schemas)
             yield from self._play_turns()
             yield from self._score()
@@ -280,10 +283,23 @@ class ToolEpisode:
             raise UserCodeFailed(f"The tool {name} failed on row {row}.\n{value['unreadable']}")
         if "error" in value:
             self.episode.errors += 1
-            return f"Error: {value['error']}"
+            return f"Error: {image_tags.defuse(value['error'])}"
         if value.get("reward") is not None:
             self.episode.tool_rewards.append(float(value["reward"]))
         return value["text"]
 
+    def _check_images(self, text: str) -> None:
+        """A processor may refuse a size, such as a crop of one line of pixels."""
+        processor = self.trajectory.renderer.encoder.images
+        if processor is None:
+            return
+        try:
+            processor.expand_tags(text)
+        except UserError as error:
+            raise UserCodeFailed(
+                f"An image on row {self.trajectory.prompt.row} is unusable: {error}"
+            ) from None
+
     def _shorten(self, text: str) -> str:
+        self._check_images(text)
         return self.trajectory.renderer.truncate_middle(text, self.config.max_output_tokens)

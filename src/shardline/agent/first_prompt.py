@@ -4,6 +4,7 @@ import logging
 
 from shardline.agent.trajectory import Trajectory
 from shardline.config.schema import DataConfig
+from shardline.rendering import image_tags
 from shardline.rendering.renderer import Renderer
 from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.types import Content, Schema
@@ -27,7 +28,7 @@ class PromptBuilder:
 
     def begin(self, trajectory: Trajectory, reset_text: str, tools: list[Schema]) -> None:
         """Starts the trajectory's conversation."""
-        content = trajectory.prompt.content
+        content = trajectory.row_content
         if reset_text:
             reset_text = self._fit(trajectory, reset_text, tools)
             content = _append(content, self.renderer.escape(reset_text))
@@ -45,6 +46,12 @@ class PromptBuilder:
         limit = self.config.max_prompt_tokens
         # The tools' schemas do not count in deciding whether a prompt is too long, as for any other row.
         budget = max(limit - len(trajectory.prompt.ids), MIN_RESET_TOKENS)
+        image_tokens = self._count_image_tokens(text)
+        if image_tokens > budget:
+            raise PromptTooLong(
+                f"The images from reset have {image_tokens:,} tokens, which makes the prompt longer than "
+                f"data.max_prompt_tokens={limit}. Raise the limit, or shrink the images with data.image_args."
+            )
         if self._shorten(text, budget) == replace_surrogates(text):  # Nothing had to be cut.
             return text
 
@@ -53,8 +60,15 @@ class PromptBuilder:
             raise PromptTooLong(f"{problem} Raise the limit, or choose another data.overlong.")
         self._warn_once(f"{problem} Such texts are cut in the middle. Raise the limit to keep them whole.")
         # A text that is cut anyway also makes room for the schemas, unless too little of it would be left.
-        budget_with_tools = limit - len(self.renderer.encode_prompt(trajectory.prompt.content, tools).ids)
-        return self._shorten(text, budget_with_tools if budget_with_tools >= MIN_RESET_TOKENS else budget)
+        budget_with_tools = limit - len(self.renderer.encode_prompt(trajectory.row_content, tools).ids)
+        has_room = budget_with_tools >= MIN_RESET_TOKENS + image_tokens
+        return self._shorten(text, budget_with_tools if has_room else budget)
+
+    def _count_image_tokens(self, text: str) -> int:
+        if self.renderer.encoder.images is None:
+            return 0
+        tags = "".join(map(image_tags.tag_for, image_tags.images_in(text)))
+        return len(self.renderer.encode_rendered(tags))
 
     def _shorten(self, text: str, max_tokens: int) -> str:
         """Like `Renderer.truncate_middle`, but it counts a special token as the tokens that spell it out."""

@@ -165,8 +165,15 @@ def describe_policy(renderer: Renderer, max_context_tokens: int, keeps_stop_stri
         return len(renderer.encode_prompt(request.messages, request.tools, request.template_args).ids)
 
     chat_template = str(renderer.tokenizer.chat_template)
+    takes_images = renderer.encoder.images is not None
     return PolicyInfo(
-        renderer.decode, count_tokens, max_context_tokens, chat_template, thinking_key, keeps_stop_strings
+        renderer.decode,
+        count_tokens,
+        max_context_tokens,
+        chat_template,
+        thinking_key,
+        keeps_stop_strings,
+        takes_images,
     )
 
 

@@ -16,7 +16,9 @@ from enum import Enum, auto
 from importlib.util import find_spec
 from typing import Any
 
+from shardline.agent.images import ImageCollector, with_files
 from shardline.errors import UserError
+from shardline.rendering import image_tags
 from shardline.rendering.types import Schema, ToolCall
 from shardline.runtime.worker_pool import WorkerPool
 from shardline.runtime.worker_protocol import CallResult, PoolOptions
@@ -33,11 +35,11 @@ class _Command(Enum):
 class McpServers:
     """Connects to the servers, each of which is a command line or a URL, and lists their tools."""
 
-    def __init__(self, addresses: Sequence[str], timeout: float) -> None:
+    def __init__(self, addresses: Sequence[str], timeout: float, takes_images: bool = False) -> None:
         if not find_spec("mcp"):
             raise UserError("agent.servers needs the MCP SDK: pip install 'mcp>=2'.")
         options = PoolOptions(timeout, max_workers=1, async_calls=sys.maxsize)
-        self.worker = WorkerPool(_Connections(addresses), options)
+        self.worker = WorkerPool(_Connections(addresses, takes_images), options)
         try:
             self.schemas = self._list_tools(addresses)
         except BaseException:
@@ -65,8 +67,9 @@ class McpServers:
 class _Connections:
     """The worker's side. It connects at its first call, so a worker that replaces it connects again."""
 
-    def __init__(self, addresses: Sequence[str]) -> None:
+    def __init__(self, addresses: Sequence[str], takes_images: bool) -> None:
         self.addresses = addresses
+        self.takes_images = takes_images
         self.schemas: list[Schema] = []
         self.clients: dict[str, Any] = {}  # By tool name.
         self.error: str | None = None  # Why a server cannot be used.
@@ -84,7 +87,9 @@ class _Connections:
             self.connection_task = asyncio.create_task(self._hold_connections())
         await self.ready.wait()
         if isinstance(command, ToolCall):
-            return {"value": await self._call_tool(command)}
+            images = ImageCollector(folder=None) if self.takes_images else None
+            reply = {"value": await self._call_tool(command, images)}
+            return with_files(reply, images.files) if images else reply
         return self.error or self.schemas
 
     async def _hold_connections(self) -> None:
@@ -125,23 +130,37 @@ class _Connections:
             if not cursor:
                 return
 
-    async def _call_tool(self, call: ToolCall) -> dict[str, str]:
+    async def _call_tool(self, call: ToolCall, images: ImageCollector | None) -> dict[str, str]:
         if self.error:
             return {"error": self.error}
         try:
             result = await self.clients[call.name].call_tool(call.name, call.arguments)
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}"}
-        return {"error" if result.is_error else "text": _result_text(result)}
+        if result.is_error:
+            return {"error": _result_text(result, None)}
+        return {"text": _result_text(result, images)}
 
 
-def _result_text(result: Any) -> str:
+def _result_text(result: Any, images: ImageCollector | None) -> str:
     """Returns the text of a `CallToolResult`. Structured content only stands in for missing text."""
-    lines = [_block_text(block) for block in result.content]
+    lines = [_image_tag(block, images) or image_tags.defuse(_block_text(block)) for block in result.content]
     has_text = any(block.type == "text" and block.text for block in result.content)
     if result.structured_content is not None and not has_text:  # A server's text repeats this content.
-        lines.append(json.dumps(result.structured_content, ensure_ascii=False))
+        lines.append(image_tags.defuse(json.dumps(result.structured_content, ensure_ascii=False)))
     return "\n".join(lines)
+
+
+def _image_tag(block: Any, images: ImageCollector | None) -> str | None:
+    """Returns None unless the block is an image that the policy can see."""
+    content = block.resource if block.type == "resource" else block
+    data = getattr(content, "data", None) or getattr(content, "blob", None)
+    if images is None or not data or not (content.mime_type or "").startswith("image/"):
+        return None
+    try:
+        return images.tag({"base64": data})
+    except UserError as error:
+        return f"[The result has an image that cannot be shown: {error}]"
 
 
 def _block_text(block: Any) -> str:

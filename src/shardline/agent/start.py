@@ -10,18 +10,22 @@ from shardline.agent.environments import Environments
 from shardline.agent.episodes import ToolAgent
 from shardline.agent.first_prompt import PromptBuilder
 from shardline.agent.function_agent import FunctionAgent, FunctionEpisode
+from shardline.agent.images import move_files, with_data_urls
 from shardline.agent.tools import ToolRegistry
 from shardline.agent.trajectory import EpisodeSteps, Trajectory
 from shardline.compat import verl_tools
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
+from shardline.data.image_columns import LIST_COLUMN, SINGLE_COLUMN, image_columns
+from shardline.data.image_store import ImageStore
 from shardline.data.samples import Prompt, Sample
 from shardline.engine.interface import SamplingParams
 from shardline.errors import UserError
 from shardline.rendering.renderer import Renderer
 from shardline.reward.interface import Groups, Score
 from shardline.runtime.processes import raise_open_file_limit
+from shardline.runtime.worker_protocol import CallResult
 
 
 class Agent:
@@ -36,6 +40,7 @@ class Agent:
         max_context_tokens: The most tokens that the run's models can read.
         copy_environments: Whether a reward function reads the environments' attributes.
         columns: The data's further columns, which an agent function may name.
+        images: The rank's images, in a run with vision.
     """
 
     # These two attributes, `offer` and `start` are the `Reward` protocol.
@@ -50,8 +55,10 @@ class Agent:
         max_context_tokens: int,
         copy_environments: bool,
         columns: Collection[str] = (),
+        images: ImageStore | None = None,
     ) -> None:
         self.config = config
+        self.images = images
         self.renderer = renderer
         self.max_context_tokens = max_context_tokens
         self.code: list[Any] = []  # The user's functions and classes, whose files a resumed run compares.
@@ -73,6 +80,8 @@ class Agent:
         other_rewards = [given.rewards, config.reward.functions, config.reward.model, config.teacher.path]
         data = config.data
         columns = {"seed", data.prompt_key, data.answer_key, data.source_key, *columns}
+        if self.images:
+            columns |= {LIST_COLUMN, SINGLE_COLUMN}
         agent = FunctionAgent(
             config.agent, self.renderer, self.max_context_tokens, columns, needs_score=not any(other_rewards)
         )
@@ -107,6 +116,11 @@ class Agent:
         trajectory = Trajectory(self.renderer, self.config.agent, sampling, self.max_context_tokens, prompt)
         return self.driver.run_episode(trajectory, index, self._row_for(prompt, purpose))
 
+    def keep_images(self, results: Iterable[CallResult]) -> None:
+        """Moves the images of finished calls to the rank's store. The episode then sees only their tags."""
+        if self.images:
+            move_files(results, self.images)
+
     def _row_for(self, prompt: Prompt, purpose: str) -> dict[str, Any]:
         """Returns the columns that `reset` or the agent may name, with a seed that the whole group shares."""
         seed_key = f"{self.config.seed} {purpose} {prompt.position} environment"
@@ -121,7 +135,13 @@ class Agent:
         for name, value in columns.items():
             if value not in (None, ""):
                 row[name] = value
-        return row | prompt.extra
+        if self.images is None:
+            return row | prompt.extra
+        if prompt.tagged_content is None:
+            return row | image_columns(prompt, self.images) | prompt.extra
+        if isinstance(self.driver, FunctionAgent):  # It has to send the images along with its prompt.
+            row[data.prompt_key] = with_data_urls(prompt.tagged_content, self.images)
+        return row | prompt.extra | image_columns(prompt, self.images)
 
     def offer(self, group: Sequence[Sample]) -> None:
         """Does nothing, because a finished episode already has its score."""

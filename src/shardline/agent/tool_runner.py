@@ -1,14 +1,17 @@
 """Runs tools and environments inside a worker, on the commands that an episode sends.
 
 Checkpoints record the replies, so they are JSON values of a fixed shape. A command that ran is answered with
-`{"value": ...}`, and one that was interrupted with `{"timed_out": True}`.
+`{"value": ...}`, and one that was interrupted with `{"timed_out": True}`. The files of any
+images travel beside the value (see images.py).
 """
 
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardline.agent.environments import Environments, take_snapshot
+from shardline.agent.images import ImageCollector, with_files
 from shardline.agent.tools import ToolRegistry
 from shardline.agent.user_values import UnreadableResult, call_with_columns, to_reward, to_text
 from shardline.compat.verl_tools import VerlTool
@@ -56,21 +59,28 @@ class _SessionState(threading.local):
     """Episodes that share a process have a thread each, so this is per episode."""
 
     environment: Any = None
+    images: ImageCollector | None = None  # Of the current command. None in a run without vision.
 
 
 class ToolRunner:
     """The function of the worker pool that serves tools and environments."""
 
-    def __init__(self, registry: ToolRegistry, environments: Environments) -> None:
+    def __init__(
+        self, registry: ToolRegistry, environments: Environments, takes_images: bool = False
+    ) -> None:
+        self.takes_images = takes_images
         self.registry = registry
         self.environments = environments
         self.state = _SessionState()
 
     def __call__(self, command: Command) -> dict[str, Any]:
+        images = ImageCollector(Path()) if self.takes_images else None
+        self.state.images = images
         try:
-            return {"value": self._run(command)}
+            reply = {"value": self._run(command)}
         except CallInterrupted:
             return {"timed_out": True}  # Catching it keeps the session, and with it the environment.
+        return with_files(reply, images.files) if images else reply
 
     def _run(self, command: Command) -> Any:
         if isinstance(command, Reset):
@@ -89,7 +99,7 @@ class ToolRunner:
         result = resolve(call_with_columns(self.state.environment.reset, command.row))
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
             result = result[0]  # Gymnasium's (observation, info).
-        return to_text(result)
+        return to_text(result, self.state.images)
 
     def _call_tool(self, command: CallTool) -> dict[str, Any]:
         if command.on_environment:
@@ -99,8 +109,8 @@ class ToolRunner:
         try:
             if isinstance(tool, VerlTool):
                 result = resolve(tool.run(command.arguments, command.extra_info))
-                return {"text": to_text(result.content), "reward": result.reward}
-            return {"text": to_text(resolve(tool(**command.arguments)))}
+                return {"text": to_text(result.content, self.state.images), "reward": result.reward}
+            return {"text": to_text(resolve(tool(**command.arguments)), self.state.images)}
         except UnreadableResult as error:
             return {"unreadable": str(error)}
         except Exception as error:
@@ -114,7 +124,8 @@ class ToolRunner:
                 "or Gymnasium's (observation, reward, terminated, truncated, info)."
             )
         observation, reward, *done_flags = result[:4]
-        return to_text(observation), to_reward(reward or 0, "step"), any(done_flags)
+        text = to_text(observation, self.state.images)
+        return text, to_reward(reward or 0, "step"), any(done_flags)
 
     def _get_reward(self, command: GetReward) -> tuple[float | None, Any]:
         environment = self.state.environment

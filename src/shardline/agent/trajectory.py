@@ -23,11 +23,12 @@ from shardline.config.schema import AgentConfig
 from shardline.data.samples import Episode, Prompt, Sample
 from shardline.engine.interface import Response, SamplingParams
 from shardline.errors import StepFailed
+from shardline.rendering import image_tags
 from shardline.rendering.conversation import Conversation
 from shardline.rendering.renderer import EncodedPrompt, Renderer
 from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.tool_calls import ParsedResponse
-from shardline.rendering.types import Content, Schema, TokenIds, as_messages
+from shardline.rendering.types import Content, ImageRef, Schema, TokenIds, as_messages, images_within
 from shardline.runtime.worker_protocol import POOL_FAILED, CallResult
 
 
@@ -37,6 +38,7 @@ class GenerateTurn(NamedTuple):
     ids: TokenIds  # The whole context.
     sampling: SamplingParams
     continues: bool = False  # Whether another turn may follow, so that the engine should keep its cache.
+    images: tuple[ImageRef, ...] = ()  # Those in `ids`.
 
 
 class WaitForCalls(NamedTuple):
@@ -89,7 +91,7 @@ def wait_for(
 
 def single_turn_episode(prompt: Prompt, index: int, sampling: SamplingParams) -> EpisodeSteps:
     """A plain response as an episode, so that the scheduler can pause it and carry it over."""
-    response: Response = yield GenerateTurn(prompt.ids, sampling)
+    response: Response = yield GenerateTurn(prompt.ids, sampling, images=prompt.images)
     return Sample(prompt, index, response.ids, "stop" if response.finish_reason == "stop" else "length")
 
 
@@ -124,10 +126,26 @@ class Trajectory:
             encoded = self.renderer.encode_prompt(content, tools, template_args)
         excess = max(0, len(encoded.ids) - self.max_context_tokens + 1)
         ids = np.array(encoded.ids[excess:], np.int32)
+        if excess and encoded.images:
+            raise StepFailed(
+                f"Row {self.prompt.row}: the prompt has {len(encoded.ids):,} tokens with its images, but "
+                f"the model reads only {self.max_context_tokens:,}. Shrink the images with data.image_args."
+            )
         self.prompt = replace(
-            self.prompt, ids=ids, text=encoded.text, content=encoded.content, tools=tools or None
+            self.prompt,
+            ids=ids,
+            text=encoded.text,
+            content=encoded.content,
+            tools=tools or None,
+            images=encoded.images,
         )
-        self.conversation = Conversation(self.renderer, as_messages(content), tools, ids, template_args)
+        messages = as_messages(content)
+        self.conversation = Conversation(self.renderer, messages, tools, ids, template_args, encoded.images)
+
+    @property
+    def row_content(self) -> Content:
+        """The row's prompt, with tags for its images."""
+        return self.prompt.tagged_content or self.prompt.content
 
     @property
     def max_next_turn_tokens(self) -> int:
@@ -151,7 +169,8 @@ class Trajectory:
         self.episode.turns += 1
         context = np.array(self.conversation.context, np.int32)
 
-        response = yield GenerateTurn(context, sampling, continues=self.episode.turns < self.config.max_turns)
+        continues = self.episode.turns < self.config.max_turns
+        response = yield GenerateTurn(context, sampling, continues, self.conversation.context_images)
 
         if not isinstance(response, Response):
             raise ReplayMismatch("the episode now takes a turn where a call was recorded")
@@ -182,11 +201,13 @@ class Trajectory:
         """Returns the finished episode. Tokens after the last turn predict nothing, so they are left out."""
         if not self.episode.turns:
             # The episode may have ended before it had a conversation. There is nothing to train on.
-            self.begin(self.prompt.content, [])
+            self.begin(self.row_content, [])
         conversation = self.conversation
         end = int(np.flatnonzero(conversation.loss_mask).max(initial=-1)) + 1
         forks = tuple(fork for fork in conversation.forks if fork.start < end)
         self.episode.messages = conversation.messages
+        if self.renderer.encoder.images:
+            self.episode.messages = image_tags.readable_content(conversation.messages)
         if forks:
             # At a fork, the chat template has rewritten the history. Rewards and reports then read the last
             # turn's context, from the end of the prompt or from the first token that was rewritten in it.
@@ -195,4 +216,5 @@ class Trajectory:
         ids = np.array(conversation.ids[:end], np.int32)
         loss_mask = np.array(conversation.loss_mask[:end], bool)
         finish_reason: Literal["length", "stop"] = "length" if self.truncated else "stop"
-        return Sample(self.prompt, index, ids, finish_reason, loss_mask, forks, self.episode)
+        images = images_within(conversation.images, 0, len(self.prompt.ids) + end)
+        return Sample(self.prompt, index, ids, finish_reason, loss_mask, forks, self.episode, images=images)

@@ -18,6 +18,8 @@ def open_image_store(model_path: str, config: DataConfig, tokenizer: PreTrainedT
     if image_tags.READABLE in config.format:
         raise UserError("data.format cannot hold <image>. A prompt without it gets its images at its start.")
     processor = ImageProcessor.load(model_path, config.image_args)
+    if type(processor.processor.tokenizer) is not type(tokenizer):  # `load_tokenizer` has repaired ours.
+        processor.processor.tokenizer = tokenizer
     if processor.processor.chat_template and not config.template.endswith(".jinja"):
         tokenizer.chat_template = processor.processor.chat_template
     check_tokens(PromptEncoder(config, tokenizer, images=processor))

@@ -18,6 +18,7 @@ from shardline.config.syntax import flatten
 from shardline.errors import UserError
 from shardline.monitor.charts import Points
 from shardline.monitor.jsonl import Line, evenly_spaced, read_lines
+from shardline.monitor.thumbnails import data_urls
 
 MAX_COMPARED_PROMPTS = 4
 MAX_SHOWN_FAILURES = 8
@@ -42,6 +43,7 @@ class Turn:
     name: str  # The tool's name, in a tool's result.
     texts: list[str]  # The reasoning and the content, as far as the message has them.
     tool_calls: list[str]  # Each is written as `name(arguments)`.
+    images: Any = None  # The digests of its images.
 
 
 class RunRecords:
@@ -137,6 +139,9 @@ class RunRecords:
 
     # Samples
 
+    def image_urls(self, digests: Any) -> list[str]:
+        return data_urls(self.folder / "samples", digests)
+
     def _sample_files(self, kind: str) -> list[Path]:
         return sorted((self.folder / "samples").glob(f"{kind}-[0-9]*.jsonl"))
 
@@ -197,6 +202,7 @@ def turns_of(sample: Line) -> list[Turn]:
             name=str(fields.get("name") or ""),
             texts=[str(text) for text in (reasoning, fields.get("content")) if text],
             tool_calls=[_tool_call_text(call) for call in _as_list(fields.get("tool_calls"))],
+            images=fields.get("images"),
         )
         turns.append(turn)
     return turns

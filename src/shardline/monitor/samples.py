@@ -6,6 +6,9 @@ A step writes up to four files, such as `step-000007.jsonl`, with one line per s
     range-       five samples from the lowest score to the highest
     failed-      failed episodes, which the other files would include only by chance
     validation-  all samples of a validation
+
+In a run with vision, a line lists the digests of its images, and `images/` has small copies of those in the
+first three kinds of file.
 """
 
 from collections.abc import Iterable
@@ -17,8 +20,11 @@ from torch import Tensor
 
 from shardline.config.schema import OutputConfig
 from shardline.data.batch import Batch
+from shardline.data.image_store import ImageStore
 from shardline.data.samples import Sample
 from shardline.monitor.jsonl import Line, evenly_spaced, store_lines
+from shardline.monitor.thumbnails import write_thumbnails
+from shardline.parallel.mesh import Mesh
 
 FILE_KINDS = ("step", "range", "failed", "validation")
 
@@ -42,20 +48,9 @@ class SampleWriter:
 
     def write_training(self, step: int, batch: Batch) -> list[Line]:
         """Writes a selection of the step's samples, and returns the lines of the `step-` file."""
-        samples = batch.samples
-        by_row = sorted(range(len(batch)), key=lambda i: (samples[i].prompt.row, samples[i].index))
-        lines = self._write("step", step, batch, by_row[: self.max_samples])
-
-        scores = _scores(batch)
-        if 0 < len(lines) < len(batch) and scores is not None:
-            by_score = scores.argsort(stable=True).tolist()
-            self._write("range", step, batch, evenly_spaced(by_score))
-
-        failed = [index for index in by_row if _failure_fields(samples[index])]
-        # Exceptions come first, because they point to bugs.
-        failed.sort(key=lambda index: not _failure_fields(samples[index])["raised"])
-        self._write("failed", step, batch, failed[: self.max_samples])
-        return lines
+        chosen = choose_samples(batch, self.max_samples)
+        lines = {kind: self._write(kind, step, batch, indices) for kind, indices in chosen.items()}
+        return lines["step"]
 
     def write_validation(self, step: int, batch: Batch) -> None:
         self._write("validation", step, batch, range(len(batch)))
@@ -81,9 +76,39 @@ class SampleWriter:
             "finished": sample.finish_reason == "stop",
             "extras": batch.reward_extras[index] if batch.reward_extras else {},
         }
+        if sample.prompt.images:
+            line["images"] = [image.digest for image in sample.prompt.images]
+        if sample.images:
+            line["response_images"] = [image.digest for image in sample.images]
         if batch.reward_parts and len(batch.reward_parts[index]) > 1:
             line["rewards"] = batch.reward_parts[index]
         return line | _episode_fields(sample) | _failure_fields(sample)
+
+
+def choose_samples(batch: Batch, max_samples: int | None) -> dict[str, list[int]]:
+    """Returns the indices of the samples for each of a training step's files."""
+    samples = batch.samples
+    by_row = sorted(range(len(batch)), key=lambda i: (samples[i].prompt.row, samples[i].index))
+    chosen = {"step": by_row[:max_samples]}
+
+    scores = _scores(batch)
+    if 0 < len(chosen["step"]) < len(batch) and scores is not None:
+        chosen["range"] = evenly_spaced(scores.argsort(stable=True).tolist())
+
+    failed = [index for index in by_row if _failure_fields(samples[index])]
+    # Exceptions come first, because they point to bugs.
+    failed.sort(key=lambda index: not _failure_fields(samples[index])["raised"])
+    return chosen | {"failed": failed[:max_samples]}
+
+
+def write_sample_images(output: OutputConfig, batch: Batch, store: ImageStore, mesh: Mesh) -> None:
+    """Brings the images of the samples that `write_training` writes to rank 0, and saves them. Collective."""
+    chosen = choose_samples(batch, None if output.samples == "all" else output.samples)
+    samples = [batch.samples[index] for indices in chosen.values() for index in indices]
+    digests = {image.digest for sample in samples for image in (*sample.prompt.images, *sample.images)}
+    store.fetch(digests if mesh.is_rank0 else (), mesh)
+    if mesh.is_rank0:
+        write_thumbnails(Path(output.dir) / "samples", digests, store)
 
 
 def _scores(batch: Batch) -> Tensor | None:

@@ -25,10 +25,10 @@ from typing import Any
 import numpy as np
 
 from shardline.rendering import placeholders
-from shardline.rendering.renderer import Renderer, TurnShape, call_entry, map_strings, readable
+from shardline.rendering.renderer import Renderer, TurnShape, call_entry, readable
 from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.tool_calls import ParsedResponse, parse_response
-from shardline.rendering.types import Fork, Message, Schema, TokenIds
+from shardline.rendering.types import Fork, ImageRef, Message, Schema, TokenIds, images_within, map_strings
 
 END_OF_TURN = f"{placeholders.PREFIX}end"  # shows where the policy's last words land in the rendered text
 PROMPT_TAIL_TOKENS = 32  # enough to cover what a template writes to open the assistant's turn
@@ -54,6 +54,7 @@ class Conversation:
         tools: The schemas that the template lists.
         prompt: The ids of the first prompt.
         template_args: Variables of the chat template that override `data.template_args`.
+        prompt_images: Where the images of the first prompt stand in its ids.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Conversation:
         tools: list[Schema],
         prompt: TokenIds,
         template_args: dict[str, Any] | None = None,
+        prompt_images: tuple[ImageRef, ...] = (),
     ) -> None:
         self.renderer = template
         self.tools = tools
@@ -75,6 +77,8 @@ class Conversation:
         self.ids: list[int] = []  # every token after the prompt, through all forks
         self.loss_mask: list[bool] = []  # for each of `ids`, whether the policy sampled it
         self.forks: list[Fork] = []
+        self.context_images = prompt_images  # their positions index `context`
+        self.images: tuple[ImageRef, ...] = ()  # those in `ids`; their positions count the prompt too
 
         self._template_messages = list(messages)
         self._turns: list[AssistantTurn] = []
@@ -139,7 +143,8 @@ class Conversation:
         if suffix is None:
             self._replace_context(self._render(history))
         else:
-            self._extend(self.renderer.encode_rendered(suffix, self._spans), sampled=False)
+            ids = self.renderer.encode_rendered(suffix, self._spans)
+            self._extend(ids, sampled=False, images=self.renderer.encoder.locate_images(ids, suffix))
         self._template_messages = history
         self.messages += map_strings(messages, replace_surrogates)
 
@@ -285,15 +290,31 @@ class Conversation:
         max_shared = max(0, min(len(self.context), len(context) - 1))
         differences = np.flatnonzero(np.not_equal(self.context[:max_shared], context[:max_shared]))
         num_shared = int(differences[0]) if len(differences) else max_shared
+        images = self.renderer.encoder.locate_images(context, text)
+        num_shared = _shared_with_images(num_shared, self.context_images, images)
         if num_shared < len(self.context):
             self.forks.append(Fork(len(self.ids), num_shared))
             del self.context[num_shared:]
-        self._extend(context[num_shared:], sampled=False)
+            self.context_images = images_within(self.context_images, 0, num_shared)
+        new_images = images_within(images, num_shared, len(context), offset=-num_shared)
+        self._extend(context[num_shared:], sampled=False, images=new_images)
 
-    def _extend(self, ids: list[int], sampled: bool) -> None:
+    def _extend(self, ids: list[int], sampled: bool, images: tuple[ImageRef, ...] = ()) -> None:
+        """The positions of `images` index `ids`."""
+        self.context_images += tuple(image.shifted(len(self.context)) for image in images)
+        self.images += tuple(image.shifted(len(self.prompt) + len(self.ids)) for image in images)
         self.context += ids
         self.ids += ids
         self.loss_mask += [sampled] * len(ids)
+
+
+def _shared_with_images(num_shared: int, old: tuple[ImageRef, ...], new: tuple[ImageRef, ...]) -> int:
+    """Shortens a prefix of equal ids, so that it holds only whole images that both contexts have."""
+    in_both = set(old) & set(new)
+    for image in (*old, *new):
+        if image.start < num_shared and (image not in in_both or image.end > num_shared):
+            num_shared = image.start
+    return num_shared
 
 
 def _with_end_of_turn(message: Message) -> Message:

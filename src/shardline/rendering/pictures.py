@@ -81,6 +81,10 @@ def encode_image(picture: "Image") -> bytes:
     return file.getvalue()
 
 
+def media_type_of(data: bytes) -> str:
+    return f"image/{str(_open(data).format).lower().replace('mpo', 'jpeg')}"
+
+
 def is_pil_image(value: Any) -> bool:
     """Works without importing Pillow, which a run without images does not need."""
     return any(base.__module__ == "PIL.Image" and base.__name__ == "Image" for base in type(value).__mro__)

@@ -128,7 +128,20 @@ class Renderer:
         return entry | {"function": function}
 
     def truncate_middle(self, text: str, limit: int) -> str:
-        """Cuts out the middle of a text that has more than `limit` tokens."""
+        """Cuts out the middle of a text that has more than `limit` tokens. Images stay, and do not count."""
+        pieces = list(image_tags.split(text)) if self.encoder.images else [text]
+        texts = [piece for piece in pieces if isinstance(piece, str)]
+        if len(texts) == len(pieces):
+            return self._truncate_middle(text, limit)
+        all_text = replace_surrogates("".join(texts))
+        if self._truncate_middle(all_text, limit) != all_text:
+            limit //= len(texts)  # The texts between the images share the limit.
+        return "".join(
+            self._truncate_middle(piece, limit) if isinstance(piece, str) else image_tags.tag_for(piece)
+            for piece in pieces
+        )
+
+    def _truncate_middle(self, text: str, limit: int) -> str:
         text = replace_surrogates(text)
         if len(text) > 200 * limit:  # This is surely too long, and tokenizing all of it would be slow.
             text = text[: 100 * limit] + text[-100 * limit :]

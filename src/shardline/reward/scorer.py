@@ -14,6 +14,7 @@ import torch
 from shardline.compat import verl_modules
 from shardline.config.schema import Config
 from shardline.data.batch import Batch
+from shardline.data.image_store import ImageStore
 from shardline.data.samples import Sample
 from shardline.errors import StepFailed, UserError
 from shardline.parallel.mesh import Mesh
@@ -90,13 +91,14 @@ class Scorer:
         text: ResponseText,
         mesh: Mesh,
         columns: Collection[str] = (),
+        images: ImageStore | None = None,
     ) -> None:
         self.text = text
         self.agent_config = config.agent
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=config.train.steps, epoch=0)
         has_environments = bool(config.agent.environment)
         inputs = RewardInputs(
-            config.data, columns, config.reward.kwargs, has_environments, self.trainer_state
+            config.data, columns, config.reward.kwargs, has_environments, self.trainer_state, images
         )
         user_functions = [UserFunction(name, function, inputs) for name, function in functions.items()]
 

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from shardline.config.schema import DataConfig
+from shardline.data.image_columns import LIST_COLUMN, SINGLE_COLUMN, image_columns, with_decoded_images
+from shardline.data.image_store import ImageStore
 from shardline.data.samples import Sample
 from shardline.errors import UserError
 from shardline.reward.interface import Score
@@ -31,6 +33,7 @@ class RewardInputs(NamedTuple):
     kwargs: dict[str, Any]  # The setting reward.kwargs.
     has_environments: bool
     trainer_state: SimpleNamespace  # For TRL's functions: `global_step`, `max_steps` and `epoch`.
+    images: ImageStore | None = None  # In a run with vision.
 
 
 class RewardCall(NamedTuple):
@@ -64,7 +67,7 @@ class UserFunction:
         standard = self._standard_arguments()
         accepted = {*parameters, *standard} if takes_kwargs else set(parameters)
         accepted -= self.kwargs.keys()
-        offered = dict.fromkeys((*standard, *VERL_ARGUMENTS, *NAMED_ONLY_ARGUMENTS))
+        offered = dict.fromkeys((*standard, *VERL_ARGUMENTS, *NAMED_ONLY_ARGUMENTS, *self._image_arguments))
         # The arguments that each call passes, besides `self.kwargs`.
         self.argument_names = [argument for argument in offered if argument in accepted]
         try:
@@ -86,11 +89,16 @@ class UserFunction:
             if takes_kwargs or name in parameters:
                 self.argument_names.append(name)
 
+    @property
+    def _image_arguments(self) -> tuple[str, ...]:
+        return (LIST_COLUMN, SINGLE_COLUMN) if self.inputs.images else ()
+
     def _standard_arguments(self) -> tuple[str, ...]:
         """The arguments of the function's signature style. A function with **kwargs gets all of them."""
         if not self.per_group:
             return VERL_ARGUMENTS
-        arguments = (*TRL_ARGUMENTS, *sorted(self.inputs.columns), *TRL_HELPERS, "environments")
+        columns = sorted({*self.inputs.columns, *self._image_arguments})
+        arguments = (*TRL_ARGUMENTS, *columns, *TRL_HELPERS, "environments")
         if self.inputs.has_environments:
             return arguments
         return tuple(argument for argument in arguments if argument != "environments")
@@ -98,6 +106,11 @@ class UserFunction:
     def prepare_call(self, samples: Sequence[Sample], texts: Sequence[str]) -> RewardCall:
         """Builds the call for a whole group, or for a single sample if the function has verl's signature."""
         values = [self._sample_values(sample, text) for sample, text in zip(samples, texts, strict=True)]
+        if self.inputs.images and not set(self._image_arguments).isdisjoint(self.argument_names):
+            # The samples of a call come from one row, so they share the images, which are decoded once.
+            prompt = samples[0].prompt
+            images = image_columns(prompt, self.inputs.images)
+            values = [own | images if prompt.tagged_content else images | own for own in values]
         if not self.per_group:
             return RewardCall(1, {name: values[0][name] for name in self.argument_names})
         arguments: dict[str, Any] = {}
@@ -164,7 +177,7 @@ class UserFunction:
         def log_metric(name: str, value: Any) -> None:
             logged[name] = [value] * call.num_samples
 
-        arguments = dict(call.arguments)
+        arguments = with_decoded_images(call.arguments)
         if "log_extra" in arguments:
             arguments["log_extra"] = log_extra
         if "log_metric" in arguments:

@@ -133,6 +133,8 @@ class InflightEpisode:
     def deliver_call_results(self) -> None:
         assert isinstance(self._action, WaitForCalls)
         results = [future.result() for future in self._action.futures]
+        if self._factory.agent:
+            self._factory.agent.keep_images(results)
         if self._may_be_carried and self._action.recorded and self._replay is None:
             self._history.append(RecordedCalls(copy.deepcopy(results)))  # The episode may modify them.
         self._send(results)
@@ -154,6 +156,7 @@ class InflightEpisode:
             self._action.sampling,
             offset=len(self._turn.ids),
             continues=self._action.continues,
+            images=self._action.images,
         )
 
     def add_response(self, response: Response) -> None:

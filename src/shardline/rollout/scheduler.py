@@ -31,7 +31,7 @@ from typing import NamedTuple
 from shardline.data.samples import Sample
 from shardline.engine.interface import Request, Response
 from shardline.errors import UserError
-from shardline.rendering.types import TokenIds
+from shardline.rendering.types import ImageRef, TokenIds
 from shardline.rollout.episode import EpisodeState, InflightEpisode
 from shardline.rollout.partial_rollout import TokenBudget
 from shardline.rollout.queues import EpisodeId, EpisodeQueue
@@ -88,7 +88,7 @@ class EpisodeScheduler:
         self._running: set[int] = set()
         self._held: list[HeldEpisode] = []  # A min-heap.
         self._finished_calls: queue.SimpleQueue[int] = queue.SimpleQueue()  # Other threads put keys here.
-        self._shared_prompts: dict[bytes, TokenIds] = {}  # One array for each distinct prompt.
+        self._shared_prompts: dict[tuple[bytes, tuple[ImageRef, ...]], TokenIds] = {}  # One array for each.
         # What the current poll will return.
         self._new_requests: list[Request] = []
         self._keys_to_release: list[int] = []  # Cancelling a finished request's key frees its KV cache.
@@ -210,7 +210,7 @@ class EpisodeScheduler:
         if self._max_running is not None and episode.is_at_first_token:
             # Each multi-turn episode renders its own prompt. Equal prompts must be the same array for the
             # engine to prefill them once.
-            shared_ids = self._shared_prompts.setdefault(request.ids.tobytes(), request.ids)
+            shared_ids = self._shared_prompts.setdefault((request.ids.tobytes(), request.images), request.ids)
             request = replace(request, ids=shared_ids)
         self._new_requests.append(request)
 

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 from shardline.agent.channel import TurnReply, TurnRequest
 from shardline.agent.endpoint.fields import ApiError, Fields
-from shardline.rendering import strict_json
+from shardline.agent.images import NEEDS_VISION, ImageCollector
+from shardline.data.image_values import IMAGE_PART_TYPES, VIDEO_PART_TYPES
+from shardline.errors import UserError
+from shardline.rendering import image_tags, strict_json
 from shardline.rendering.types import Message, Schema
 
 Json = dict[str, Any]
@@ -43,6 +46,7 @@ class PolicyInfo:
     chat_template: str = ""  # Its source, which shows the variables that it reads.
     thinking_key: str | None = None  # The message field for thinking. None leaves thinking in the content.
     keeps_stop_strings: bool = False  # The default of chat completions' `include_stop_str_in_output`.
+    takes_images: bool = False
 
 
 @dataclass
@@ -53,6 +57,7 @@ class EpisodeStore:
     # For the Responses API: the conversation up to and including each stored response, by the response's id.
     histories: dict[str, list[Message]] = field(default_factory=dict)
     items: dict[str, Json] = field(default_factory=dict)  # The output items of those responses, by id.
+    checked_images: set[str] = field(default_factory=set)  # The digests of the images that it has sent.
 
 
 class Completion(NamedTuple):
@@ -92,6 +97,12 @@ class ApiRequest(ABC):
         body.child("chat_template_kwargs").choice("self", reason="No template variable has this name")
         self.allows_parallel_calls = True
         self.keeps_stop_string = False
+        # No path is read for a client, and no URL is fetched.
+        self.images = ImageCollector(None, store.checked_images) if policy.takes_images else None
+
+    @property
+    def image_files(self) -> dict[str, bytes]:
+        return self.images.files if self.images else {}
 
     @abstractmethod
     def read(self) -> TurnRequest:
@@ -171,19 +182,48 @@ class ApiRequest(ABC):
         return min((string for string in request.stop if string in text), key=text.index, default=None)
 
 
-def read_text(fields: Fields, name: str) -> str:
-    """Reads content that is a string or an array of text parts."""
+def read_text(fields: Fields, name: str, images: ImageCollector | None = None) -> str:
+    """Reads content that is a string or an array of parts. With `images`, an image part becomes a tag."""
     content = fields.get(name, str, list)
     if isinstance(content, list):
-        return "".join(map(read_text_part, fields.children(name)))
-    return content or ""
+        return "".join(read_text_part(part, images) for part in fields.children(name))
+    return image_tags.defuse(content or "")
 
 
-def read_text_part(part: Fields) -> str:
-    if part.values.get("type") == "refusal":
-        return str(part.require("refusal", str))
-    part.choice("type", *TEXT_PART_TYPES, reason="The policy reads only text parts")
-    return str(part.require("text", str))
+def read_text_part(part: Fields, images: ImageCollector | None = None) -> str:
+    part_type = part.values.get("type")
+    if part_type == "refusal":
+        return image_tags.defuse(part.require("refusal", str))
+    if part_type in IMAGE_PART_TYPES and images:
+        return _read_image_part(part, images)
+    reason = "The policy reads only text and image parts" if images else "The policy reads only text parts"
+    if part_type in VIDEO_PART_TYPES:
+        reason = "Videos are not supported"
+    elif part_type in IMAGE_PART_TYPES:
+        reason += f" here. {NEEDS_VISION}, in the messages of users and tools"
+    part.choice("type", *TEXT_PART_TYPES, reason=reason)
+    return image_tags.defuse(part.require("text", str))
+
+
+def _read_image_part(part: Fields, images: ImageCollector) -> str:
+    """`detail` has no effect, because `data.image_args` decides at what size the policy sees images."""
+    if part.values["type"] == "image":  # Anthropic's form.
+        part.require("source", dict)
+        fields = part.child("source")
+        fields.choice("type", "base64", "url", reason="Send the image itself, in base64")
+        name = "url" if fields.values.get("type") == "url" else "data"
+    elif isinstance(part.values.get("image_url"), dict):
+        fields = part.child("image_url")
+        name = "url"
+    else:
+        part.choice("file_id", reason="Send the image itself, as a data URL")
+        fields = part
+        name = "image_url"
+    source = fields.require(name, str)
+    try:
+        return images.tag({name: source})
+    except UserError as error:
+        fields.refuse(name, f"cannot be used: {str(error).removesuffix('.')}")
 
 
 def read_stop(fields: Fields, name: str) -> list[str]:

@@ -18,6 +18,7 @@ from shardline.agent.endpoint.api import (
     read_text,
 )
 from shardline.agent.endpoint.fields import Fields
+from shardline.agent.images import ImageCollector
 from shardline.rendering.types import Message, Schema
 
 OPENAI_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -28,7 +29,7 @@ TEMPLATE_ROLES = ("ipython", "observation", "environment", "model", "document", 
 class ChatRequest(ApiRequest):
     def read(self) -> TurnRequest:
         body = self.body
-        messages = [_read_message(message) for message in body.children("messages")]
+        messages = [_read_message(message, self.images) for message in body.children("messages")]
         if not messages:
             body.refuse("messages", "must have at least one message")
         tools = [self._read_tool(tool) for tool in body.children("tools")]
@@ -38,7 +39,9 @@ class ChatRequest(ApiRequest):
         stop = read_stop(body, "stop")
         self._read_options()
         body.refuse_unread()
-        return TurnRequest(messages, tools, max_tokens, stop, self.template_args)
+        return TurnRequest(
+            messages, tools, max_tokens, stop, self.template_args, image_files=self.image_files
+        )
 
     def _read_options(self) -> None:
         body = self.body
@@ -139,13 +142,13 @@ class ChatRequest(ApiRequest):
         yield Event(None, "[DONE]")
 
 
-def _read_message(fields: Fields) -> Message:
+def _read_message(fields: Fields, images: ImageCollector | None) -> Message:
     """Keeps every field for the template. Checkpoints record this form, so it must not change."""
     message = dict(fields.values)
     fields.require("role", str)
     if fields.choice("role", *OPENAI_ROLES, *TEMPLATE_ROLES) == "developer":
         message["role"] = "system"
-    message["content"] = read_text(fields, "content")
+    message["content"] = read_text(fields, "content", None if message["role"] == "assistant" else images)
     for name in ("name", "tool_call_id", "refusal", "reasoning_content", "reasoning", "thinking"):
         fields.get(name, str)
     fields.choice("audio", reason="The policy reads only text")

@@ -19,6 +19,7 @@ from shardline.agent.endpoint.api import (
     tool_call,
 )
 from shardline.agent.endpoint.fields import ApiError, Fields
+from shardline.agent.images import ImageCollector
 from shardline.rendering.types import Message, Schema
 
 # These concern only Anthropic's billing, caches and logs, and never change a reply.
@@ -37,7 +38,7 @@ class MessagesRequest(ApiRequest):
         body = self.body
         messages: list[Message] = []
         for message in body.children("messages"):
-            messages += _read_message(message)
+            messages += _read_message(message, self.images)
         if not messages:
             body.refuse("messages", "must have at least one message")
         self._check_prefill(messages[-1])
@@ -50,7 +51,9 @@ class MessagesRequest(ApiRequest):
         stop = read_stop(body, "stop_sequences")
         self._read_options()
         body.refuse_unread()
-        return TurnRequest(messages, tools, max_tokens, stop, self.template_args)
+        return TurnRequest(
+            messages, tools, max_tokens, stop, self.template_args, image_files=self.image_files
+        )
 
     def _check_prefill(self, last_message: Message) -> None:
         """Refuses a prefill, which is a final assistant message that the model is to continue.
@@ -141,13 +144,13 @@ def anthropic_error(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": error_type, "message": str(error)}}
 
 
-def _read_message(fields: Fields) -> list[Message]:
+def _read_message(fields: Fields, images: ImageCollector | None) -> list[Message]:
     """Returns chat messages. A user's message becomes several if it holds the results of tools."""
     fields.require("role", str)
     role = fields.choice("role", "user", "assistant", "system")
     content = fields.require("content", str, list)
     if isinstance(content, str):
-        return [{"role": role, "content": content}]
+        return [{"role": role, "content": read_text(fields, "content")}]
     if role == "assistant":
         return [_read_assistant_blocks(fields.children("content"))]
 
@@ -155,11 +158,12 @@ def _read_message(fields: Fields) -> list[Message]:
     for block in fields.children("content"):
         if block.values.get("type") == "tool_result":  # Chat templates have no place for `is_error`.
             call_id = block.require("tool_use_id", str)
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": read_text(block, "content")})
+            result = read_text(block, "content", images)
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
         elif messages and messages[-1]["role"] == role:
-            messages[-1]["content"] += read_text_part(block)
+            messages[-1]["content"] += read_text_part(block, images)
         else:
-            messages.append({"role": role, "content": read_text_part(block)})
+            messages.append({"role": role, "content": read_text_part(block, images)})
     return messages or [{"role": role, "content": ""}]
 
 

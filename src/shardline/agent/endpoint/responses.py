@@ -23,6 +23,7 @@ from shardline.agent.endpoint.api import (
     tool_call,
 )
 from shardline.agent.endpoint.fields import Fields
+from shardline.agent.images import ImageCollector
 from shardline.rendering.types import Message, Schema
 
 ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
@@ -47,7 +48,7 @@ class ResponsesRequest(ApiRequest):
         instructions = body.get("instructions", str)  # A later response does not inherit them.
         messages = self.history
         if instructions:
-            messages = [{"role": "system", "content": instructions}, *messages]
+            messages = [{"role": "system", "content": read_text(body, "instructions")}, *messages]
         if not messages:
             body.refuse("input", "must have at least one message")
 
@@ -57,7 +58,7 @@ class ResponsesRequest(ApiRequest):
         max_tokens = read_token_limit(body, "max_output_tokens")
         self._read_options()
         body.refuse_unread()
-        return TurnRequest(messages, tools, max_tokens, [], self.template_args)
+        return TurnRequest(messages, tools, max_tokens, [], self.template_args, image_files=self.image_files)
 
     def _read_options(self) -> None:
         body = self.body
@@ -106,7 +107,7 @@ class ResponsesRequest(ApiRequest):
     def _read_input(self) -> list[Message]:
         content = self.body.get("input", str, list)
         if isinstance(content, str):
-            return [{"role": "user", "content": content}]
+            return [{"role": "user", "content": read_text(self.body, "input")}]
         return self._read_items(self.body.children("input"))
 
     def _read_items(self, items: list[Fields]) -> list[Message]:
@@ -130,10 +131,14 @@ class ResponsesRequest(ApiRequest):
                 call_id = item.require("call_id", str)
                 item.require("output", str, list)
                 messages.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": read_text(item, "output")}
+                    {
+                        "role": "tool",
+                        "tool_call_id": call_id,
+                        "content": read_text(item, "output", self.images),
+                    }
                 )
             else:
-                _add_message(messages, item)
+                _add_message(messages, item, self.images)
         return [{"content": ""} | message for message in messages]
 
     def _find_item(self, reference: Fields) -> Fields:
@@ -209,11 +214,11 @@ def _read_thinking(item: Fields) -> str:
     return "".join(part.require("text", str) for part in parts)
 
 
-def _add_message(messages: list[Message], item: Fields) -> None:
+def _add_message(messages: list[Message], item: Fields, images: ImageCollector | None) -> None:
     item.require("role", str)
     role = item.choice("role", "system", "developer", "user", "assistant")
     item.require("content", str, list)
-    content = read_text(item, "content")
+    content = read_text(item, "content", None if role == "assistant" else images)
     # Thinking or calls without any content yet belong to the same turn.
     if role == "assistant" and messages and "content" not in messages[-1]:
         messages[-1]["content"] = content

@@ -32,6 +32,7 @@ from shardline.errors import UserError
 # Tokenizing takes far more memory than the text does, so a body is limited to what a context can hold.
 MIN_BODY_LIMIT = 2**20
 BODY_BYTES_PER_TOKEN = 16  # Several times what ordinary text needs, to leave room for JSON's syntax.
+BODY_BYTES_FOR_IMAGES = 128 * 2**20
 BACKLOG = 4096  # All of a step's agents may connect at once.
 RETRY_HEADER = "X-Stainless-Retry-Count"  # OpenAI's and Anthropic's clients send it.
 
@@ -69,6 +70,8 @@ class Endpoint:
         self.policy = policy
         self.keys = KeyRing(find_channel)
         self.max_body_bytes = max(MIN_BODY_LIMIT, BODY_BYTES_PER_TOKEN * policy.max_context_tokens)
+        if policy.takes_images:
+            self.max_body_bytes += BODY_BYTES_FOR_IMAGES
         self._episodes: WeakKeyDictionary[Channel, _EpisodeState] = WeakKeyDictionary()
         self._warned_of_overrides = False
 
