@@ -94,11 +94,10 @@ def _tagged_rows(
             if has_media:
                 files.check_allowed(f"{table.location_prefix} {number}")
                 row = threads.submit(_tag_row, columns, text_keys, image_key, folder)
-            elif not pending:
-                yield number, row
-                continue
+            else:
+                row = _without_padded_images(columns, image_key)
             pending.append((number, row))
-            if len(pending) > ROWS_AHEAD:
+            while pending and (len(pending) > ROWS_AHEAD or not isinstance(pending[0][1], Future)):
                 yield finish_oldest()
         while pending:
             yield finish_oldest()
@@ -147,6 +146,15 @@ def _is_missing(value: Any) -> bool:
         return all(field is None for field in value.values())
     is_nan = isinstance(value, float) and value != value  # This is pandas' empty cell.
     return value is None or value is ABSENT or is_nan
+
+
+def _without_padded_images(row: dict[str, Any], image_key: str) -> dict[str, Any]:
+    """Turns what stands for a missing image, such as NaN or [None], into None. The row has no images."""
+    for name in _image_columns(tuple(row), image_key):
+        is_empty_list = isinstance(row[name], list) and not row[name]
+        if not isinstance(row[name], str) and not is_empty_list:
+            row = row | {name: None}
+    return row
 
 
 def _is_plain_text(row: Any, text_keys: tuple[str, ...], image_key: str) -> bool:
