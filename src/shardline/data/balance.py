@@ -115,11 +115,11 @@ def _empty_micro_batch() -> MicroBatch:
 
 
 def _group_by_prompt(sequences: Sequence[TokenSequence]) -> list[list[int]]:
-    """Returns the indices of the sequences that predict something, grouped by equal prompts."""
+    """Returns the indices of the sequences that predict something, grouped by equal prompts and images."""
     groups = defaultdict(list)
     for index, sequence in enumerate(sequences):
         if sequence.predictions:
-            groups[sequence.prompt.tobytes()].append(index)
+            groups[sequence.prompt.tobytes(), sequence.prompt_images].append(index)
     return list(groups.values())
 
 

@@ -17,7 +17,8 @@ response is only predicted and never read, so the pack has three segments and si
     prediction_indices    [2  3  4  | 2  5]               the hidden state that predicts each of them
 
 Different prompts share their common prefix in the same way, and so do the turns of a conversation whose
-history was rewritten by the chat template (see `TokenSequence.forks`).
+history was rewritten by the chat template (see `TokenSequence.forks`). Prefixes with images are shared only
+if the images are equal too (see `packed_images.py`).
 """
 
 from collections import defaultdict
@@ -29,8 +30,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardline.data.packed_images import ImageLayout, ImageMarks, PackedImages, TwoWaySpans
 from shardline.data.sequences import NO_TOKENS, TokenRows, TokenSequence
-from shardline.rendering.types import TokenIds
+from shardline.rendering.types import ImageRef, TokenIds
 
 MIN_SHARED_PREFIX = 8  # sharing fewer tokens saves less than the extra segment costs
 NO_PARENT = -1  # the parent of a segment that begins a sequence
@@ -162,11 +164,15 @@ class Pack:
     key_indices: Tensor | None  # [sum(seqlens_k)]: each segment's keys; None if no segment has a parent
     parents: list[int]  # [segments]: the row index of the token that each segment follows, or NO_PARENT
     predictions: int  # the number of predicted tokens
+    image_refs: list[ImageRef]  # the images, with their positions in the row
+    two_way: TwoWaySpans | None  # the image tokens that attend to each other both ways, if there are any
 
     # These describe this rank's shard.
     length: int  # the number of tokens
     ids: Tensor  # [length]
-    positions: Tensor  # [length]
+    positions: Tensor  # [length]: the number of tokens before each token in its sequence
+    position_ids: Tensor  # what the model takes: [1, length], or [axes, 1, length] if images need more axes
+    images: PackedImages | None  # where features of images go; None if the shard takes none
     routed_experts: Tensor | None  # [length, layers * top_k], int16: only with routing replay
     prediction_slots: Tensor  # [local predictions]: which of the row's predictions this rank makes
     prediction_indices: Tensor  # [local predictions]: the index of each one's hidden state in the shard
@@ -174,11 +180,20 @@ class Pack:
     sampling_mask: Tensor | None  # [local predictions, k]: the ids that each prediction may choose from
 
     def __init__(
-        self, sequences: Sequence[TokenSequence], device: torch.device, shard: int = 0, num_shards: int = 1
+        self,
+        sequences: Sequence[TokenSequence],
+        device: torch.device,
+        shard: int = 0,
+        num_shards: int = 1,
+        layout: ImageLayout | None = None,
     ) -> None:
+        """`layout` is needed if the sequences have images, unless the model's own code places them."""
+
         def to_tensor(array: NDArray[np.integer], dtype: torch.dtype = torch.long) -> Tensor:
             return torch.from_numpy(array).to(dtype).to(device, non_blocking=True)
 
+        marks = ImageMarks()
+        sequences = [marks.mark(sequence) for sequence in sequences]
         tree = _SegmentTree()
         prompt_paths = tree.add_prompts([sequence.prompt for sequence in sequences])
         indices_by_sequence = [_NO_INDICES]  # A pack may have no sequences.
@@ -196,12 +211,24 @@ class Pack:
             self.key_indices = to_tensor(np.concatenate(tree.segment_paths))
         self.parents = tree.parents()
         self.predictions = len(prediction_indices)
+        row = np.concatenate(tree.segment_ids)
+        self.image_refs = marks.unmark(row)
+        positions = tree.positions()
 
         self.length = tree.num_tokens // num_shards
         start = shard * self.length
         end = start + self.length
-        self.ids = to_tensor(np.concatenate(tree.segment_ids)[start:end])
-        self.positions = to_tensor(tree.positions()[start:end])
+        self.ids = to_tensor(row[start:end])
+        self.positions = to_tensor(positions[start:end])
+        self.position_ids = self.positions[None]
+        self.images = None
+        self.two_way = None
+        if layout and self.image_refs:
+            self.images = PackedImages(row, self.image_refs, layout, range(start, end), device) or None
+            self.two_way = layout.two_way_spans_of_tree(row, self.image_refs, tree.segment_paths, device)
+            by_axis = layout.tree_positions(row, self.image_refs, positions, self.seqlens_q, self.parents)
+            if len(by_axis) > 1:
+                self.position_ids = to_tensor(by_axis[:, None, start:end].copy())
         self.routed_experts = None
         if tree.routed_tokens:
             self.routed_experts = to_tensor(tree.routed_experts()[start:end], torch.int16)

@@ -7,6 +7,7 @@ A pass goes through these layers, from the outside in:
 - `network.Network` is the root module. It runs the backbone and then the role's head.
 - `blocks.BlockRunner` compiles and recomputes the transformer blocks.
 - `kernels` has the attention, recurrent layers and log-probs that understand a pack.
+- `vision` turns images into the features that take the place of their placeholder tokens.
 
 At start-up, `probe` tests which of these paths a model supports.
 

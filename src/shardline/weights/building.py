@@ -20,6 +20,8 @@ from shardline.errors import UserError
 
 # Matches the names of the sub-configs of towers, which are the encoders for inputs other than text.
 TOWER = re.compile("vision|audio|image|video|speech|vq_")
+# Matches the names of the towers and projectors that images do not pass through.
+AUDIO = re.compile("audio|speech")
 GROUPED_MM_ALIGNMENT = 8  # the experts' grouped matrix product needs sizes that are a multiple of this
 
 
@@ -65,14 +67,15 @@ def empty_model(config: Any, dtype: torch.dtype, attention: str | None, classifi
     Args:
         config: The transformers config, which is not modified.
         dtype: The dtype of all floating-point parameters.
-        attention: The name of the attention implementation, or None for the model's default.
+        attention: The name of the attention implementation, or None for the model's default. Towers always
+            get their default.
         classifier: Whether to build a sequence classifier instead of a language model.
     """
     auto_class = _auto_class(config, classifier)
     options = {} if _supports_grouped_mm(config) else {"experts_implementation": "eager"}
     with torch.device("meta"):
         model = auto_class.from_config(
-            deepcopy(config), dtype=dtype, attn_implementation=attention, **options
+            deepcopy(config), dtype=dtype, attn_implementation=_outside_towers(config, attention), **options
         )
     # FSDP2 needs a single dtype, and some modules choose their own.
     for parameter in model.parameters():
@@ -82,6 +85,13 @@ def empty_model(config: Any, dtype: torch.dtype, attention: str | None, classifi
     # The model stays in eval mode during training too, because dropout would make the policy differ from
     # one pass to the next.
     return model.eval()
+
+
+def _outside_towers(config: Any, attention: str | None) -> Any:
+    """Returns the `attn_implementation` that gives `attention` to all parts of a model but its towers."""
+    if attention is None or not any(TOWER.search(key) for key in config.sub_configs):
+        return attention
+    return {key: None if TOWER.search(key) else attention for key in ("", *config.sub_configs)}
 
 
 def _supports_grouped_mm(config: Any) -> bool:
@@ -147,7 +157,7 @@ def parameter_count(module: nn.Module) -> int:
 class ModelParts:
     """The text side of a model. The parts are found from its structure, so this works for any family.
 
-    The constructor removes the model's towers, in place.
+    The constructor removes the model's towers, in place. With `vision`, those that read images stay.
 
     Attributes:
         model: The whole model.
@@ -156,15 +166,17 @@ class ModelParts:
         embedding: The token embedding.
         blocks: The transformer blocks, taken to be the backbone's `ModuleList` with the most parameters.
         head: The language-model head, or a classifier's score head. It may be None.
-        prefix: The backbone's name in the model.
+        backbone_name: The backbone's name in the model.
         embedding_name: The embedding's name in the model.
         head_name: The head's name in the model, or "" if there is no head.
-        vocabulary: The number of rows of the embedding, which may exceed the tokenizer's size.
-        hidden: The hidden size.
+        vision_names: The names of the modules and parameters that turn images into embeddings, which are
+            the tower and its projector. It is empty without `vision`.
+        vocab_size: The number of rows of the embedding, which may exceed the tokenizer's size.
+        hidden_size: The hidden size.
     """
 
-    def __init__(self, model: Any) -> None:
-        _remove_towers(model)
+    def __init__(self, model: Any, vision: bool = False) -> None:
+        towers = _remove_towers(model)
         self.model = model
         self.embedding: Any = model.get_input_embeddings()
         self.backbone: Any = _find_backbone(model, self.embedding)
@@ -181,15 +193,41 @@ class ModelParts:
         self.vocab_size: int = getattr(self.embedding, "num_embeddings", None) or self.config.vocab_size
         self.hidden_size: int = self.layer_setting(0, "hidden_size") or self.embedding.embedding_dim
 
+        # The towers come back last, so that their layers are not taken for the backbone's.
+        self.vision_names = self._restore_vision(towers) if vision else []
+
+    def _restore_vision(self, towers: dict[str, nn.Module]) -> list[str]:
+        """Puts the towers for images back, and returns `vision_names`."""
+        for name, tower in reversed(towers.items()):
+            if not AUDIO.search(name):
+                self.model.set_submodule(name, tower)
+        outside_text = _names_outside(self.model, "", (self.backbone_name, self.head_name))
+        names = [name for name in dict.fromkeys([*outside_text, *towers]) if not AUDIO.search(name)]
+        return [name for name in names if not any(name.startswith(f"{outer}.") for outer in names)]
+
+    def vision_tensors(self) -> dict[str, Tensor]:
+        """Returns the parameters and persistent buffers that `vision_names` covers."""
+        prefixes = tuple(f"{name}." for name in self.vision_names)
+        tensors = stored_tensors(self.model)
+        return {name: tensor for name, tensor in tensors.items() if f"{name}.".startswith(prefixes)}
+
+    def remove_vision(self) -> None:
+        for name in self.vision_names:
+            parent_name, _, attribute = name.rpartition(".")
+            parent = self.model.get_submodule(parent_name)
+            is_module = isinstance(getattr(parent, attribute), nn.Module)
+            setattr(parent, attribute, nn.Identity() if is_module else None)
+        self.vision_names = []
+
     @property
     def tied(self) -> bool:
         """Whether the head and the embedding share their weight."""
         return hasattr(self.head, "weight") and self.head.weight is getattr(self.embedding, "weight", None)
 
     def keep_only(self, *names: str) -> None:
-        """Removes every module that has weights, such as a tower's projector, except the named ones."""
+        """Removes every module that has weights, except the named ones and those of `vision_names`."""
         if "" not in names:  # "" names the whole model
-            _remove_children_except(self.model, "", names)
+            _remove_children_except(self.model, "", (*names, *self.vision_names))
 
     def layer_setting(self, layer: int, *keys: str) -> Any:
         """Returns the first of these numbers that the config sets for a block, or 0 if it sets none.
@@ -206,13 +244,31 @@ class ModelParts:
         return 0
 
 
-def _remove_towers(model: Any) -> None:
+def _remove_towers(model: Any) -> dict[str, nn.Module]:
+    """Returns the removed towers by name. A tower inside another one comes before it."""
+    towers: dict[str, nn.Module] = {}
     config = model.config
     tower_config_types = {type(getattr(config, key)) for key in config.sub_configs if TOWER.search(key)}
     # Children come before their parents in this order, so every name is still valid when it is used.
     for name, module in reversed(list(model.named_modules())):
         if isinstance(module, PreTrainedModel) and type(module.config) in tower_config_types:
+            towers[name] = module
             model.set_submodule(name, nn.Identity())
+    return towers
+
+
+def _names_outside(module: nn.Module, prefix: str, names: tuple[str, ...]) -> list[str]:
+    """Returns the outermost parameters, and modules with weights, that are not part of the named modules."""
+    if names[0] == "":  # The backbone is the whole model.
+        return []
+    outside = [prefix + attribute for attribute, _ in module.named_parameters(recurse=False)]
+    for attribute, child in module.named_children():
+        child_name = prefix + attribute
+        if any(name.startswith(f"{child_name}.") for name in names):
+            outside += _names_outside(child, f"{child_name}.", names)
+        elif child_name not in names and parameter_count(child):
+            outside.append(child_name)
+    return outside
 
 
 def _find_backbone(model: Any, embedding: nn.Module) -> Any:

@@ -129,9 +129,9 @@ class StoredModel:
     def _numel(self, key: str) -> int:
         return math.prod(self.files[key].get_slice(key).get_shape())
 
-    def empty(self, dtype: torch.dtype, attention: str | None) -> ModelParts:
-        """Builds the model on the meta device."""
-        parts = ModelParts(empty_model(self.config, dtype, attention, self.classifier))
+    def empty(self, dtype: torch.dtype, attention: str | None, vision: bool = False) -> ModelParts:
+        """Builds the model on the meta device. It has its vision tower only with `vision`."""
+        parts = ModelParts(empty_model(self.config, dtype, attention, self.classifier), vision)
         if self.has_untied_head:  # untie the head from the embedding
             parts.head.weight = nn.Parameter(torch.empty_like(parts.head.weight))
         return parts

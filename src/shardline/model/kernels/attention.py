@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from shardline.data.packed_images import TwoWaySpans
 from shardline.data.packing import Pack
 from shardline.errors import UserError
 from shardline.model.kernels import flash
@@ -65,6 +66,7 @@ def _packed_attention(
         window=sliding_window(module, options),
         softcap=options.get("softcap"),
         sinks=sinks,
+        two_way=options["pack"].two_way,
     )
     key_dim = key.shape[-1]
     value_dim = value.shape[-1]
@@ -97,6 +99,7 @@ def attend_pack(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    two_way: TwoWaySpans | None = None,
 ) -> Tensor:
     """Computes causal attention in which each segment of the pack sees its ancestors and itself.
 
@@ -109,16 +112,28 @@ def attend_pack(
         window: The number of tokens that a query sees, itself included. None means all earlier tokens.
         softcap: If set, the scores become `softcap * tanh(scores / softcap)`.
         sinks: [heads]. A sink is one more logit in a head's softmax, and has no value.
+        two_way: The tokens of images that also see the later tokens of their image.
 
     Returns:
         [tokens, heads, head_dim].
     """
+    settings = _AttentionSettings(scale, window, softcap, sinks)
+    output = _attend_causally(query, key, value, pack, settings)
+    if two_way is None or (two_way.only_sliding and not window):
+        return output
+    # Kernels offer no mask that is causal only in parts, so these tokens are computed a second time.
+    return output.index_copy(0, two_way.query_indices, _attend_two_way(query, key, value, two_way, settings))
+
+
+def _attend_causally(
+    query: Tensor, key: Tensor, value: Tensor, pack: Pack, settings: _AttentionSettings
+) -> Tensor:
     if pack.key_indices is not None:
         # Each segment gets a copy of its ancestors' keys and values, followed by its own.
         key = key.index_select(0, pack.key_indices)
         value = value.index_select(0, pack.key_indices)
-    if flash.is_supported(query.device, query.dtype, query.shape[-1], softcap):
-        return flash.attend(query, key, value, pack, scale, window, sinks)
+    if flash.is_supported(query.device, query.dtype, query.shape[-1], settings.softcap):
+        return flash.attend(query, key, value, pack, settings.scale, settings.window, settings.sinks)
 
     output_dtype = query.dtype
     if not is_gpu(query.device):  # the CPU kernel is far slower in bfloat16
@@ -128,8 +143,7 @@ def attend_pack(
     queries = query.split(pack.seqlens_q)
     keys = key.split(pack.seqlens_k)
     values = value.split(pack.seqlens_k)
-    mask = _causal_mask(max(pack.seqlens_k), window, query.dtype, query.device)
-    settings = _AttentionSettings(scale, window, softcap, sinks)
+    mask = _causal_mask(max(pack.seqlens_k), settings.window, query.dtype, query.device)
     outputs = []
     for segment_query, segment_key, segment_value in zip(queries, keys, values, strict=True):
         outputs += _attend_segment(segment_query, segment_key, segment_value, mask, settings)
@@ -157,34 +171,70 @@ def _attend_segment(
     The queries are taken in chunks, so that no mask or score matrix grows with the square of the length.
     There is one output of [chunk, heads, head_dim] for each chunk.
     """
-    use_sdpa = not is_gpu(query.device) and not settings.softcap and settings.sinks is None
     outputs = []
     chunk_start = len(key) - len(query)  # the position of the chunk's first query among the keys
     for chunk in query.split(QUERY_CHUNK_SIZE):
         key_start = max(0, chunk_start - settings.window + 1) if settings.window else 0
         key_end = chunk_start + len(chunk)
-        inputs = (chunk, key[key_start:key_end], value[key_start:key_end])
-        q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)  # [1, heads, tokens, head_dim]
         chunk_mask = mask[-len(chunk) :, -(key_end - key_start) :]
-        if use_sdpa:
-            output = F.scaled_dot_product_attention(
-                q, k, v, chunk_mask, scale=settings.scale, enable_gqa=True
-            )
-        else:
-            output = checkpoint(
-                _eager_attention,
-                q,
-                k,
-                v,
-                chunk_mask,
-                settings.scale,
-                settings.softcap,
-                settings.sinks,
-                use_reentrant=False,
-            )
-        outputs.append(output.squeeze(0).transpose(0, 1))
+        outputs.append(
+            _attend_chunk(chunk, key[key_start:key_end], value[key_start:key_end], chunk_mask, settings)
+        )
         chunk_start = key_end
     return outputs
+
+
+def _attend_two_way(
+    query: Tensor, key: Tensor, value: Tensor, spans: TwoWaySpans, settings: _AttentionSettings
+) -> Tensor:
+    """Returns the outputs of the queries `spans.query_indices`, each of which sees its whole span.
+
+    A window limits only how far back a query sees.
+    """
+    query = query.index_select(0, spans.query_indices)
+    key = key.index_select(0, spans.key_indices)
+    value = value.index_select(0, spans.key_indices)
+    has_kernel = flash.is_supported(query.device, query.dtype, query.shape[-1], settings.softcap)
+    if has_kernel and settings.sinks is None:
+        return flash.attend(query, key, value, spans, settings.scale, settings.window, causal=False)
+
+    dtype = query.dtype if is_gpu(query.device) else torch.float32
+    queries = query.to(dtype).split(spans.seqlens_q)
+    keys = key.to(dtype).split(spans.seqlens_k)
+    values = value.to(dtype).split(spans.seqlens_k)
+    outputs = []
+    for span_query, span_key, span_value in zip(queries, keys, values, strict=True):
+        key_positions = torch.arange(len(span_key), device=query.device)
+        query_positions = key_positions[-len(span_query) :]
+        for start in range(0, len(span_query), QUERY_CHUNK_SIZE):
+            chunk = slice(start, start + QUERY_CHUNK_SIZE)
+            distance = query_positions[chunk, None] - key_positions  # [chunk, keys]
+            is_masked = distance >= (settings.window or len(span_key))
+            mask = span_query.new_zeros(is_masked.shape).masked_fill_(is_masked, -torch.inf)
+            outputs.append(_attend_chunk(span_query[chunk], span_key, span_value, mask, settings))
+    return torch.cat(outputs).to(query.dtype)
+
+
+def _attend_chunk(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: _AttentionSettings
+) -> Tensor:
+    """Computes attention with an additive mask of [queries, keys]. Tensors are [tokens, heads, head_dim]."""
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))  # [1, heads, tokens, head_dim]
+    if not is_gpu(query.device) and not settings.softcap and settings.sinks is None:
+        output = F.scaled_dot_product_attention(q, k, v, mask, scale=settings.scale, enable_gqa=True)
+    else:
+        output = checkpoint(
+            _eager_attention,
+            q,
+            k,
+            v,
+            mask,
+            settings.scale,
+            settings.softcap,
+            settings.sinks,
+            use_reentrant=False,
+        )
+    return output.squeeze(0).transpose(0, 1)
 
 
 def _eager_attention(

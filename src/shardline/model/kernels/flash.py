@@ -12,6 +12,7 @@ from torch.nn import attention
 from torch.nn.attention.varlen import varlen_attn
 
 from shardline.compat import private_api
+from shardline.data.packed_images import TwoWaySpans
 from shardline.data.packing import Pack
 from shardline.data.sequences import TokenSequence
 from shardline.runtime.device import is_gpu
@@ -50,16 +51,18 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    pack: Pack,
+    pack: Pack | TwoWaySpans,
     scale: float,
     window: int | None,
     sinks: Tensor | None = None,
+    causal: bool = True,
 ) -> Tensor:
-    """Computes causal attention for each segment of a pack.
+    """Computes attention for each segment of a pack.
 
     `query` is [sum(seqlens_q), heads, head_dim]. `key` and `value` are [sum(seqlens_k), kv_heads, head_dim],
     already gathered by `pack.key_indices`. The kernel aligns its causal mask to the bottom right, so the
-    queries of a segment belong to the last of its keys.
+    queries of a segment belong to the last of its keys. Without `causal`, a query sees all later keys of its
+    segment, and there must be no sinks.
     """
     window_left = window - 1 if window else UNLIMITED_WINDOW
     if not SUPPORTS_GQA:
@@ -74,7 +77,8 @@ def attend(
     if sinks is not None:
         kernel_options = {"scale": scale, "window_size_left": window_left, "window_size_right": 0}
         return _AttentionWithSinks.apply(query, key, value, sinks, bounds, kernel_options)
-    options: dict[str, Any] = {"scale": scale, "window_size": (window_left, 0)}
+    window_right = 0 if causal else UNLIMITED_WINDOW
+    options: dict[str, Any] = {"scale": scale, "window_size": (window_left, window_right)}
     if SUPPORTS_GQA:
         options["enable_gqa"] = True
     output: Any = varlen_attn(query, key, value, *bounds, **options)

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardline.data.packed_images import TwoWayLayers
 from shardline.data.packing import Pack
 from shardline.data.sequences import TokenSequence
 from shardline.model.kernels.attention import PACKED_ATTENTION
@@ -68,6 +69,10 @@ class Capabilities:
     is_causal: bool = True
     # The config of the tiny copy, or None if no copy could be run.
     tiny_config: Any = None
+    # The layers in which the tokens of an image attend both ways. `images.py` sets this and the next.
+    two_way: TwoWayLayers = "none"
+    # The number of first blocks after each of which further features of an image are added.
+    deepstack_depth: int = 0
 
     def __str__(self) -> str:
         """Returns the short name of the model's path, as the table in docs/models.md has it."""
@@ -94,11 +99,11 @@ def plain_head(config: Any, temperature: float = 1.0) -> Head:
 
 def probe_model(config: Any, classifier: bool = False) -> Capabilities:
     """Returns the capabilities of the model with this transformers config. The result is cached."""
-    return _probe_cached(_HashableConfig(config.to_json_string(use_diff=False), config), classifier)
+    return _probe_cached(HashableConfig(config.to_json_string(use_diff=False), config), classifier)
 
 
 @dataclass(frozen=True)
-class _HashableConfig:
+class HashableConfig:
     """A transformers config that is hashed and compared by its JSON form, to serve as a cache key."""
 
     json: str
@@ -114,7 +119,7 @@ class _ProbeResult(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _probe_cached(key: _HashableConfig, classifier: bool) -> Capabilities:
+def _probe_cached(key: HashableConfig, classifier: bool) -> Capabilities:
     """Probes the first tiny version of the model that can be built and run."""
     capabilities = Capabilities()
     with warnings.catch_warnings(action="ignore"):
@@ -124,7 +129,7 @@ def _probe_cached(key: _HashableConfig, classifier: bool) -> Capabilities:
             try:
                 return _probe_with_retry(key.config, tiny_settings, classifier)
             except Exception as error:
-                reason = f"no tiny copy of it could be built and run for a test ({_summarize(error)})"
+                reason = f"no tiny copy of it could be built and run for a test ({summarize(error)})"
                 capabilities = Capabilities(no_packing_reason=reason)
     return capabilities
 
@@ -157,11 +162,11 @@ class _ModelProbe:
             raise ValueError("its outputs are not finite")
 
         prefix_outputs = self._outputs(self.reference, input_ids[:, :CAUSALITY_PREFIX_LENGTH])
-        if not _is_close(prefix_outputs, expected[:CAUSALITY_PREFIX_LENGTH]):
+        if not is_close(prefix_outputs, expected[:CAUSALITY_PREFIX_LENGTH]):
             capabilities = replace(capabilities, is_causal=False, no_packing_reason="it is not causal")
             return _ProbeResult(capabilities, numerical_mismatch=True)
 
-        has_plain_head = _passes(lambda: self._has_plain_head(input_ids, expected))
+        has_plain_head = passes(lambda: self._has_plain_head(input_ids, expected))
         capabilities = replace(capabilities, plain_head=has_plain_head)
         numerical_mismatch = False
         if not has_plain_head:
@@ -174,7 +179,7 @@ class _ModelProbe:
                 reason = "it gives different results when sequences are packed"
                 numerical_mismatch = True
             except Exception as error:
-                reason = f"it fails on packed sequences ({_summarize(error)})"
+                reason = f"it fails on packed sequences ({summarize(error)})"
 
         attention = self._unpacked_attention(input_ids, expected)
         capabilities = replace(capabilities, no_packing_reason=reason, attention=attention)
@@ -194,15 +199,15 @@ class _ModelProbe:
         if self.classifier:
             return True
         raw_logits = self.reference.head(_hidden_states(self.reference, input_ids))
-        return _is_close(plain_head(self.reference.config).logits(raw_logits), expected_logits)
+        return is_close(plain_head(self.reference.config).logits(raw_logits), expected_logits)
 
     def _unpacked_attention(self, input_ids: Tensor, expected: Tensor) -> str | None:
         """Chooses transformers' default attention if it agrees with eager attention, which is slower."""
 
         def default_agrees() -> bool:
-            return _is_close(self._outputs(self._copy_with_attention(None), input_ids), expected)
+            return is_close(self._outputs(self._copy_with_attention(None), input_ids), expected)
 
-        return None if _passes(default_agrees) else "eager"
+        return None if passes(default_agrees) else "eager"
 
     def _copy_with_attention(self, attention: str | None) -> ModelParts:
         """Builds the model again with another attention implementation. It shares the reference's weights."""
@@ -213,11 +218,7 @@ class _ModelProbe:
     def _try_packing(self, capabilities: Capabilities) -> Capabilities | None:
         """Returns the capabilities of the packed model, or None if packing changes its results."""
         packed = self._copy_with_attention(PACKED_ATTENTION)
-        recurrent_layers = delta_nets(packed.backbone)
-        for layer in recurrent_layers:
-            enable_packing(layer)
-        for experts in expert_modules(packed.backbone).values():
-            ExpertDispatcher(experts)  # takes over the module's forward pass, as it does in training
+        prepare_for_packs(packed)
         if not self._pack_matches_reference(packed):
             return None
 
@@ -229,7 +230,7 @@ class _ModelProbe:
         return replace(
             capabilities,
             supports_packing=True,
-            recurrent=bool(recurrent_layers),
+            recurrent=bool(delta_nets(packed.backbone)),
             attention=PACKED_ATTENTION,
             supports_pipeline=is_simple_chain(packed, calls),
             has_unused_weights=any(gradient is None for gradient in gradients),
@@ -244,7 +245,15 @@ class _ModelProbe:
             expected.append(hidden[len(sequence.prompt) - 1 :])
         pack = Pack(self.sequences, torch.device("cpu"))
         actual = _packed_hidden_states(packed, pack)[pack.prediction_indices]
-        return _is_close(actual, torch.cat(expected))
+        return is_close(actual, torch.cat(expected))
+
+
+def prepare_for_packs(parts: ModelParts) -> None:
+    """Replaces the same forward passes as training does. The model must have `PACKED_ATTENTION`."""
+    for layer in delta_nets(parts.backbone):
+        enable_packing(layer)
+    for experts in expert_modules(parts.backbone).values():
+        ExpertDispatcher(experts)
 
 
 def _test_sequences(parts: ModelParts) -> list[TokenSequence]:
@@ -277,13 +286,13 @@ def _packed_hidden_states(parts: ModelParts, pack: Pack) -> Tensor:
     return _hidden_states(parts, pack.ids[None], position_ids=pack.positions[None], pack=pack, sequence=ALONE)
 
 
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
+def is_close(actual: Tensor, expected: Tensor) -> bool:
     if actual.shape != expected.shape:
         return False
     return bool((actual - expected).abs().max() < TOLERANCE * expected.abs().max())
 
 
-def _passes(test: Callable[[], bool]) -> bool:
+def passes(test: Callable[[], bool]) -> bool:
     """Runs a test on a model's own code, and counts any exception as a failure."""
     try:
         return test()
@@ -291,6 +300,6 @@ def _passes(test: Callable[[], bool]) -> bool:
         return False
 
 
-def _summarize(error: Exception) -> str:
+def summarize(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:120]}"

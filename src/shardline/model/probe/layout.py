@@ -99,6 +99,12 @@ def _pipeline_problem(parts: ModelParts, capabilities: Capabilities, parallel: P
     if parallel.pipeline > 1 and not capabilities.supports_pipeline:
         return "its blocks pass on more than their hidden states. Use parallel.pipeline=1."
     num_blocks = len(parts.blocks)
+    max_stages = num_blocks - capabilities.deepstack_depth + 1
+    if max_stages < parallel.pipeline <= num_blocks:
+        return (
+            f"its first {capabilities.deepstack_depth} blocks take features of images and must share a "
+            f"stage. Use parallel.pipeline={max_stages} or fewer."
+        )
     if parallel.pipeline <= num_blocks:
         return None
     return (

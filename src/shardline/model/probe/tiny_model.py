@@ -121,7 +121,7 @@ class _Shrinker:
 
     def shrink(self, key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            if TOWER.search(key):  # vision and audio towers are never allocated
+            if TOWER.search(key):  # `tiny_tower.py` shrinks a tower, if the probe needs it
                 return value
             return _shrink_section(value, self.cap_hidden_size, self.ratio)
         if isinstance(value, list | tuple):  # such as one value per layer
@@ -174,12 +174,14 @@ class _Shrinker:
 
 
 @torch.no_grad()
-def random_model(config: Any, attention: str | None, classifier: bool = False) -> ModelParts:
+def random_model(
+    config: Any, attention: str | None, classifier: bool = False, vision: bool = False
+) -> ModelParts:
     """Builds a model in float32 on the CPU, with random weights that are all large enough to matter.
 
     transformers starts some weights at or near zero, which would hide a fault in the layers that use them.
     """
-    parts = ModelParts(empty_model(config, torch.float32, attention, classifier))
+    parts = ModelParts(empty_model(config, torch.float32, attention, classifier), vision)
     materialize(parts.model, torch.device("cpu"))
     for parameter in parts.model.parameters():
         parameter.zero_()  # the memory is uninitialized, and `initialize_weights` may skip a parameter
