@@ -41,6 +41,7 @@ class Workload:
     dtype: str = "float32"
     lora_rank: int = 0
     turns: int = 1  # each of `new_tokens`; all but the last count as a call of a tool
+    images: bool = False  # each prompt has one, and the model is `--vision-model` with its tower frozen
 
 
 WORKLOADS = {
@@ -50,6 +51,7 @@ WORKLOADS = {
     "grpo-bf16": Workload("grpo", 2, 8, 64, trl_micro_batch=4, dtype="bfloat16"),
     "grpo-lora": Workload("grpo", 2, 8, 64, trl_micro_batch=4, lora_rank=16),
     "grpo-tools": Workload("grpo", 1, 8, 24, trl_micro_batch=4, turns=3),
+    "grpo-images": Workload("grpo", 1, 8, 32, trl_micro_batch=4, images=True),
 }
 
 
@@ -57,7 +59,7 @@ def install_peer(folder: Path) -> None:
     """Our versions of torch and transformers, and each TRL release in a folder of its own."""
     pip = [str(folder / "env/bin/python"), "-m", "pip", "install", "--quiet"]
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")]
-    stamp, wanted = folder / "installed", " ".join([*pins, *TRL.values(), "peft"])
+    stamp, wanted = folder / "installed", " ".join([*pins, *TRL.values(), "peft", "images"])
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing TRL in {folder}", flush=True)
@@ -66,6 +68,7 @@ def install_peer(folder: Path) -> None:
     subprocess.run(
         [*pip, pins[1], "accelerate", "datasets", "jinja2", "jmespath", "peft", "rich"], check=True
     )
+    subprocess.run([*pip, pins[0], "num2words", "pillow", "torchvision"], check=True)
     for release in TRL.values():
         target = folder / f"trl-{release}"
         subprocess.run([*pip, "--no-deps", "--upgrade", "--target", target, f"trl=={release}"], check=True)
@@ -107,8 +110,28 @@ class Side:
         return figures
 
 
+def prepare_images(
+    name: str, workload: Workload, options: argparse.Namespace, folder: Path
+) -> dict[str, Any]:
+    """Every step gets new pictures, so that no side can reuse an earlier step's features."""
+    from PIL import Image
+
+    rows = []
+    for index in range(workload.prompts * (options.repeats + 2)):
+        pixels = torch.randint(256, (32, 32, 3), generator=torch.Generator().manual_seed(index))
+        path = folder / f"{index}.png"
+        Image.fromarray(pixels.byte().numpy()).resize((512, 512)).save(path)
+        content = [{"type": "image"}, {"type": "text", "text": "Describe the picture in a few sentences."}]
+        rows.append(json.dumps({"prompt": [{"role": "user", "content": content}], "images": [str(path)]}))
+    (folder / "prompts.jsonl").write_text("\n".join(rows) + "\n")
+    paths = {"prompt_file": str(folder / "prompts.jsonl"), "folder": str(folder)}
+    return asdict(workload) | {"name": name, "model": options.vision_model} | paths
+
+
 def prepare(name: str, workload: Workload, options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     """The file holds one step's prompts, so that both sides see the same ones however they shuffle."""
+    if workload.images:
+        return prepare_images(name, workload, options, folder)
     with options.data.open() as lines:
         questions = [json.loads(line)["question"] for line in islice(lines, workload.prompts)]
     rows = [json.dumps({"prompt": [{"role": "user", "content": question}]}) for question in questions]
@@ -144,6 +167,9 @@ def measure(name: str, workload: Workload, options: argparse.Namespace) -> dict[
                     sys.exit(f"Unequal work: {side.name} generated {figures['tokens']} tokens.")
                 print(f"{name}, {side.name}, {turn or 'warm-up'}: {figures['seconds']:.1f} s", flush=True)
                 steps[side.name] += [figures] if turn else []
+    prompt_lengths = {step.get("prompt_tokens") for side_steps in steps.values() for step in side_steps}
+    if workload.images and len(prompt_lengths) > 1:
+        sys.exit(f"Unequal work: the prompts had {sorted(prompt_lengths)} tokens.")
     return {"workload": asdict(workload), "matmul_peak": peak, "steps": steps}
 
 
@@ -180,7 +206,8 @@ def table(results: Results) -> str:
                     f"{peer / middle:.2f}x",
                     *(f"{median(step['phases'][phase] for step in steps):.1f}" for phase in PHASES),
                     f"{max(step['peak_gib'] for step in steps):.1f}",
-                    f"{flops / middle / peak:.0%}",
+                    # The FLOPs leave out the vision tower.
+                    "" if result["workload"].get("images") else f"{flops / middle / peak:.0%}",
                 ]
             )
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
@@ -209,6 +236,7 @@ def parse_options() -> argparse.Namespace:
     add, some = parser.add_argument, {"nargs": "+", "choices": WORKLOADS, "metavar": "NAME"}
     add("--data", type=Path, default=Path("data/gsm8k/train.jsonl"), help="GSM8K; see yaml/gsm8k_ppo.yaml")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model with a chat template")
+    add("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a SmolVLM, for grpo-images")
     add("--workloads", **some, default=list(WORKLOADS), help=f"some of: {', '.join(WORKLOADS)}")
     add("--without-onednn", **some, default=[], help="workloads that also run with SHARDLINE_ONEDNN=0")
     add("--repeats", type=int, default=3, help="timed steps of each side, after one to warm up")
@@ -217,7 +245,8 @@ def parse_options() -> argparse.Namespace:
     add("--peer", type=Path, default=HERE.parent / ".venv-trl", help="where TRL is installed")
     add("--out", type=Path, default=Path("runs/compare_trl"), help="where the results go")
     options = parser.parse_args()
-    if not options.data.is_file():
+    needs_data = not all(WORKLOADS[name].images for name in options.workloads)
+    if needs_data and not options.data.is_file():
         parser.error(f"{options.data} is missing. The top of yaml/gsm8k_ppo.yaml shows how to download it.")
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")

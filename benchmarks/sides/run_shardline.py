@@ -34,6 +34,8 @@ def settings(job: Any) -> dict[str, Any]:
         "output": {"dir": job.folder, "save_every": 0},
     }
     common["actor"] = {"lora": {"rank": job.lora_rank}}
+    if job.images:
+        common["data"]["image_args"] = {"do_image_splitting": False}
     if job.turns > 1:
         common["data"]["template"] = job.template
         common["agent"] = {"tools": "turns:look_up", "max_turns": job.turns, "max_tokens": 1024}
@@ -69,7 +71,10 @@ def main() -> None:
             turns.phases[phase] = sum(metrics.get(f"timing_s/{part}", 0) for part in parts)
         timings = {name: seconds for name, seconds in metrics.items() if name.startswith("timing_s/")}
         peak = metrics["perf/max_memory_allocated_gb"]
-        turns.end_step(int(batch.lengths.sum()), peak, flops=flops.pop(), **timings)
+        prompt_tokens = len(batch.samples[0].prompt.ids)
+        turns.end_step(
+            int(batch.lengths.sum()), peak, flops=flops.pop(), prompt_tokens=prompt_tokens, **timings
+        )
 
     RunLogger.__init__, PhaseTimer.metrics, RunLogger.write = start_and_wait, count_and_report, write_and_wait
     shardline.train(settings(turns.job), reward if turns.job.algorithm == "grpo" else None)

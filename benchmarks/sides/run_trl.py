@@ -9,6 +9,7 @@ from datasets import Dataset
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    AutoProcessor,
     AutoTokenizer,
     TrainerCallback,
 )
@@ -17,7 +18,8 @@ from turns import Turns, look_up, varied_reward
 turns = Turns()
 job = turns.job
 tokenizer = AutoTokenizer.from_pretrained(job.model, padding_side="left")
-chats = [json.loads(line)["prompt"] for line in Path(job.prompt_file).read_text().splitlines()]
+rows = [json.loads(line) for line in Path(job.prompt_file).read_text().splitlines()]
+chats = [row["prompt"] for row in rows]
 samples = job.prompts * job.samples
 micro_batch = min(job.trl_micro_batch, samples)
 SETTINGS = {
@@ -35,6 +37,7 @@ SETTINGS = {
     "disable_tqdm": True,
 }
 generated: list[int] = []
+prompt_sizes: dict[str, int] = {}
 
 
 class TakeTurns(TrainerCallback):
@@ -43,11 +46,20 @@ class TakeTurns(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         tokens, generated[:] = sum(generated), []
-        turns.end_step(tokens)
+        turns.end_step(tokens, **prompt_sizes)
 
 
 def load(kind: Any, path: str) -> Any:
     return kind.from_pretrained(path, dtype=torch.float32)
+
+
+def image_data_and_processor() -> tuple[Dataset, Any]:
+    from PIL import Image
+
+    processor = AutoProcessor.from_pretrained(job.model, padding_side="left")
+    processor.image_processor.do_image_splitting = False
+    pictures = [Image.open(row["images"][0]) for row in rows]
+    return Dataset.from_dict({"prompt": chats, "image": pictures}), processor
 
 
 def grpo() -> Any:
@@ -71,6 +83,10 @@ def grpo() -> Any:
     )
     data = Dataset.from_dict({"prompt": chats})
     options: dict[str, Any] = {"processing_class": tokenizer, "callbacks": [TakeTurns]}
+    if job.images:
+        data, options["processing_class"] = image_data_and_processor()
+        # A sampled placeholder would end TRL's run. shardline never samples one either.
+        config.generation_kwargs["suppress_tokens"] = [options["processing_class"].image_token_id]
     if job.lora_rank:
         options["peft_config"] = LoraConfig(
             r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear"
@@ -84,11 +100,15 @@ def grpo() -> Any:
         }
         tokenizer.chat_template, options["tools"] = Path(job.template).read_text(), [look_up]
     trainer = GRPOTrainer(job.model, reward, config, data, **options)
+    if job.images:  # the same weights are trained on both sides
+        trainer.model.model.vision_model.requires_grad_(False)
+        trainer.model.model.connector.requires_grad_(False)
     generate = trainer._generate_single_turn
 
     def counted(*args: Any, **kwargs: Any) -> Any:
         result = generate(*args, **kwargs)
         generated.append(sum(map(len, result[0])))
+        prompt_sizes["prompt_tokens"] = len(args[0][0])
         return result
 
     trainer._generate_single_turn = counted

@@ -89,7 +89,7 @@ def all_types():
     return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WITH_TOWERS})
 
 
-def _shallow(settings):
+def shallow(settings):
     """A few layers, of every kind that the model has."""
     depth = next((settings[key] for key in DEPTHS if isinstance(settings.get(key), int)), 0)
     lists = {
@@ -110,11 +110,10 @@ def _shallow(settings):
     return settings
 
 
-def _small_tower(settings):
+def small_tower(settings):
     settings = {key: value for key, value in settings.items() if key != "per_layer_config"}
     return {
-        key: _small_tower(x) if isinstance(x, dict) else TOWER_SIZES.get(key, x)
-        for key, x in settings.items()
+        key: small_tower(x) if isinstance(x, dict) else TOWER_SIZES.get(key, x) for key, x in settings.items()
     }
 
 
@@ -123,8 +122,8 @@ def _configs(kind):
     for settings in shrunken_configs(default):
         for key in default.sub_configs:
             if ("vision" in key or "audio" in key) and settings.get(key):
-                settings[key] = _small_tower(settings[key])
-        text = _shallow(settings.get("text_config") or settings) | dict(
+                settings[key] = small_tower(settings[key])
+        text = shallow(settings.get("text_config") or settings) | dict(
             bos_token_id=1, eos_token_id=2, pad_token_id=0
         )
         text |= {"is_decoder": True} if "is_decoder" in text else {}

@@ -57,6 +57,21 @@ def _tokenizer(named_tokens, more_tokens=()):
     return tokenizer
 
 
+def _byte_level_tokenizer(tokenizer_class, named_tokens):
+    """For a model type whose own tokenizer class transformers loads, whatever the folder says."""
+    spellings = {" ": "\u0120", "\n": "\u010a"}
+    tokens = [*(spellings.get(token, token) for token in TEXT_TOKENS), *named_tokens.values()]
+    return tokenizer_class(
+        vocab={token: index for index, token in enumerate(tokens)},
+        merges=[],
+        unk_token="<unk>",
+        pad_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=named_tokens,
+    )
+
+
 def _smolvlm():
     """An image becomes up to four tiles and an overview, of 4 tokens each, with text tokens between them."""
     named_tokens = dict(
@@ -80,9 +95,9 @@ def _smolvlm():
     return _Family(processor, settings)
 
 
-def _qwen(processor_class, video_class, text_settings, vision_settings):
+def _qwen(processor_class, video_class, text_settings, vision_settings, tokenizer=None):
     """An image becomes one token for every 8 by 8 pixels, from 4 to 16 tokens in all."""
-    tokenizer = _tokenizer(QWEN_TOKENS)
+    tokenizer = tokenizer or _tokenizer(QWEN_TOKENS)
     sizes = dict(patch_size=4, merge_size=2, size={"shortest_edge": 16 * 16, "longest_edge": 32 * 32})
     processor = processor_class(
         transformers.Qwen2VLImageProcessor(**sizes),
@@ -134,6 +149,7 @@ def _qwen3_5():
         transformers.Qwen3VLVideoProcessor,
         text_settings,
         dict(num_position_embeddings=16),
+        _byte_level_tokenizer(transformers.Qwen3_5Tokenizer, QWEN_TOKENS),
     )
 
 

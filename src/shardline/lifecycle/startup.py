@@ -23,7 +23,9 @@ from shardline.model.classifier import Classifier
 from shardline.model.kernel_report import prepare_kernels, with_working_fusion
 from shardline.model.offload import Offloader
 from shardline.model.probe.checks import max_context_length
+from shardline.model.probe.image_checks import check_image_models
 from shardline.model.sharded import ShardedModel
+from shardline.model.vision.vision import Vision
 from shardline.monitor.timer import PhaseTimer
 from shardline.parallel.mesh import Mesh
 from shardline.plan.planner import plan_resources
@@ -131,6 +133,7 @@ class LoadedModels:
     resources: Resources
     offloader: Offloader
     timer: PhaseTimer
+    vision: Vision | None  # None in a run without images.
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,7 @@ def start_components(
 
 def load_models(config: Config, mesh: Mesh, training: bool, images: ImageStore | None) -> LoadedModels:
     """Plans the memory, and loads the models that the config needs. Collective."""
+    vision = _start_vision(config, mesh, training, images)
     # All ranks plan for the smallest device, because they must cut a batch into the same micro-batches.
     device_bytes = min(mesh.all_gather_object(capacity(mesh.device)))
     resources = plan_resources(config, mesh.size, device_bytes, mesh.device_kind, training)
@@ -177,9 +181,24 @@ def load_models(config: Config, mesh: Mesh, training: bool, images: ImageStore |
     for role, spec in model_specs(config, training).items():
         model_class = Classifier if spec.head == "classes" else ShardedModel
         shared_base = models[spec.shares_base_with].base if spec.shares_base_with else None
-        models[role] = model_class(spec, model_settings(config), mesh, resources, base=shared_base)
+        models[role] = model_class(
+            spec, model_settings(config), mesh, resources, base=shared_base, vision=vision
+        )
 
     # FSDP2 itself moves the models of memory.offload_layers, a block at a time.
     resident = [role for role, model in models.items() if stays_on_device(model.spec, config, mesh.size)]
     offloader = Offloader(models.values(), resources.offload, [*resident, *config.memory.offload_layers])
-    return LoadedModels(models, resources, offloader, PhaseTimer(config, mesh))
+    return LoadedModels(models, resources, offloader, PhaseTimer(config, mesh), vision)
+
+
+def _start_vision(config: Config, mesh: Mesh, training: bool, images: ImageStore | None) -> Vision | None:
+    if images is None:
+        if training and config.model.train_vision:
+            raise UserError(
+                "model.train_vision is true, but the run has no images. If tools or environments supply "
+                "them, set model.vision=true."
+            )
+        return None
+    check_image_models(config, images.processor, training)
+    dtype = mesh.device_kind.compute_dtype(config.model.dtype)
+    return Vision(images, dtype, mesh.device, samples=config.train.method == "rl")

@@ -15,6 +15,8 @@ from shardline.model.network import Network
 from shardline.model.probe.capabilities import probe_model
 from shardline.model.probe.layout import layout_problem
 from shardline.model.routing_replay import RoutingReplay
+from shardline.model.vision.model_images import ModelImages
+from shardline.model.vision.vision import Vision
 from shardline.parallel import tensor
 from shardline.parallel.expert import ExpertDispatcher, expert_modules
 from shardline.parallel.fsdp import FSDPUnits
@@ -45,14 +47,25 @@ class BaseModel:
         settings: What all models of the run share.
         mesh: The ranks to split the model over.
         weights: Whether to allocate and load the weights. If false, the model stays on the meta device.
+        vision: The rank's images, in a run that has any. A classifier does not read them.
     """
 
-    def __init__(self, spec: ModelSpec, settings: ModelSettings, mesh: Mesh, weights: bool) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: ModelSettings,
+        mesh: Mesh,
+        weights: bool,
+        vision: Vision | None = None,
+    ) -> None:
         is_classifier = spec.head == "classes"
+        self.vision = None if is_classifier else vision
         self.mesh = mesh
         self.dtype = mesh.device_kind.compute_dtype(settings.model.dtype)
         self.hf_config = model_config(spec.path)
         self.capabilities = probe_model(self.hf_config, is_classifier)
+        if self.vision:
+            self.capabilities = self.vision.capabilities(spec.path)
         self.dispatchers: dict[str, ExpertDispatcher] = {}  # by the name of their experts' module
         # The weights for which each tensor parallel rank computes only a part of the gradient.
         self.partial_gradient_names: list[str] = []
@@ -67,6 +80,16 @@ class BaseModel:
         runs_padded = is_classifier and not self._can_pack(mesh.config)
         if runs_padded:
             self.parts = self._build_on_meta(spec, checkpoint, attention=None)
+
+        self.images: ModelImages | None = None
+        self._first_stage_extra = 0  # The parameters that the first pipeline stage holds for images.
+        if self.vision:
+            trains_tower = settings.model.train_vision and spec.trains_weights
+            if trains_tower:
+                self._first_stage_extra = sum(map(Tensor.numel, self.parts.vision_tensors().values()))
+            self.images = ModelImages(self.vision, spec.path, self.parts, trains_tower, mesh)
+            if weights and self.images.uses_frozen_tower:
+                self.vision.frozen_tower(spec.path)  # loads it now, and not in the first step
 
         # A compiled block must run the same code for every length. The probe shows that only for a model
         # that can be packed. Padded rows are not packs, so `BlockRunner` runs their blocks eagerly anyway.
@@ -117,9 +140,11 @@ class BaseModel:
     ) -> ModelParts:
         # Trained weights are stored in float32, and FSDP2 casts them for each pass.
         storage_dtype = torch.float32 if spec.trains_weights else self.dtype
+        with_tower = self.vision is not None
         if checkpoint:
-            return checkpoint.empty(storage_dtype, attention)
-        return ModelParts(empty_model(self.hf_config, storage_dtype, attention, spec.head == "classes"))
+            return checkpoint.empty(storage_dtype, attention, with_tower)
+        model = empty_model(self.hf_config, storage_dtype, attention, spec.head == "classes")
+        return ModelParts(model, with_tower)
 
     def _can_pack(self, parallel: ParallelConfig) -> bool:
         if not self.capabilities.supports_packing:
@@ -130,6 +155,8 @@ class BaseModel:
         """Gives the model its role's head, and applies pipeline, tensor and expert parallelism."""
         network = Network(self.parts, self.capabilities, self.mesh, temperature, self.fusion)
         network.replay = self.replay
+        if self.images:
+            network.read_images(self.images)
         has_lm_head = spec.head == "tokens"
         has_tied_head = has_lm_head and self.parts.tied
         self._choose_head(network, spec)
@@ -163,8 +190,11 @@ class BaseModel:
         pipeline = self.mesh.pipeline
         block_sizes = [parameter_count(block) for block in parts.blocks]
         head_size = parts.head.weight.numel() if has_lm_head else 0
+        input_size = parameter_count(parts.embedding) + self._first_stage_extra
+        # Only the first stage has the features of images, which DeepStack adds after the first blocks.
+        min_first_blocks = max(1, self.capabilities.deepstack_depth)
         blocks_by_stage = partition_blocks(
-            block_sizes, parameter_count(parts.embedding), head_size, pipeline.size
+            block_sizes, input_size, head_size, pipeline.size, min_first_blocks
         )
         stage.keep(parts.backbone, parts.blocks, blocks_by_stage[pipeline.rank], self.dtype)
         if has_tied_head and (stage.is_first or stage.is_last):

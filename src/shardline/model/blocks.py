@@ -80,13 +80,13 @@ def _attach_weights(block: nn.Module, output: Any) -> Any:
         if weight.requires_grad and not name.startswith(expert_prefixes):
             weights.append(weight)
     if isinstance(output, Tensor):
-        return _AddZeroGradients.apply(output, *weights)
+        return AddZeroGradients.apply(output, *weights)
     if type(output) is tuple:
-        return (_AddZeroGradients.apply(output[0], *weights), *output[1:])
+        return (AddZeroGradients.apply(output[0], *weights), *output[1:])
     return output
 
 
-class _AddZeroGradients(torch.autograd.Function):
+class AddZeroGradients(torch.autograd.Function):
     """Passes the hidden states through, and adds zeros to the gradient of each weight."""
 
     @staticmethod

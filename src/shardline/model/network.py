@@ -15,6 +15,8 @@ from shardline.model.kernels.fusion import Fusion
 from shardline.model.kernels.logprobs import MASKED_LOGIT, head_outputs, outside_sampling_mask
 from shardline.model.probe.capabilities import Capabilities, plain_head
 from shardline.model.routing_replay import RoutingReplay
+from shardline.model.vision.features import hidden_states
+from shardline.model.vision.model_images import ModelImages
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.pipeline import Stage
 from shardline.parallel.shards import local
@@ -39,6 +41,7 @@ class Network(nn.Module):
         self.stage = Stage(mesh.pipeline)
         self.score: Any = None  # a critic's or classifier's linear head, used in place of the LM head
         self.replay: RoutingReplay | None = None
+        self.images: ModelImages | None = None
         self.max_token_id = parts.vocab_size - 1
         ids_per_tensor_rank = ceil(parts.vocab_size / mesh.tensor.size)
         self.head_settings = replace(
@@ -47,6 +50,11 @@ class Network(nn.Module):
             first_id=mesh.tensor.rank * ids_per_tensor_rank,
             fusion=fusion,
         )
+
+    def read_images(self, images: ModelImages) -> None:
+        """Makes the network take packs with images."""
+        self.images = images
+        self.head_settings = replace(self.head_settings, excluded_ids=images.vision.excluded_ids)
 
     @property
     def backbone(self) -> Any:
@@ -86,9 +94,10 @@ class Network(nn.Module):
             outputs_by_pack.append(self._run_pack(pack, entropy, score or self.score, pack_extra))
             first_prediction += pack.predictions
         self.stage.received = None
-        if len(packs) == 1:
-            return outputs_by_pack[0]
-        return tuple(torch.cat(pieces) for pieces in zip(*outputs_by_pack, strict=True))
+        outputs = outputs_by_pack[0]
+        if len(packs) > 1:
+            outputs = tuple(torch.cat(pieces) for pieces in zip(*outputs_by_pack, strict=True))
+        return self.images.with_tower_gradients(outputs) if self.images else outputs
 
     def _run_pack(
         self, pack: Pack, entropy: bool, score_head: Any, extra: ExtraOutputs | None
@@ -135,14 +144,14 @@ class Network(nn.Module):
         return self.mesh.sequence.all_reduce(zeros.index_copy(-1, pack.prediction_slots, output))
 
     def _run_backbone(self, pack: Pack, input_ids: Tensor) -> Tensor:
-        packing_kwargs = {}
+        inputs: dict[str, Any] = {"input_ids": input_ids}
         if self.capabilities.supports_packing:
-            packing_kwargs = {
-                "position_ids": pack.positions[None],
-                "pack": pack,
-                "sequence": self.mesh.sequence,
-            }
-        return self.backbone(input_ids=input_ids, use_cache=False, **packing_kwargs).last_hidden_state
+            if self.images:
+                inputs = self.images.backbone_inputs(pack, input_ids)
+            inputs |= {"position_ids": pack.position_ids, "pack": pack, "sequence": self.mesh.sequence}
+        elif self.images:
+            return hidden_states(self.parts, self.images.model_inputs(pack, input_ids))
+        return self.backbone(**inputs, use_cache=False).last_hidden_state
 
     def _run_with_own_head(
         self,
@@ -154,7 +163,13 @@ class Network(nn.Module):
         extra: ExtraOutputs | None,
     ) -> tuple[Tensor, ...]:
         """Lets the model's own code compute all the logits of a pack that holds one sequence."""
-        logits = self.model(input_ids=input_ids, use_cache=False).logits[0, pack.prediction_indices]
+        inputs = self.images.model_inputs(pack, input_ids) if self.images else {"input_ids": input_ids}
+        logits = self.model(**inputs, use_cache=False).logits[0, pack.prediction_indices]
+        excluded_ids = [
+            token_id for token_id in self.head_settings.excluded_ids if token_id < logits.shape[1]
+        ]
+        if excluded_ids:
+            logits = logits.index_fill(1, torch.tensor(excluded_ids, device=logits.device), MASKED_LOGIT)
         if sampling_mask is not None:
             logits = logits.masked_fill(outside_sampling_mask(sampling_mask, logits), MASKED_LOGIT)
         scaled_logits = logits.float() / self.head_settings.temperature

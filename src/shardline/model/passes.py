@@ -7,7 +7,7 @@ which is an input without predictions: an empty `Pack`, or `FILLER` if the model
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -96,9 +96,16 @@ class ModelPass:
 
         adapter_applied = self.adapter.applied() if self.adapter else nullcontext()
         # The pipeline stage orders the calls. Without a pipeline, it runs each round forward and backward.
-        with self.base.fsdp.gathering(gather_once), adapter_applied:
+        with self._images_provided(rounds), self.base.fsdp.gathering(gather_once), adapter_applied:
             self.base.module.stage.run(len(rounds), forward, backward if self.loss else None, receive_buffer)
         return results
+
+    def _images_provided(self, rounds: list[list[MicroBatch]]) -> AbstractContextManager[None]:
+        """Brings the images of this rank's micro-batches to it. Collective."""
+        if self.base.images is None:
+            return nullcontext()
+        members = [index for round_batches in rounds for index in round_batches[self.mesh.data.rank].members]
+        return self.base.images.provided(self.sequences, members)
 
     def _plan_rounds(self, max_tokens: int) -> list[list[MicroBatch]]:
         """Returns, for each round, one micro-batch per data-parallel rank."""
@@ -114,7 +121,8 @@ class ModelPass:
         mesh = self.mesh
         own_sequences = [self.sequences[index] for index in round_batches[mesh.data.rank].members]
         if self.base.capabilities.supports_packing:
-            return [Pack(own_sequences, mesh.device, mesh.sequence.rank, mesh.sequence.size)]
+            layout = self.base.images.layout if self.base.images else None
+            return [Pack(own_sequences, mesh.device, mesh.sequence.rank, mesh.sequence.size, layout)]
 
         # Without packing, a sequence takes one model call, and one more for each of its forks (see
         # `shardline.data.sequences`). All ranks must make equally many calls.

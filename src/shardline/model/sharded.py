@@ -16,6 +16,7 @@ from shardline.model.extra_outputs import ExtraOutputs
 from shardline.model.lora.adapter import Adapter
 from shardline.model.optimizer import PartialGradients, ShardedAdamW
 from shardline.model.passes import MicroBatchLoss, ModelPass
+from shardline.model.vision.vision import Vision
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard, local_shards
 
@@ -40,7 +41,7 @@ class ShardedModel:
     and a critic returns its values.
 
     With LoRA, several roles share one set of frozen weights, which is passed as `base`. With
-    `weights=False`, the model is laid out but stays on the meta device.
+    `weights=False`, the model is laid out but stays on the meta device. A run with images passes `vision`.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class ShardedModel:
         resources: Resources,
         weights: bool = True,
         base: BaseModel | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self.spec = spec
         self.role = spec.role
@@ -59,7 +61,7 @@ class ShardedModel:
         self.mesh = mesh
         self.resources = resources
         self.budget = TokenBudget(mesh, resources, settings.memory, settings.run_folder)
-        self.base = base or BaseModel(spec, settings, mesh, weights)
+        self.base = base or BaseModel(spec, settings, mesh, weights, vision)
         self.module = self.base.module
         self.fsdp = self.base.fsdp
         self.dtype = self.base.dtype

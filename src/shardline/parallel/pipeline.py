@@ -33,7 +33,9 @@ _PREVIOUS = -1
 _NEXT = 1
 
 
-def partition_blocks(blocks: list[int], embedding: int, head: int, stages: int) -> list[range]:
+def partition_blocks(
+    blocks: list[int], embedding: int, head: int, stages: int, min_first_blocks: int = 1
+) -> list[range]:
     """Returns the block indices of each stage, chosen so that the largest stage is as small as possible.
 
     Args:
@@ -41,8 +43,9 @@ def partition_blocks(blocks: list[int], embedding: int, head: int, stages: int) 
         embedding: The size of the embedding, which goes with the first block.
         head: The size of the head, which goes with the last block.
         stages: The number of stages.
+        min_first_blocks: The first stage gets at least this many blocks.
     """
-    sizes = list(blocks)
+    sizes = [sum(blocks[:min_first_blocks]), *blocks[min_first_blocks:]]
     sizes[0] += embedding
     sizes[-1] += head
 
@@ -51,7 +54,8 @@ def partition_blocks(blocks: list[int], embedding: int, head: int, stages: int) 
 
     # This is a binary search for the smallest size that fits.
     smallest_max_size = bisect_left(range(sum(sizes)), True, lo=max(sizes), key=fits)
-    bounds = [*_stage_starts(sizes, smallest_max_size, stages), len(sizes)]
+    _, *later_starts = _stage_starts(sizes, smallest_max_size, stages)
+    bounds = [0, *(start + min_first_blocks - 1 for start in later_starts), len(blocks)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
 

@@ -50,6 +50,7 @@ class Head:
     first_id: int = 0  # the first token id in this rank's part of the vocabulary
     logits_per_chunk: int | None = None  # the number of logits in a block; None takes the device's default
     fusion: Fusion = Fusion()  # compiles the work on each block
+    excluded_ids: tuple[int, ...] = ()  # these get no probability, such as the placeholders of images
 
     def blocks(self, hidden: Tensor, weight: Tensor) -> list[slice]:
         """Splits the rows of `weight` into blocks that give about `logits_per_chunk` logits each."""
@@ -143,10 +144,18 @@ def outside_sampling_mask(allowed_columns: Tensor, logits: Tensor) -> Tensor:
     return mask.scatter_(1, allowed_columns.clamp(-1, num_columns) + 1, False)[:, 1:-1]
 
 
-def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
-    """Returns the linear layer's output for one block of the vocabulary, as float32 [tokens, block]."""
+def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice, head: Head) -> Tensor:
+    """Returns the linear layer's output for one block of the vocabulary, as float32 [tokens, block].
+
+    The columns of excluded ids hold minus infinity, by which `_masked_logits` finds them.
+    """
     block_bias = None if bias is None else bias[block]
-    return float32_linear(hidden, weight[block], block_bias)
+    raw_logits = float32_linear(hidden, weight[block], block_bias)
+    for token_id in head.excluded_ids:
+        column = token_id - (head.first_id + block.start)
+        if 0 <= column < raw_logits.shape[1]:
+            raw_logits[:, column] = -torch.inf
+    return raw_logits
 
 
 def _block_columns(ids: Tensor | None, block: slice, head: Head) -> Tensor | None:
@@ -157,7 +166,11 @@ def _block_columns(ids: Tensor | None, block: slice, head: Head) -> Tensor | Non
 
 
 def _masked_logits(raw_logits: Tensor, allowed_columns: Tensor | None, head: Head) -> Tensor:
+    # A soft cap would turn minus infinity into a logit with some probability.
+    is_excluded = raw_logits[:1].isneginf() if head.excluded_ids else None  # [1, block]
     logits = head.logits(raw_logits)
+    if is_excluded is not None:
+        logits.masked_fill_(is_excluded, MASKED_LOGIT)
     if allowed_columns is None:
         return logits
     return logits.masked_fill_(outside_sampling_mask(allowed_columns, logits), MASKED_LOGIT)
@@ -279,7 +292,7 @@ class _LogProbs(torch.autograd.Function):
         for block in head.blocks(hidden, weight):
             target_columns = _block_columns(targets, block, head)
             allowed_columns = _block_columns(sampling_mask, block, head)
-            raw_logits = _raw_logits(hidden, weight, bias, block)
+            raw_logits = _raw_logits(hidden, weight, bias, block, head)
             if reader or other_ids is not None:
                 logits = _masked_logits(raw_logits.clone(), allowed_columns, head)
                 if other_ids is not None:
@@ -347,7 +360,7 @@ class _LogProbs(torch.autograd.Function):
             target_columns = _block_columns(targets, block, head)
             allowed_columns = _block_columns(sampling_mask, block, head)
             logits_grad = block_gradient(  # [tokens, block]
-                _raw_logits(hidden, weight, bias, block),
+                _raw_logits(hidden, weight, bias, block, head),
                 target_columns,
                 allowed_columns,
                 lse,

@@ -120,7 +120,7 @@ def _checked_example(config: Any, processor: ImageProcessor) -> _Example:
     """Makes the example, and refuses a model whose inputs cannot be made from token ids and images."""
     store = ImageStore(processor)
     inputs = ImageInputs(store, torch.float32, CPU)
-    pictures = [_noise(*size) for size in PICTURE_SIZES]
+    pictures = [noise_picture(*size) for size in PICTURE_SIZES]
     text = processor.marker.join(TEXTS)
     try:
         example = _Example(*store.encode(text, pictures), inputs)
@@ -140,7 +140,7 @@ def _checked_example(config: Any, processor: ImageProcessor) -> _Example:
     return example
 
 
-def _noise(width: int, height: int) -> "Image":
+def noise_picture(width: int, height: int) -> "Image":
     import PIL.Image
 
     return PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))

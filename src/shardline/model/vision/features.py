@@ -24,7 +24,7 @@ DEEPSTACK_FEATURES = "deepstack_visual_embeds"
 DEEPSTACK_MASK = "visual_pos_masks"
 
 
-class _Stop(Exception):  # noqa: N818
+class _Stop(Exception):
     """Ends a forward pass from inside a hook."""
 
     def __init__(self, result: Any) -> None:
