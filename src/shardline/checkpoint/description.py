@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForTokenClassification
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from shardline.compat import private_api
 from shardline.model.lora import peft_format
@@ -34,8 +34,7 @@ GENERATION_FILES = ["generation_config.json", "*processor*.json"]  # a critic do
 
 def describe(model: ShardedModel) -> dict[str, bytes]:
     """Returns the contents of the files by name. Every role gets the actor's tokenizer."""
-    is_critic = model.spec.head == "values"
-    patterns = TOKENIZER_FILES if is_critic else TOKENIZER_FILES + GENERATION_FILES
+    patterns = TOKENIZER_FILES + GENERATION_FILES if model.role == "actor" else TOKENIZER_FILES
     files = _read_files(model.settings.model.path, patterns)
 
     template = model.settings.template
@@ -47,6 +46,8 @@ def describe(model: ShardedModel) -> dict[str, bytes]:
 
     source_config = _read_files(model.path, ["config.json"])["config.json"]
     files["config.json"] = edit_config(source_config, _config_changes(model))
+    for name, changes in model.settings.file_changes.items():
+        files[name] = edit_config(files.get(name, b"{}"), changes)
     return files
 
 
@@ -65,10 +66,13 @@ def _config_changes(model: ShardedModel) -> dict[str, Any]:
     if model.base.has_untied_head:
         changes["tie_word_embeddings"] = False
     if model.spec.head == "values":
-        # A critic is exported as a token classifier with one label.
-        model_class = private_api.model_class(AutoModelForTokenClassification, model.base.hf_config)
+        # A reward model is exported as a sequence classifier with one label, and a critic as a token one.
+        auto_class: Any = AutoModelForSequenceClassification
+        if not model.spec.is_trained_reward_model:
+            auto_class = AutoModelForTokenClassification
+            changes["classifier_dropout"] = 0.0
+        model_class = private_api.model_class(auto_class, model.base.hf_config)
         changes["architectures"] = [model_class.__name__] if model_class else None
-        changes["classifier_dropout"] = 0.0
         changes["id2label"] = {"0": "LABEL_0"}
         changes["label2id"] = {"LABEL_0": 0}
         changes["num_labels"] = None
@@ -87,6 +91,8 @@ def edit_config(content: bytes, changes: Mapping[str, Any]) -> bytes:
         found = _replace_key(config, key, value)
         if not found and value is not None:
             config[key] = value
+        if text_config and key == "pad_token_id":  # A sequence classifier reads it from there.
+            text_config[key] = value
         _replace_key(text_config, key, value)
     if config == json.loads(content):
         return content

@@ -21,7 +21,7 @@ from shardline.model.lora.peft_format import TEXT_ONLY_FOLDER, adapter_files
 from shardline.model.sharded import ShardedModel
 from shardline.parallel.shards import local_shards, shard_of
 from shardline.runtime.agreement import run_on_rank0
-from shardline.weights.building import empty_model
+from shardline.weights.building import ModelParts, empty_model
 from shardline.weights.formats import CheckpointFormat
 from shardline.weights.loading import StoredModel
 from shardline.weights.reshard import whole_tensors
@@ -35,11 +35,16 @@ def export_model(model: ShardedModel, out: Path, extra_files: Mapping[str, bytes
     """Writes the model, with any adapter merged in, and then replaces `out`. All ranks must call this."""
     mesh = model.mesh
     shards = model.shards()
+    if model.adapter and model.adapter.score:
+        shards += local_shards(model.adapter.score.named_parameters("score"))
     mesh.heartbeat.enter_phase("export")
 
     source = StoredModel(model.path)
-    weight_format = CheckpointFormat(source.empty(torch.float32, None).model)
+    parts = source.empty(torch.float32, None)
+    weight_format = CheckpointFormat(parts.model)
     names_on_any_rank = set().union(*mesh.all_gather_object({shard.name for shard in shards}))
+    if model.spec.is_trained_reward_model:
+        names_on_any_rank |= _lm_head_names(parts)
     writer = ModelWriter(out, model.dtype, weight_format, source.untrained(names_on_any_rank))
 
     pieces = [piece for shard in shards for piece in writer.stored_pieces(shard)]
@@ -55,6 +60,11 @@ def export_model(model: ShardedModel, out: Path, extra_files: Mapping[str, bytes
         tensors = dict(whole_tensors(file_pieces, mesh, BUCKET_BYTES, only_rank=0))
         run_on_rank0(partial(writer.write_weights, file, tensors))
     run_on_rank0(writer.finish)
+
+
+def _lm_head_names(parts: ModelParts) -> set[str]:
+    """Returns the weights that a reward model has replaced by its score head, and that are not copied."""
+    return {name for name, _ in parts.head.named_parameters(parts.head_name)}
 
 
 def export_adapter(model: ShardedModel, out: Path) -> None:
@@ -111,9 +121,14 @@ def _export_saved_adapter(model: SavedModel, out: Path) -> None:
 def _export_saved_model(model: SavedModel, out: Path, dtype: torch.dtype) -> None:
     sizes = model.weight_sizes()
     source = model.source
-    copied_tensors = source.untrained(sizes) if source and model.role == "actor" else {}
+    copied_tensors = {}
+    if source and model.role == "actor":
+        left_out = set() if model.has_lm_head else _lm_head_names(source.empty(torch.float32, None))
+        copied_tensors = source.untrained(sizes.keys() | left_out)
     weight_format = CheckpointFormat(empty_model(model.hf_config, torch.float32, None))
-    writer = ModelWriter(out, dtype, weight_format, copied_tensors)
+    writer = ModelWriter(
+        out, dtype, weight_format, copied_tensors, is_token_classifier=model.role == "critic"
+    )
     writer.plan_files(sizes)
 
     config = edit_config(model.files["config.json"], {"dtype": str(dtype).removeprefix("torch.")})

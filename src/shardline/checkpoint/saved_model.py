@@ -29,6 +29,7 @@ class SavedModel:
         if role not in self._state["models"]:
             raise UserError(f"{checkpoint} has no {role}, only: {', '.join(self._state['models'])}.")
         archive.verify(checkpoint)
+        self.has_lm_head = role == "actor" and self._state["config"].get("train.method") != "reward_model"
 
         folder = checkpoint / role
         self.hf_config = model_config(str(folder))
@@ -79,8 +80,8 @@ class SavedModel:
         )
 
     def _role_has_weight(self, name: str) -> bool:
-        """Returns whether this role has the named weight. A critic has all of them but the LM head's."""
-        return self.role == "actor" or not name.startswith(f"{self._parts.head_name}.")
+        """A critic and a reward model have all of the language model's weights but those of its head."""
+        return self.has_lm_head or not name.startswith(f"{self._parts.head_name}.")
 
     def weight_sizes(self) -> dict[str, int]:
         """Returns the number of elements of every weight that `read_weight` provides."""

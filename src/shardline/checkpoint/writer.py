@@ -86,7 +86,9 @@ class ModelWriter:
         dtype: torch.dtype,
         weight_format: CheckpointFormat,
         copied_tensors: Mapping[str, tuple[int, Callable[[], Tensor]]],
+        is_token_classifier: bool = False,
     ) -> None:
+        self.is_token_classifier = is_token_classifier
         self.folder = AtomicFolder(destination)
         self.dtype = dtype
         self.weight_format = weight_format
@@ -99,7 +101,7 @@ class ModelWriter:
         """Splits a shard into views under their names in the files, or marks it as `UNCONVERTED`."""
         if shard.name not in self.weight_format.recipes:  # A value head is no part of the language model.
             # Of the token classifiers, GPT-2's has its own name for the value head.
-            is_gpt2 = self.weight_format.model.config.model_type == "gpt2"
+            is_gpt2 = self.is_token_classifier and self.weight_format.model.config.model_type == "gpt2"
             name = re.sub(r"^score\.", "classifier.", shard.name) if is_gpt2 else shard.name
             return [replace(shard, name=name)]
         pieces = self.weight_format.pieces(shard)

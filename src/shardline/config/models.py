@@ -1,7 +1,7 @@
 """Lists the models of a run. Loading, the plan, offloading and checkpoints all read this one list."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from shardline.config.schema import (
     Config,
@@ -49,6 +49,8 @@ def model_specs(config: Config, training: bool = True) -> dict[Role, ModelSpec]:
             specs.append(replace(spec, shares_base_with="actor") if shares_base else spec)
     else:
         specs = [replace(actor, adapter=_initial_adapter(config.actor.lora))]
+        if config.train.method == "dpo":  # Its loss needs the reference.
+            specs += _supporting_models(config)
     if config.reward.model:
         specs.append(ModelSpec("reward", config.reward.model, "reward.model", head="classes"))
     return {spec.role: spec for spec in specs}
@@ -100,6 +102,8 @@ class ModelSettings:
     template: str  # The setting data.template.
     seed: int  # It initializes LoRA adapters.
     run_folder: str
+    # What training has changed in the model's JSON files: for each file's name, the keys to set.
+    file_changes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def model_settings(config: Config) -> ModelSettings:

@@ -18,11 +18,10 @@ from shardline.rendering.types import Fork, ImageRef, images_within
 
 
 def join_group(samples: Sequence[Sample]) -> Sample:
-    """Returns a sample whose trained tokens are those of `samples`, in order. They must share a prompt."""
+    """Returns a sample whose trained tokens are those of `samples`, in order."""
     if len(samples) == 1:
         return samples[0]
     prompt = samples[0].prompt
-    prompt_length = len(prompt.ids)
     id_pieces = []
     mask_pieces = []
     forks: list[Fork] = []
@@ -30,18 +29,21 @@ def join_group(samples: Sequence[Sample]) -> Sample:
     length = 0  # The number of ids so far.
     for sample in samples:
         if id_pieces:
-            # An earlier answer's own forks may have dropped more of the prompt, which is then repeated too.
-            visible = _before_any_image(prompt, min([prompt_length - 1, *(f.prefix_length for f in forks)]))
+            visible = _visible_tokens(prompt, sample.prompt, forks)
+            repeated = sample.prompt.ids[visible:]
             forks.append(Fork(length, visible))
-            images += images_within(prompt.images, visible, prompt_length, prompt_length + length - visible)
-            id_pieces.append(prompt.ids[visible:])
-            mask_pieces.append(np.zeros(prompt_length - visible, bool))
-            length += prompt_length - visible
+            shift = len(prompt.ids) + length - visible
+            images += images_within(sample.prompt.images, visible, len(sample.prompt.ids), shift)
+            id_pieces.append(repeated)
+            mask_pieces.append(np.zeros(len(repeated), bool))
+            length += len(repeated)
 
         id_pieces.append(sample.ids)
         mask_pieces.append(np.ones(len(sample.ids), bool) if sample.loss_mask is None else sample.loss_mask)
         forks += [fork._replace(start=fork.start + length) for fork in sample.forks]
-        images += [image.shifted(length) for image in sample.images]
+        images += [
+            image.shifted(len(prompt.ids) + length - len(sample.prompt.ids)) for image in sample.images
+        ]
         length += len(sample.ids)
 
     return Sample(
@@ -54,9 +56,18 @@ def join_group(samples: Sequence[Sample]) -> Sample:
     )
 
 
-def _before_any_image(prompt: Prompt, position: int) -> int:
-    """Moves a position that lies inside an image to the image's start, because no fork may cut an image."""
+def _visible_tokens(first_prompt: Prompt, prompt: Prompt, forks: Sequence[Fork]) -> int:
+    """Returns how many of the first prompt's tokens a later sample can reuse. It repeats the rest of its own.
+
+    An earlier answer's forks may have dropped a part of the prompt. Two plain texts that differ from their
+    first token on have different prompts.
+    """
+    if prompt is not first_prompt:
+        is_same = np.array_equal(prompt.ids, first_prompt.ids) and prompt.images == first_prompt.images
+        if not is_same:
+            return 0
+    visible = min([len(prompt.ids) - 1, *(fork.prefix_length for fork in forks)])
     for image in prompt.images:
-        if image.start < position < image.end:
+        if image.start < visible < image.end:  # No fork may cut an image.
             return image.start
-    return position
+    return visible

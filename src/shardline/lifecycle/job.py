@@ -10,7 +10,7 @@ from shardline.checkpoint.saving import Checkpoints, Stateful
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
-from shardline.data.stream import PromptStream
+from shardline.data.stream import IndexStream
 from shardline.lifecycle.roles import Roles
 from shardline.lifecycle.startup import LoadedModels
 from shardline.monitor.events import Events
@@ -31,6 +31,7 @@ class TrainingJob(ABC):
 
     config: Config
     inputs: Any  # It has the `tokenizer`, and the `train` and `validation` data.
+    stream: IndexStream
     components: LoadedModels
     roles: Roles
 
@@ -42,9 +43,7 @@ class TrainingJob(ABC):
 
     def _open_folder(self, code_digests: Mapping[str, str]) -> None:
         """Claims the run folder. A resumed run warns if the files in `code_digests` have changed."""
-        config = self.config
-        self.stream = PromptStream(self.inputs.train, config.seed, config.data.shuffle, config.data.weights)
-        folder = RunFolder(config, self.mesh, self.inputs.train, code_digests)
+        folder = RunFolder(self.config, self.mesh, self.inputs.train, code_digests)
         self.folder = self.supervisor.cleanup.enter_context(closing(folder))
 
     def _start_phases(self) -> None:

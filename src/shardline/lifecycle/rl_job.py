@@ -6,6 +6,7 @@ from shardline.checkpoint.changes import read_run_history
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
+from shardline.data.stream import PromptStream
 from shardline.lifecycle.job import TrainingJob
 from shardline.lifecycle.reshard import RolloutEngine
 from shardline.lifecycle.roles import Roles
@@ -29,6 +30,7 @@ class RLJob(TrainingJob):
     """
 
     inputs: Inputs
+    stream: PromptStream
     components: Components
 
     def __init__(
@@ -48,6 +50,7 @@ class RLJob(TrainingJob):
             inputs.require_reward()
         self.inputs = inputs
         self.config = config = inputs.config
+        self.stream = PromptStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
 
         user_code = [*inputs.reward_functions.values(), advantage.function, loss.function]
         if inputs.agent:

@@ -121,10 +121,10 @@ class BaseModel:
         if checkpoint:
             self._load_weights(spec, checkpoint, stays_on_host)
 
-    def value_head(self, device: torch.device | str) -> nn.Linear:
-        """Returns a new linear layer that maps the model's last hidden states to one value."""
+    def value_head(self, spec: ModelSpec) -> nn.Linear:
+        """Returns a linear layer on the meta device that maps the last hidden states to one value."""
         input_size = self.parts.head.in_features if self.capabilities.plain_head else self.parts.hidden_size
-        return nn.Linear(input_size, 1, device=device)
+        return nn.Linear(input_size, 1, bias=not spec.is_trained_reward_model, device="meta")
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns this rank's parameters and persistent buffers, under names that no layout changes."""
@@ -183,7 +183,7 @@ class BaseModel:
             return
         parts.keep_only(parts.backbone_name)
         if network.stage.is_last and not spec.adapter:  # an adapter brings its own value head
-            network.score = parts.head if spec.head == "classes" else self.value_head("meta")
+            network.score = parts.head if spec.head == "classes" else self.value_head(spec)
 
     def _apply_pipeline_parallelism(self, stage: Stage, has_lm_head: bool, has_tied_head: bool) -> None:
         parts = self.parts

@@ -29,6 +29,7 @@ SCORING_PHASES: dict[Role, str] = {
 }
 MAX_ENGINE_FRACTION = 0.85  # of the device, for the engine and whatever stays beside it
 MAX_KV_CACHE_FRACTION = 0.25  # of the device; the plan does not insist on a larger KV cache
+ASSUMED_ROW_TOKENS = 4096  # of a supervised row, if neither the config nor the model limits it
 BUCKETS_IN_FLIGHT = 4  # While weights go to the engine, a rank sends two buckets and receives two.
 
 
@@ -41,6 +42,22 @@ class EngineMemory:
     read_weight_bytes: float  # what a decoding step reads, shared weights included
     sequence_cache_bytes: float  # the KV cache of one sequence at full length
     cache_bytes: float  # the KV cache that the plan asks for
+
+
+NO_ENGINE = EngineMemory(
+    preallocates=False, weight_bytes=0, read_weight_bytes=0, sequence_cache_bytes=0, cache_bytes=0
+)
+
+
+def _group_shape(config: Config) -> GroupShape:
+    if not config.is_supervised:
+        return GroupShape(
+            config.data.max_prompt_tokens, config.response_tokens, config.rollout.samples_per_prompt
+        )
+    # At worst, all of a row is trained, and a pair's answers share nothing. A pair runs as one sequence.
+    answers_per_row = 1 if config.train.method == "sft" else 2
+    tokens = answers_per_row * (config.data.max_tokens or ASSUMED_ROW_TOKENS)
+    return GroupShape(prompt_tokens=1, response_tokens=tokens - 1, samples_per_prompt=1)
 
 
 class MemoryEstimate:
@@ -59,9 +76,7 @@ class MemoryEstimate:
         self.ranks = ranks
         self.device_bytes = device_bytes
         self.kind = kind
-        self.group = GroupShape(
-            config.data.max_prompt_tokens, config.response_tokens, config.rollout.samples_per_prompt
-        )
+        self.group = _group_shape(config)
 
         setup = TrainerSetup(
             ranks, kind, config.parallel, config.model, self.group, config.memory.offload_layers
@@ -69,7 +84,7 @@ class MemoryEstimate:
         self.stages: list[Stage] = []
         for stage in range(config.parallel.pipeline):
             self.stages.append({role: Footprint(model, setup, stage) for role, model in models.items()})
-        self.engine = self._engine_memory()
+        self.engine = NO_ENGINE if config.is_supervised else self._engine_memory()
 
         # The tokens on one rank: of one sequence, of one update, and of one step.
         # A token budget above an update's or a step's tokens would never be filled.
@@ -141,7 +156,7 @@ class MemoryEstimate:
 
         This includes Adam's state, which does not exist yet when the engine starts.
         """
-        return max(_model_bytes(self._sampling(stage, resources)["gen"]) for stage in self.stages)
+        return max(_model_bytes(self._sampling(stage, resources).get("gen", {})) for stage in self.stages)
 
     def cache_pool_bytes(self, resources: Resources) -> float:
         """Returns what the engine's fraction of the device leaves for its KV cache."""
@@ -205,6 +220,8 @@ class MemoryEstimate:
         loading: Usage = {
             (role, "weights"): model.weight_bytes for role, model in stage.items() if not model.on_host
         }
+        if self.config.is_supervised:
+            return {"load": loading}
 
         sending = self._at_rest(stage, resources, "actor")
         bucket_bytes = BUCKETS_IN_FLIGHT * self.config.rollout.bucket_mb * 2**20
@@ -230,6 +247,8 @@ class MemoryEstimate:
         for role, name in SCORING_PHASES.items():
             if role in stage:
                 at_rest = self._at_rest(stage, resources, role)
+                if self.config.is_supervised and role == "actor":
+                    name = "testing"  # Its only pass without gradients is the validation.
                 phases[name] = at_rest | self._scoring_pass(stage, role, resources)
         return phases
 

@@ -14,10 +14,13 @@ PURPOSES = ("weights", "optimizer", "gradients", "gathered", "activations", "KV 
 def heading(estimate: MemoryEstimate) -> list[str]:
     """Names the devices, the sequence lengths and the models."""
     group = estimate.group
-    lines = [
-        f"Plan for {estimate.ranks} x {estimate.device_bytes / GB:.3g} GB ({estimate.kind.name}), with "
-        f"prompts of {group.prompt_tokens} and responses of {group.response_tokens} tokens"
-    ]
+    lengths = f"prompts of {group.prompt_tokens} and responses of {group.response_tokens} tokens"
+    if estimate.config.train.method == "sft":
+        lengths = f"rows of {group.sequence_tokens} tokens (data.max_tokens)"
+    elif estimate.config.is_supervised:
+        lengths = f"pairs of twice {group.sequence_tokens // 2} tokens (data.max_tokens)"
+    devices = f"{estimate.ranks} x {estimate.device_bytes / GB:.3g} GB ({estimate.kind.name})"
+    lines = [f"Plan for {devices}, with {lengths}"]
     for role, model in estimate.models.items():
         line = f"  {role}: {model.spec.path}, {model.parameters / 1e9:.3g}B parameters"
         if model.spec.shares_base_with:
@@ -53,14 +56,18 @@ def overrides(estimate: MemoryEstimate, resources: Resources) -> list[str]:
     recompute = "auto" if resources.fitting_tokens else resources.recompute
     memory = f"memory.offload={resources.offload} memory.recompute={recompute}"
     memory += f" memory.keep_gathered={resources.keep_gathered}"
-    return [
+    lines = [
         "  " + " ".join(f"parallel.{size}={getattr(config.parallel, size)}" for size in SIZES),
         f"  train.max_tokens_per_rank={resources.max_tokens}"
         f" train.max_tokens_no_grad={resources.max_tokens_no_grad}",
         f"  {memory.lower()}",
-        f"  rollout.tensor_parallel={config.rollout.tensor_parallel}"
-        f" rollout.memory_fraction={resources.engine_fraction:.3g}",
     ]
+    if not config.is_supervised:
+        lines.append(
+            f"  rollout.tensor_parallel={config.rollout.tensor_parallel}"
+            f" rollout.memory_fraction={resources.engine_fraction:.3g}"
+        )
+    return lines
 
 
 def recomputation(estimate: MemoryEstimate, resources: Resources) -> list[str]:

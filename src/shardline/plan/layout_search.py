@@ -59,7 +59,8 @@ def find_layout_with_lora(estimate: MemoryEstimate) -> MemoryEstimate | None:
         return None
 
     rollouts = [config.rollout]
-    if config.rollout.engine != "torch":  # The torch engine can share the trainer's frozen weights.
+    # The torch engine can share the trainer's frozen weights.
+    if config.rollout.engine != "torch" and not config.is_supervised:
         rollouts.append(replace(config.rollout, engine="torch"))
     for rollout in rollouts:
         trial = replace(config, rollout=rollout, **sections)

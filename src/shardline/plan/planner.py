@@ -32,8 +32,9 @@ def plan_resources(
     peak_bytes = peak(estimate.phases(resources))
     if peak_bytes > MAX_FRACTION * device_bytes:
         log.warning(
-            "With responses at full length, this run needs about %.1f GB per rank, and a device has %.1f GB. "
+            "With %s at full length, this run needs about %.1f GB per rank, and a device has %.1f GB. "
             "Add --plan to the command to see what would fit.",
+            "rows" if config.is_supervised else "responses",
             peak_bytes / GB,
             device_bytes / GB,
         )

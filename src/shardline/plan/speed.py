@@ -63,7 +63,7 @@ class Speed:
 
     def phases(self, samples: list[TokenSequence]) -> dict[str, Time]:
         """Returns the phases in which the GPUs compute, for a step with these samples."""
-        phases = {"gen": self.sampling(samples)}
+        phases = {} if self.config.is_supervised else {"gen": self.sampling(samples)}
         for role, name in SCORING_PHASES.items():
             if self._has_scoring_pass(role):
                 phases[name] = self.model_pass(role, samples, backward=False)

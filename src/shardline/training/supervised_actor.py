@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from shardline.data.batch import Batch
 from shardline.errors import UserError
+from shardline.model.extra_outputs import TopK
 from shardline.training.actor import Actor
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.objective import Outputs
@@ -41,8 +44,9 @@ class SupervisedActor(Actor):
                 micro_batch_loss,
                 entropy="entropy" in self.output_names,
                 entropy_grad="entropy" in objective.loss.inputs,
+                extra=self._most_likely_token(),
             )
-            metrics = self._metrics(objective, self._by_name(output))
+            metrics = self._metrics(objective, output)
         metrics["train/loss"] = metrics.pop("loss")
         return metrics
 
@@ -52,9 +56,9 @@ class SupervisedActor(Actor):
             self._offloader.onload(self.sharded)
             objective = self._objective(batch, loss)
             flops_before = self.sharded.flop_counter.flops
-            output = self.sharded.forward(batch, entropy="entropy" in self.output_names)
+            output = self.sharded.forward(batch, "entropy" in self.output_names, self._most_likely_token())
             self.sharded.flop_counter.flops = flops_before  # This pass does not count toward MFU.
-            return self._metrics(objective, self._by_name(output))
+            return self._metrics(objective, output)
 
     def _objective(self, batch: Batch, loss: Callable[..., Any] | None) -> SupervisedObjective:
         function = self._configured_loss if loss is None else AlgorithmFunction(loss)
@@ -74,8 +78,18 @@ class SupervisedActor(Actor):
     def _by_name(self, output: Any) -> Outputs:
         return {"log_probs": output.log_probs, "entropy": output.entropy}
 
-    def _metrics(self, objective: SupervisedObjective, outputs: Outputs) -> Metrics:
-        return objective.metrics(outputs) | {"entropy": mean_or_zero(outputs["entropy"])}
+    def _most_likely_token(self) -> TopK | None:
+        return TopK(k=1, num_ids=self.sharded.base.parts.vocab_size)
+
+    def _metrics(self, objective: SupervisedObjective, output: Any) -> Metrics:
+        targets = [sequence.targets for sequence in objective.batch.sequences if sequence.targets is not None]
+        is_correct = output.top_ids[:, 0] == torch.from_numpy(np.concatenate(targets))
+        if objective.is_per_group:  # TRL counts only the chosen answers of pairs.
+            is_correct = is_correct[objective.batch.token_index([group[0] for group in objective.members])]
+        return objective.metrics(self._by_name(output)) | {
+            "entropy": mean_or_zero(output.entropy),
+            "mean_token_accuracy": mean_or_zero(is_correct),
+        }
 
 
 class RewardModelActor(SupervisedActor):
@@ -95,10 +109,12 @@ class RewardModelActor(SupervisedActor):
     def _by_name(self, output: Any) -> Outputs:
         return {"scores": output}
 
-    def _metrics(self, objective: SupervisedObjective, outputs: Outputs) -> Metrics:
-        scores = outputs["scores"]
-        return objective.metrics(outputs) | {
-            "min_reward": float(scores.min()),
-            "mean_reward": float(scores.mean()),
-            "max_reward": float(scores.max()),
+    def _most_likely_token(self) -> None:
+        return None
+
+    def _metrics(self, objective: SupervisedObjective, output: Any) -> Metrics:
+        return objective.metrics(self._by_name(output)) | {
+            "min_reward": float(output.min()),
+            "mean_reward": float(output.mean()),
+            "max_reward": float(output.max()),
         }

@@ -109,7 +109,7 @@ class Adapter(nn.Module):
             )
         self.layers = nn.ModuleList(self.factors.values())  # registers the factors as submodules
         has_value_head = spec.head == "values" and base.module.stage.is_last
-        self.score: Any = base.value_head("meta") if has_value_head else None
+        self.score: Any = base.value_head(spec) if has_value_head else None
 
         # Each group of ranks is paired with the names of the tensors whose gradients it must sum.
         self.partial_gradients = self._parallelize()
@@ -123,7 +123,7 @@ class Adapter(nn.Module):
         parts = self.base.parts
         styles = planned_styles(parts.backbone) if mesh.tensor.size > 1 else {}
 
-        dense_names = list(VALUE_HEAD_NAMES) if self.score else []
+        dense_names = [name for name, _ in self.score.named_parameters("score")] if self.score else []
         expert_names: list[str] = []
         tensor_partial_names: list[str] = []  # each tensor rank computes a part of these gradients
         for name, factors in self.factors.items():

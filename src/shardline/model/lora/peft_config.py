@@ -225,7 +225,7 @@ def _check_values(fields: Mapping[str, Any]) -> None:
             re.compile(pattern)
 
 
-def dump_config(plan: AdapterPlan, base_model: str) -> bytes:
+def dump_config(plan: AdapterPlan, base_model: str, has_score_head: bool = False) -> bytes:
     """Returns the content of `adapter_config.json` for an adapter of the model at `base_model`."""
     linear = [name for name, target in plan.targets.items() if not target.num_experts]
     experts = [name for name, target in plan.targets.items() if target.num_experts]
@@ -239,6 +239,8 @@ def dump_config(plan: AdapterPlan, base_model: str) -> bytes:
         "target_parameters": [layer_name(name) for name in experts] or None,
         "fan_in_fan_out": any(plan.targets[name].transposed for name in linear),
     }
+    if has_score_head:
+        fields |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     if plan.rank_overrides:
         fields["rank_pattern"] = {
             re.escape(layer_name(name)): rank for name, rank in plan.rank_overrides.items()

@@ -19,6 +19,7 @@ from shardline.weights.loading import model_folder
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+SCORE_WEIGHT = "score.weight"  # A reward model's head, which is saved whole beside the factors.
 
 # A checkpoint with a vision tower can be loaded by two classes, which keep the backbone under these names.
 MULTIMODAL_BACKBONE = "model.language_model"
@@ -30,7 +31,7 @@ def adapter_plan(spec: ModelSpec, parts: ModelParts) -> AdapterPlan:
     """Plans the adapter that `spec` asks for. `parts` is the whole model, before it is parallelized."""
     lora = spec.adapter
     assert lora
-    section = "critic.lora" if spec.head == "values" else "actor.lora"
+    section = "critic.lora" if spec.role == "critic" else "actor.lora"
     if not lora.path:
         targets = select_targets(lora, parts, section, spec.path)
         alpha = lora.alpha or 2 * lora.rank
@@ -59,7 +60,7 @@ def adapter_files(plan: AdapterPlan, factors: Mapping[str, Tensor], base_model: 
     therefore gets its own copy of the adapter, in a subfolder.
     """
     files = _serialize(plan, factors, base_model)
-    if plan.has_text_only_class:
+    if plan.has_text_only_class and SCORE_WEIGHT not in factors:
         text_plan = plan.with_prefix_replaced(MULTIMODAL_BACKBONE, TEXT_ONLY_BACKBONE)
         text_factors = replace_prefix(factors, MULTIMODAL_BACKBONE, TEXT_ONLY_BACKBONE)
         for name, content in _serialize(text_plan, text_factors, base_model).items():
@@ -68,9 +69,13 @@ def adapter_files(plan: AdapterPlan, factors: Mapping[str, Tensor], base_model: 
 
 
 def _serialize(plan: AdapterPlan, factors: Mapping[str, Tensor], base_model: str) -> dict[str, bytes]:
+    tensors = plan.to_peft(factors)
+    has_score_head = SCORE_WEIGHT in factors
+    if has_score_head:
+        tensors[PEFT_KEY_PREFIX + SCORE_WEIGHT] = factors[SCORE_WEIGHT]
     return {
-        CONFIG_FILE: dump_config(plan, base_model),
-        WEIGHTS_FILE: save(plan.to_peft(factors), {"format": "pt"}),
+        CONFIG_FILE: dump_config(plan, base_model, has_score_head),
+        WEIGHTS_FILE: save(tensors, {"format": "pt"}),
     }
 
 

@@ -26,6 +26,7 @@ def check_models(config: Config, training: bool = True) -> Config:
     """Raises a `UserError` if one of the run's models cannot do what the config asks of it.
 
     Returns the config, with `data.max_prompt_tokens` lowered if a model cannot take sequences that long.
+    For a supervised method, it resolves `data.max_tokens` instead.
     """
     for spec in model_specs(config, training).values():
         hf_config = model_config(spec.path)
@@ -51,6 +52,12 @@ def check_models(config: Config, training: bool = True) -> Config:
             if spec.head == "tokens":
                 _warn_about_other_stop_tokens(spec, config.model.path)
 
+        if spec.is_trained_reward_model:
+            _check_sequence_classifier(model_name, hf_config)
+        if config.is_supervised:
+            max_tokens = _fit_row_length(model_name, parts, config.data.max_tokens)
+            config = replace(config, data=replace(config.data, max_tokens=max_tokens))
+            continue
         max_prompt_tokens = _fit_prompt_length(
             model_name, parts, config.data.max_prompt_tokens, config.rollout.longest_response
         )
@@ -105,6 +112,20 @@ def _check_routing_replay(model_name: str, capabilities: Capabilities) -> None:
     if not can_replay(capabilities):
         raise UserError(
             f"{model_name} has no experts whose routing can be replayed. Set algorithm.routing_replay=false."
+        )
+
+
+def _check_sequence_classifier(model_name: str, hf_config: Any) -> None:
+    """A reward model is exported as transformers' classifier, whose head must be the one that is trained."""
+    try:
+        classifier = empty_model(hf_config, torch.float32, None, classifier=True)
+    except UserError:
+        classifier = None
+    head = getattr(classifier, "score", None)
+    if not isinstance(head, nn.Linear) or head.bias is not None:
+        raise UserError(
+            f"{model_name} cannot be trained with train.method=reward_model. That needs a decoder for which "
+            "transformers has a sequence classifier with a linear `score` head, such as Llama, Qwen or GPT-2."
         )
 
 
@@ -191,6 +212,17 @@ def _fit_prompt_length(
         f"{model_name} takes {limit} tokens at most, so data.max_prompt_tokens is lowered to {lowered}."
     )
     return lowered
+
+
+def _fit_row_length(model_name: str, parts: ModelParts, max_tokens: int | None) -> int | None:
+    """Returns the limit on a supervised row, or None if neither the user nor the model has one."""
+    hard_limit = _hard_length_limit(parts)
+    if max_tokens is None:
+        return hard_limit or parts.layer_setting(0, "max_position_embeddings") or None
+    if hard_limit and max_tokens > hard_limit:
+        warn_rank0(f"{model_name} takes {hard_limit} tokens at most, so data.max_tokens is lowered to that.")
+        return hard_limit
+    return max_tokens
 
 
 def _hard_length_limit(parts: ModelParts) -> int | None:

@@ -1,0 +1,85 @@
+"""Reads the rows of a supervised run, before any model loads."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardline.config.schema import Config
+from shardline.config.user_objects import UserObjects
+from shardline.data.batch import Batch
+from shardline.data.example_encoder import ExampleOptions
+from shardline.data.example_rows import ExampleKind
+from shardline.data.examples import ExampleSet, load_examples
+from shardline.data.image_store import ImageStore
+from shardline.data.scored_samples import scored_at_last_token
+from shardline.data.sources import ReadOptions
+from shardline.errors import UserError
+from shardline.lifecycle.startup import with_steps_for_data_passes
+from shardline.parallel.mesh import Mesh
+from shardline.rendering.tokenizer import load_tokenizer, stop_ids
+from shardline.weights.building import model_config
+
+KIND_BY_METHOD: dict[str, ExampleKind] = {"sft": "sft", "dpo": "pairs", "reward_model": "scored_pairs"}
+
+
+class SupervisedInputs:
+    """The tokenizer and the data of SFT, DPO or a reward model. `config` has passed `check_models`."""
+
+    def __init__(self, config: Config, mesh: Mesh, user_objects: UserObjects, training: bool) -> None:
+        if user_objects.rewards or user_objects.tools or user_objects.environment:
+            raise UserError(
+                f"train.method={config.train.method} samples nothing, so it takes no reward, tools or "
+                "environment."
+            )
+        self.config = config
+        self.tokenizer = load_tokenizer(config.model.path, config.data.template)
+        self.images: ImageStore | None = None
+        self._text_config = model_config(config.model.path).get_text_config()
+        self._stop_ids = stop_ids(config.model.path, self.tokenizer)
+        options = ExampleOptions(
+            KIND_BY_METHOD[config.train.method],
+            config.data.max_tokens or sys.maxsize,
+            self._stop_ids,
+            config.data.min_score,
+            getattr(self._text_config, "vocab_size", None),
+        )
+
+        def load(names: Sequence[str]) -> ExampleSet:
+            reading = ReadOptions(user_objects.rows)
+            return load_examples(names, config.data, self.tokenizer, mesh, options, reading)
+
+        self.train = load(config.data.train if training else ())
+        self.validation = load(config.data.validation)
+        if training:
+            self.config = with_steps_for_data_passes(config, len(self.train))
+
+    def batch(self, examples: ExampleSet, indices: Sequence[int], first_position: int = 0) -> Batch:
+        batch = examples.batch(indices, first_position)
+        if examples.kind == "scored_pairs":
+            batch.samples = [scored_at_last_token(sample, self._pad_token_id) for sample in batch.samples]
+        return batch
+
+    @property
+    def _pad_token_id(self) -> int | None:
+        """The padding of the exported reward model. As in TRL, the stop token stands in if there is none."""
+        candidates = (
+            self.tokenizer.pad_token_id,
+            getattr(self._text_config, "pad_token_id", None),
+            self.tokenizer.eos_token_id,
+        )
+        return next((token_id for token_id in candidates if token_id is not None), None)
+
+    def config_for_plan(self) -> Config:
+        """Returns the config with `data.max_tokens` set to the longest row, which the memory must hold."""
+        longest = max(self.train.max_sample_tokens, self.validation.max_sample_tokens)
+        return replace(self.config, data=replace(self.config.data, max_tokens=longest))
+
+    def file_changes(self) -> dict[str, dict[str, Any]]:
+        """Returns what the exported model must record to be used as it was trained, by the file's name."""
+        if self.train.kind == "scored_pairs":
+            return {"config.json": {"pad_token_id": self._pad_token_id}}
+        if self.train.undeclared_stop_id is not None:  # A base model has learnt its template's end of turn.
+            all_stop_ids = [*self._stop_ids, self.train.undeclared_stop_id]
+            return {"generation_config.json": {"eos_token_id": all_stop_ids}}
+        return {}
