@@ -25,6 +25,7 @@ from shardline.training.actor import Actor
 from shardline.training.advantage import AdvantageEstimator
 from shardline.training.critic import Critic
 from shardline.training.models import FrozenModel
+from shardline.training.teacher import Teacher
 
 
 class Run:
@@ -144,7 +145,7 @@ class Run:
         return self._job.roles.reference
 
     @property
-    def teacher(self) -> FrozenModel | None:
+    def teacher(self) -> Teacher | None:
         """None unless `teacher.path` is set."""
         return self._job.roles.teacher
 

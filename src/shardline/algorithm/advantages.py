@@ -8,7 +8,8 @@ shardline passes a function the columns and settings that its parameters name:
     groups    [samples]   an id that is equal for the responses to one prompt
     lengths   [samples]   the number of tokens in each response
 
-Two columns cost extra work, so they exist only if the function names them:
+Two columns cost extra work. The first exists with `algorithm.advantage=remax`, and the second if the function
+names it:
 
     greedy_scores    [samples]   the score of a greedy response to the sample's prompt
     sum_pi_squared   [tokens]    the sum of the actor's squared probabilities over the vocabulary

@@ -31,12 +31,23 @@ from shardline.config.unused import Unused, of_other_algorithms, switched_off
 from shardline.errors import UserError
 from shardline.text import did_you_mean, warn_rank0
 
-GROUP_ADVANTAGES = ("grpo", "rloo", "gdpo", "gpg", "reinforce_plus_plus_baseline")
-ADVANTAGES_WITHOUT_CRITIC = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "none")
+GROUP_ADVANTAGES = ("grpo", "rloo", "gdpo", "gpg", "reinforce_plus_plus_baseline", "optimal_token_baseline")
+ADVANTAGES_WITHOUT_CRITIC = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "remax", "none")
 # The names that these settings accept besides a user's file.py:name or module:name.
 BUILT_IN = {
     "algorithm.advantage": ("gae", *ADVANTAGES_WITHOUT_CRITIC),
-    "algorithm.loss": ("ppo", "gspo", "cispo", "sapo", "plain", "kl_cov", "clip_cov"),
+    "algorithm.loss": (
+        "ppo",
+        "gspo",
+        "cispo",
+        "sapo",
+        "dppo_tv",
+        "dppo_kl",
+        "geo_mean",
+        "plain",
+        "kl_cov",
+        "clip_cov",
+    ),
     "reward.function": ("gsm8k", "math", "dapo", "numina", "qa", "auto"),
 }
 MAX_SAMPLING_MASK_IDS = 4096  # SGLang's limit
@@ -132,6 +143,9 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_group_size(algorithm, rollout)
     yield from _check_loss(algorithm)
     yield from _check_advantage(algorithm, config.teacher, config.kl)
+    yield from _check_teacher(config.teacher)
+    if algorithm.advantage == "remax" or config.teacher.sources:
+        yield "algorithm.advantage=remax and a mapping in teacher.path cannot be trained yet."
     yield from _check_importance(algorithm)
     yield from _check_sampling_mask(algorithm, rollout)
     yield from _check_engine(rollout)
@@ -230,6 +244,17 @@ def _check_advantage(algorithm: AlgorithmConfig, teacher: TeacherConfig, kl: KlC
             "algorithm.advantage=none reads no reward, so a KL penalty in the reward would do nothing. "
             "Set kl.coef=0 or kl.placement=loss."
         )
+
+
+def _check_teacher(teacher: TeacherConfig) -> Iterator[str]:
+    if not isinstance(teacher.path, dict):
+        return
+    for source, path in teacher.path.items():
+        if not isinstance(path, str) or not path.strip():
+            yield (
+                f"teacher.path must map each data source to a model, but it maps {source!r} to {path!r}. "
+                "If a source's name has a dot, write the whole mapping: teacher.path='{v1.5: owner/model}'."
+            )
 
 
 def _check_importance(algorithm: AlgorithmConfig) -> Iterator[str]:

@@ -412,7 +412,7 @@ class AlgorithmConfig:
     advantage: str = setting(
         "gae",
         "The advantage estimator: gae, grpo, rloo, gdpo, gpg, reinforce_plus_plus, "
-        "reinforce_plus_plus_baseline, none, or your own as file.py:name.",
+        "reinforce_plus_plus_baseline, remax, optimal_token_baseline, none, or your own as file.py:name.",
     )
     gamma: float = setting(
         1.0, "The discount factor per token, for gae and reinforce_plus_plus.", minimum=0, maximum=1
@@ -427,7 +427,8 @@ class AlgorithmConfig:
     )
     loss: str = setting(
         "ppo",
-        "The policy loss: ppo, gspo, cispo, sapo, plain, kl_cov, clip_cov, or your own as file.py:name.",
+        "The policy loss: ppo, gspo, cispo, sapo, dppo_tv, dppo_kl, geo_mean, plain, kl_cov, clip_cov, or "
+        "your own as file.py:name.",
     )
     aggregation: Literal[
         "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -441,8 +442,18 @@ class AlgorithmConfig:
         "rollout.max_new_tokens, or the maximum length of an episode.",
         minimum=1,
     )
-    clip_low: float = setting(0.2, "The policy ratio is clipped from below at 1 minus this value.", minimum=0)
-    clip_high: float = setting(0.2, "The policy ratio is clipped from above at 1 plus this value.", minimum=0)
+    clip_low: float = setting(
+        0.2,
+        "The policy ratio is clipped from below at 1 minus this value. In geo_mean it bounds the fall of the "
+        "log-ratio, and in DPPO the divergence of a token that has become less likely.",
+        minimum=0,
+    )
+    clip_high: float = setting(
+        0.2,
+        "The policy ratio is clipped from above at 1 plus this value. In geo_mean it bounds the rise of the "
+        "log-ratio, and in DPPO the divergence of a token that has become more likely.",
+        minimum=0,
+    )
     clip_final: float | None = setting(
         None,
         "The value to which algorithm.clip_low moves linearly by the last step. algorithm.clip_high changes "
@@ -451,8 +462,8 @@ class AlgorithmConfig:
     )
     dual_clip: float | None = setting(
         3.0,
-        "Dual-clip PPO's cap on the policy ratio of tokens with a negative advantage. null turns the cap "
-        "off.",
+        "Dual-clip PPO's cap on the policy ratio of tokens with a negative advantage. DPPO caps every "
+        "token's ratio at this value. null turns the cap off.",
         above=1,
     )
     value_clip: float = setting(
@@ -661,22 +672,44 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class TeacherConfig:
-    path: str | None = setting(
+    path: str | dict[str, Any] | None = setting(
         None,
-        "The Hub name or folder of a teacher for on-policy distillation. The teacher must have the actor's "
-        "vocabulary.",
+        "The Hub name or folder of a teacher for on-policy distillation, or a mapping from data source to "
+        "teacher. A teacher must have the actor's vocabulary.",
     )
     coef: float = setting(
         1.0,
-        "The weight with which the teacher's log-prob minus the actor's is added to each token's advantage.",
+        "The weight with which the teacher's log-prob minus the actor's is added to each token's advantage. "
+        "With teacher.top_k, it is the weight of the KL in the loss.",
         above=0,
     )
     clamp: float | None = setting(
         None,
-        "The teacher's log-prob minus the actor's is clamped to plus or minus this value. null turns "
-        "clamping off.",
+        "The teacher's log-prob minus the actor's is clamped to plus or minus this value. With "
+        "teacher.top_k, it caps each token's KL. null turns clamping off.",
         above=0,
     )
+    top_k: int = setting(
+        0,
+        "Above 0, the loss gains the forward KL over this many of the teacher's most likely tokens, and the "
+        "advantage gains nothing.",
+        minimum=0,
+        maximum=4096,
+    )
+    min_log_prob: float | None = setting(
+        None,
+        "In the KL of teacher.top_k, any lower log-prob is raised to this value. null sets no bound.",
+        maximum=0,
+    )
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The data sources that have a teacher of their own. It is empty unless `path` is a mapping."""
+        return tuple(self.path) if isinstance(self.path, dict) else ()
+
+    def path_for(self, source: str) -> str | None:
+        """Returns the teacher of a data source, or None if it has none."""
+        return self.path.get(source) if isinstance(self.path, dict) else self.path
 
 
 @dataclass(frozen=True)
@@ -911,7 +944,8 @@ class Config:
         return (
             self.updates_per_step > 1
             or (self.uses_reference and self.kl.placement == "reward")
-            or bool(self.teacher.path)
+            or (bool(self.teacher.path) and not self.teacher.top_k)
+            or algorithm.advantage == "optimal_token_baseline"
             or algorithm.loss == "clip_cov"
             or (algorithm.importance != "none" and algorithm.importance_normalize)
         )

@@ -20,7 +20,8 @@ OFF_VALUES = (None, (), "", 0, "none", "constant")  # False is included, because
 DEPENDENT_KEYS = {
     "kl.coef": ["kl.target", "kl.warn", "kl.halt", "kl.reference"],
     "kl.target": ["kl.horizon"],
-    "teacher.path": ["teacher.coef", "teacher.clamp"],
+    "teacher.path": ["teacher.coef", "teacher.clamp", "teacher.top_k"],
+    "teacher.top_k": ["teacher.min_log_prob"],
     "agent.enabled": [
         "agent.concurrency",
         "agent.max_calls",
@@ -53,7 +54,7 @@ REASONS_FOR_PROPERTIES = {
     "critic.lora.enabled": "critic.lora.rank is 0",
 }
 
-CLIPPED_LOSSES = ("ppo", "gspo", "cispo", "clip_cov")
+CLIPPED_LOSSES = ("ppo", "gspo", "cispo", "dppo_tv", "dppo_kl", "geo_mean", "clip_cov")
 # For each setting that chooses an algorithm or an engine: other settings, and the choices that read them.
 READERS: dict[str, dict[str, tuple[str, ...]]] = {
     "algorithm.advantage": {
@@ -64,7 +65,7 @@ READERS: dict[str, dict[str, tuple[str, ...]]] = {
         "algorithm.gdpo_weights": ("gdpo",),
     },
     "algorithm.loss": {
-        "algorithm.dual_clip": ("ppo",),
+        "algorithm.dual_clip": ("ppo", "dppo_tv", "dppo_kl"),
         "algorithm.cov_ratio": ("kl_cov", "clip_cov"),
         "algorithm.kl_cov_coef": ("kl_cov",),
         "algorithm.clip_cov_min": ("clip_cov",),

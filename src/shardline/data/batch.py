@@ -70,6 +70,10 @@ class Batch:
     entropy = BuiltInColumn[Tensor]("token")  # From the same pass.
     ref_log_probs = BuiltInColumn[Tensor]("token")
     teacher_log_probs = BuiltInColumn[Tensor]("token")
+    teacher_top_ids = BuiltInColumn[Tensor]("token")  # [tokens, teacher.top_k]
+    teacher_top_log_probs = BuiltInColumn[Tensor]("token")  # [tokens, teacher.top_k]
+    sum_pi_squared = BuiltInColumn[Tensor]("token")  # From the same pass as `old_log_probs`.
+    greedy_scores = BuiltInColumn[Tensor]("sample")  # The score of a greedy response to the same prompt.
     values = BuiltInColumn[Tensor]("token")  # From the critic, before the step's first update.
     rewards = BuiltInColumn[Tensor]("token")  # The score on the last token, minus each token's KL penalty.
     advantages = BuiltInColumn[Tensor]("token")

@@ -13,6 +13,7 @@ from shardline.training.models import FrozenModel, TrainedModel, UpdateSettings
 from shardline.training.policy_objective import LossSettings
 from shardline.training.step import Phases
 from shardline.training.supervised_actor import RewardModelActor, SupervisedActor
+from shardline.training.teacher import Teacher
 
 ACTOR_CLASSES = {
     "rl": Actor,
@@ -42,6 +43,7 @@ class Roles:
             loss_scale=config.algorithm.loss_scale or config.response_tokens,
             kl_loss_estimator=config.kl.chosen_estimator if kl_in_loss else None,
             seed=config.seed,
+            teacher=config.teacher,
             dpo=config.dpo,
         )
         self.kl = KLController(config.kl)
@@ -62,9 +64,10 @@ class Roles:
         self.reference: FrozenModel | None = None
         if "reference" in models:
             self.reference = FrozenModel(models["reference"], offloader, phases, "ref")
-        self.teacher: FrozenModel | None = None
-        if "teacher" in models:
-            self.teacher = FrozenModel(models["teacher"], offloader, phases, "teacher")
+        self.teacher: Teacher | None = None
+        teachers = [model for model in models.values() if model.role == "teacher"]
+        if teachers:
+            self.teacher = Teacher(teachers, models["actor"], config.teacher, offloader, phases)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the training state that is not part of a model or its optimizer."""

@@ -34,9 +34,11 @@ def train_step(run: Run, step: int) -> Batch:
     if run.reference:
         batch["ref_log_probs"] = run.reference.log_probs(batch)
     if run.teacher:
-        batch["teacher_log_probs"] = run.teacher.log_probs(batch)
+        ask_teacher(run, batch)
     if config.algorithm.old_logprobs == "engine":
         batch["old_log_probs"] = batch["sampler_log_probs"]
+    elif "sum_pi_squared" in run.advantage.inputs:  # The optimal token baseline
+        batch["old_log_probs"], batch["entropy"], batch["sum_pi_squared"] = actor.token_statistics(batch)
     elif config.needs_old_log_probs or run.advantage.inputs & {"old_log_probs", "entropy"}:
         batch["old_log_probs"], batch["entropy"] = actor.log_probs_and_entropy(batch)
 
@@ -57,6 +59,19 @@ def train_step(run: Run, step: int) -> Batch:
         # Only the critic learns, and the actor has made no pass yet. The entropy and KL metrics need one.
         batch["old_log_probs"] = actor.log_probs(batch)
     return batch
+
+
+def ask_teacher(run: Run, batch: Batch) -> None:
+    """Sets the teacher's log-probs. With `teacher.top_k`, also sets what the actor's update distils."""
+    teacher = run.teacher
+    assert teacher is not None
+    if not run.config.teacher.top_k:
+        batch["teacher_log_probs"] = teacher.log_probs(batch)
+        return
+    result = teacher.top_k(batch)
+    batch["teacher_log_probs"] = result.log_probs
+    batch["teacher_top_ids"] = result.top_ids
+    batch["teacher_top_log_probs"] = result.top_log_probs
 
 
 def assign_rewards(run: Run, batch: Batch) -> None:
@@ -104,8 +119,17 @@ def assign_returns(run: Run, batch: Batch) -> None:
 
 
 def assign_advantages(run: Run, batch: Batch) -> None:
-    """Applies `algorithm.advantage`, and adds the teacher's term if there is a teacher."""
-    gamma = run.config.algorithm.gamma
+    """Applies `algorithm.advantage`, and adds the teacher's term unless that is part of the loss."""
+    algorithm = run.config.algorithm
+    gamma = algorithm.gamma
+    if algorithm.importance != "none" and "importance_weights" in run.advantage.inputs:
+        batch["importance_weights"], _ = losses.importance_weights(
+            batch["old_log_probs"] - batch["sampler_log_probs"],
+            batch["lengths"],
+            algorithm.importance,
+            algorithm.importance_cap,
+            algorithm.importance_floor,
+        )
     if not run.critic and "returns" in run.advantage.inputs:  # REINFORCE++
         batch["returns"] = batch.by_chunks(
             lambda chunk: discounted_sums(chunk["rewards"], chunk["lengths"], gamma)
@@ -115,7 +139,7 @@ def assign_advantages(run: Run, batch: Batch) -> None:
         del batch["raw_advantages"]  # Frees its memory before the actor's update.
     if "returns" not in batch:
         batch["returns"] = batch["advantages"]  # Without a critic, verl logs the advantages as returns.
-    if run.teacher:
+    if run.teacher and not run.config.teacher.top_k:
         teacher = run.config.teacher
         batch["advantages"] = advantages.with_teacher(
             batch["advantages"],

@@ -17,6 +17,8 @@ from shardline.model.kernels.logprobs import MASKED_LOGIT, HeadOutputs
 
 # `head_outputs` with everything bound but its last two arguments.
 Kernel = Callable[..., HeadOutputs]
+# A pass holds all its results on the device. A teacher's top k are computed in passes of this many numbers.
+MAX_TOP_K_NUMBERS = 1 << 26
 
 
 class ExtraOutputs(ABC):

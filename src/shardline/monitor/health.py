@@ -26,6 +26,7 @@ class Health:
         self.rollout = config.rollout
         self.max_bad_updates = config.train.max_bad_updates
         self.has_teacher = bool(config.teacher.path)
+        self.needs_advantages = not config.teacher.top_k  # That kind of teacher acts through the loss.
         self.first_entropy: float | None = None
         # The step since which every step has had a high KL or non-finite gradients. None while all is well.
         self.trouble_since: int | None = None
@@ -80,7 +81,10 @@ class Health:
                 f"every response scored {best_score:g}, so the scores teach nothing. Read the run's "
                 "samples: the reward may miss the answer, or the task is too hard or too easy."
             )
-        elif metrics.get("critic/advantages/max") == metrics.get("critic/advantages/min") == 0:
+        elif (
+            self.needs_advantages
+            and metrics.get("critic/advantages/max") == metrics.get("critic/advantages/min") == 0
+        ):
             warnings["groups"] = (
                 "the responses to each prompt all scored alike, so every advantage is 0. Raise "
                 "rollout.samples_per_prompt or rollout.temperature, or set algorithm.filter_groups=score."

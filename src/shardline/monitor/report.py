@@ -16,6 +16,8 @@ CHART_TITLES = {
     "response_length/mean": "Response length",
     "actor/grad_norm": "Gradient norm",
     "teacher/kl": "KL to the teacher",
+    "actor/distillation_loss": "KL over the teacher's most likely tokens",
+    "rollout/greedy_score": "Score of the greedy responses",
     "num_turns/mean": "Turns",
     "agent/tool_errors": "Failed tool calls",
     "agent/failures": "Failed episodes",
@@ -107,7 +109,12 @@ def _choose_metrics(names: list[str]) -> dict[str, str]:
     for name in names:
         if name.startswith("val-core/") and not name.endswith("/pass@1"):
             titles[name] = "Validation"
-    for prefix, title in (("rewards/", "Reward"), ("sources/", "Score of a source")):
+    titles_by_prefix = {
+        "rewards/": "Reward",
+        "sources/": "Score of a source",
+        "teacher/sources/": "KL to the teacher of a source",
+    }
+    for prefix, title in titles_by_prefix.items():
         matches = [name for name in names if name.startswith(prefix)]
         if len(matches) > 1:  # A single reward or source would only repeat the score.
             titles |= dict.fromkeys(matches, title)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardline.config.models import ModelSpec, model_specs
-from shardline.config.schema import Config, Role
+from shardline.config.schema import Config
 from shardline.model.flops import FlopCounter, Heads, experts_per_token, heads_of
 from shardline.model.kernels.delta_net import CHUNK, delta_nets
 from shardline.model.lora.peft_format import adapter_plan
@@ -85,7 +85,7 @@ class ModelSizes:
         self.adapter_parameters = adapter_plan(spec, parts).parameters if spec.adapter else 0
 
 
-def model_sizes(config: Config, training: bool = True) -> dict[Role, ModelSizes]:
+def model_sizes(config: Config, training: bool = True) -> dict[str, ModelSizes]:
     """Returns the sizes of every model of the run."""
     return {role: ModelSizes(spec) for role, spec in model_specs(config, training).items()}
 

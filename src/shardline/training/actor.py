@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from shardline.data.batch import Batch
 from shardline.data.samples import Sample
 from shardline.errors import UserError
+from shardline.model.extra_outputs import ExtraOutputs, SumPiSquared
 from shardline.model.offload import Offloader
 from shardline.model.sharded import PolicyOutput, ShardedModel
 from shardline.training.functions import AlgorithmFunction
@@ -20,6 +21,12 @@ from shardline.training.objective import Outputs
 from shardline.training.policy_objective import LossSettings, PolicyObjective, mean_importance_weight
 from shardline.training.step import Metrics, Phases
 from shardline.training.summary import mean_or_zero, policy_metrics
+
+
+class TokenStatistics(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor
+    sum_pi_squared: Tensor  # The sum of the squared probabilities over the vocabulary.
 
 
 class Actor(TrainedModel):
@@ -53,14 +60,23 @@ class Actor(TrainedModel):
 
     def log_probs_and_entropy(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Like `log_probs`, and also returns the entropy of the distribution at each token."""
+        output = self._forward(batch)
+        return output.log_probs, output.entropy
+
+    def token_statistics(self, batch: Batch) -> TokenStatistics:
+        """Like `log_probs_and_entropy`, and also returns what the optimal token baseline reads."""
+        output = self._forward(batch, SumPiSquared())
+        return TokenStatistics(output.log_probs, output.entropy, output.sum_pi_squared)
+
+    def _forward(self, batch: Batch, extra: ExtraOutputs | None = None) -> PolicyOutput:
         with self._phases.enter("old_log_prob"):
             self._offloader.onload(self.sharded)
-            output = self.sharded.forward(batch, entropy=True)
+            output = self.sharded.forward(batch, entropy=True, extra=extra)
             if self._gap_check.is_due(batch, self.version):
                 self._gap_check.run(self.sharded, batch, output.log_probs)
             self._log_policy_metrics(batch, output)
             self._log_prob_checksums |= _checksums(batch, output.log_probs)
-        return output.log_probs, output.entropy
+        return output
 
     def forward_backward(
         self, batch: Batch, loss: Callable[..., Any] | None = None, weight: float = 1.0
@@ -69,8 +85,8 @@ class Actor(TrainedModel):
 
         `loss` defaults to `algorithm.loss`. It gets the batch's columns, the `algorithm` settings and the
         model outputs `log_probs` and `entropy` by the names of its parameters. It returns one number per
-        token, or one per group. The config's aggregation, importance weights, entropy bonus and KL loss
-        are applied to the result. Returns the metrics, for `run.log`.
+        token, or one per group. The config's aggregation, importance weights, entropy bonus, KL loss
+        and `teacher.top_k` loss are applied to the result. Returns the metrics, for `run.log`.
 
         If the batch has no `old_log_probs` and the actor has not been updated since the rollout, this
         pass supplies that column, so a step with a single update needs no separate pass for it.
@@ -176,16 +192,23 @@ class Actor(TrainedModel):
             indices_in_batch = [trained[index] for index in samples]
             return weight * objective.micro_batch_loss(indices_in_batch, _named(output))
 
+        extra = objective.teacher_kl(trained)
         if not skipped:
-            return self.sharded.backward(batch, loss, entropy, objective.needs_entropy)
+            return self.sharded.backward(batch, loss, entropy, objective.needs_entropy, extra)
 
         combined = PolicyOutput(torch.zeros(batch.tokens), torch.zeros(batch.tokens) if entropy else None)
-        if known_log_probs is None or entropy:
-            skipped_output = self.sharded.forward(_samples_of(batch, skipped), entropy)
+        if extra:
+            combined = combined._replace(**extra.named(torch.zeros(extra.count, batch.tokens).unbind()))
+        if known_log_probs is None or entropy or extra:
+            skipped_output = self.sharded.forward(
+                _samples_of(batch, skipped), entropy, objective.teacher_kl(skipped)
+            )
             _scatter(skipped_output, combined, batch, skipped)
         else:
             combined.log_probs.copy_(known_log_probs)
-        output = self.sharded.backward(_samples_of(batch, trained), loss, entropy, objective.needs_entropy)
+        output = self.sharded.backward(
+            _samples_of(batch, trained), loss, entropy, objective.needs_entropy, extra
+        )
         _scatter(output, combined, batch, trained)
         return combined
 

@@ -114,7 +114,7 @@ def _documented_inputs(config: Config, key: str) -> list[str]:
     if key == "loss":
         inputs = ["log_probs", "advantages", "step"]
     else:
-        inputs = ["scores", "totals", "groups", "rewards"]
+        inputs = ["scores", "totals", "groups", "rewards", "sum_pi_squared"]
         if config.uses_critic:
             inputs.append("values")
     inputs += ["lengths", "old_log_probs", "sampler_log_probs", "entropy"]
@@ -139,7 +139,7 @@ def check_functions_of_built_in_loop(config: Config) -> None:
                 f"be named {', '.join(offered)}, or after a key of the algorithm section. ref_log_probs "
                 "needs kl.coef above 0, and an advantage gets values with algorithm.critic=true."
             )
-    from_actor = advantage.inputs & {"old_log_probs", "entropy"}
+    from_actor = advantage.inputs & {"old_log_probs", "entropy", "sum_pi_squared"}
     if from_actor and config.algorithm.old_logprobs == "engine":
         raise UserError(
             f"{advantage.title} reads {min(from_actor)}, so it needs algorithm.old_logprobs=trainer."

@@ -35,7 +35,7 @@ class Model:
 
 
 class FrozenModel(Model):
-    """The reference model or the teacher."""
+    """The reference model."""
 
     def log_probs(self, batch: Batch) -> Tensor:
         """Returns the log-prob of each sampled token at the sampling temperature, without gradients."""

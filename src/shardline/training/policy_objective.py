@@ -1,4 +1,4 @@
-"""The actor's objective: a policy loss with importance weights, an entropy bonus and a KL term."""
+"""The actor's objective: a policy loss with importance weights, an entropy bonus and KL terms."""
 
 from dataclasses import asdict, dataclass
 
@@ -8,11 +8,19 @@ from torch import Tensor
 
 from shardline.algorithm.covariance import TOKEN_PICKERS
 from shardline.algorithm.kl import estimate_kl
-from shardline.algorithm.losses import POLICY_GRADIENT_LOSSES, aggregation_weights, importance_weights, kl_cov
+from shardline.algorithm.losses import (
+    POLICY_GRADIENT_LOSSES,
+    aggregation_weights,
+    geo_mean,
+    importance_weights,
+    kl_cov,
+)
+from shardline.algorithm.ragged import per_token
 from shardline.algorithm.schedules import clip_range
-from shardline.config.schema import AlgorithmConfig, DpoConfig
+from shardline.config.schema import AlgorithmConfig, DpoConfig, TeacherConfig
 from shardline.data.batch import Batch, Column
 from shardline.errors import UserError
+from shardline.model.extra_outputs import TeacherKl
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.objective import LossInputs, Objective, Outputs, Terms
 
@@ -26,15 +34,17 @@ class LossSettings:
     loss_scale: int  # The token count by which `seq-mean-token-sum-norm` divides.
     kl_loss_estimator: str | None  # None if the KL to the reference is not part of the loss.
     seed: int
+    teacher: TeacherConfig = TeacherConfig()
     dpo: DpoConfig = DpoConfig()  # Only the supervised methods read this.
 
-    def sample_weights(self, batch: Batch, skip_truncated: bool = False) -> Tensor:
-        """Returns the weight that each sample's tokens have in the loss."""
+    def sample_weights(self, batch: Batch, skip_truncated: bool = False, aggregation: str = "") -> Tensor:
+        """Returns the weight of each sample's tokens in the loss. `aggregation` replaces the config's."""
         is_included = torch.tensor(
             [sample.finish_reason == "stop" or not skip_truncated for sample in batch.samples]
         )
         included_lengths = batch.lengths * is_included
-        weights = aggregation_weights(included_lengths, self.algorithm.aggregation, self.loss_scale)
+        aggregation = aggregation or self.algorithm.aggregation
+        weights = aggregation_weights(included_lengths, aggregation, self.loss_scale)
         return weights.float() * is_included
 
 
@@ -65,7 +75,15 @@ class PolicyObjective(Objective):
         self.clip_range = {"clip_low": low, "clip_high": high}
         constants = asdict(algorithm) | self.clip_range | {"step": step}
         super().__init__(loss, batch, settings.sample_weights(batch, algorithm.mask_truncated), constants)
+        # The entropy bonus and the KL terms always follow the config's aggregation. GMPO's loss is by its
+        # definition a mean over responses.
+        self.columns["term weights"] = Column(self.sample_weights, "sample")
+        if loss.built_in is geo_mean:
+            self.sample_weights = settings.sample_weights(
+                batch, algorithm.mask_truncated, "seq-mean-token-mean"
+            )
         self.settings = settings
+        self.distils = bool(settings.teacher.path and settings.teacher.top_k)
         self.algorithm = algorithm
         self.kl_coef = kl_coef
         self.needs_entropy = algorithm.entropy_bonus != 0 or "entropy" in loss.inputs
@@ -88,6 +106,8 @@ class PolicyObjective(Objective):
         needed_by = {}
         if self.settings.kl_loss_estimator:
             needed_by["ref_log_probs"] = "kl.placement=loss"
+        if self.distils:
+            needed_by["teacher_top_ids"] = needed_by["teacher_top_log_probs"] = "teacher.top_k"
         if "off_policy_mask" in self.batch:
             needed_by["old_log_probs"] = "rollout.carry_over"
         if self.algorithm.importance != "none":
@@ -97,6 +117,19 @@ class PolicyObjective(Objective):
                 raise UserError(
                     f"{setting} needs the column {name!r}. Set batch[{name!r}] before the first update."
                 )
+
+    def teacher_kl(self, samples: list[int]) -> TeacherKl | None:
+        """Returns what the model must compute for the loss of `teacher.top_k`, in a pass over `samples`."""
+        if not self.distils:
+            return None
+        batch = self.batch
+        tokens = slice(None) if len(samples) == len(batch) else batch.token_index(samples)
+        return TeacherKl(
+            teacher_ids=batch["teacher_top_ids"][tokens],
+            teacher_log_probs=batch["teacher_top_log_probs"][tokens],
+            min_log_prob=self.settings.teacher.min_log_prob,
+            clamp=self.settings.teacher.clamp,
+        )
 
     def loss_inputs(self, inputs: LossInputs, outputs: Outputs) -> LossInputs:
         # This pass's log-probs stand in for the old ones, unless `inputs` has that column.
@@ -116,13 +149,17 @@ class PolicyObjective(Objective):
 
     def total_loss(self, inputs: LossInputs) -> tuple[Tensor, Terms]:
         total, terms = super().total_loss(inputs)
-        weights = inputs["token weights"]
+        weights = per_token(inputs["term weights"], inputs["lengths"])
         if self.algorithm.entropy_bonus:
             total = total - self.algorithm.entropy_bonus * (weights * inputs["entropy"]).sum()
         if self.settings.kl_loss_estimator:
             kl = estimate_kl(inputs["log_probs"], inputs["ref_log_probs"], self.settings.kl_loss_estimator)
             terms["kl_loss"] = (weights * kl).sum()
             total = total + self.kl_coef * terms["kl_loss"]
+        if self.distils:
+            terms["distillation_loss"] = (weights * inputs["teacher_kl"]).sum()
+            terms["student_mass"] = inputs["student_mass"]
+            total = total + self.settings.teacher.coef * terms["distillation_loss"]
         return total, terms
 
     def metric_terms(self, inputs: LossInputs) -> Terms:
@@ -162,7 +199,7 @@ class PolicyObjective(Objective):
     def samples_with_gradient(self) -> Tensor:
         """Returns a mask that is False for the samples whose gradient is certain to be zero."""
         has_gradient = self.batch.lengths > 0
-        has_other_terms = self.settings.kl_loss_estimator or self.needs_entropy
+        has_other_terms = self.settings.kl_loss_estimator or self.needs_entropy or self.distils
         if self.loss.built_in in POLICY_GRADIENT_LOSSES and not has_other_terms:
             active_tokens = self.batch["advantages"] != 0
             if "picked" in self.columns:

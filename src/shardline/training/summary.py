@@ -35,10 +35,25 @@ def batch_metrics(batch: Batch, max_prompt_tokens: int) -> Metrics:
             metrics[f"{name}/max"] = float(values.max())
             metrics[f"{name}/min"] = float(values.min())
     if batch.teacher_log_probs is not None and batch.old_log_probs is not None:
-        metrics["teacher/kl"] = mean_or_zero(batch.old_log_probs - batch.teacher_log_probs)
+        metrics |= _teacher_kl_metrics(batch, batch.old_log_probs - batch.teacher_log_probs)
+    if batch.teacher_top_log_probs is not None:
+        masses = batch.by_chunks(lambda chunk: chunk["teacher_top_log_probs"].exp().sum(1))
+        metrics["teacher/mass"] = mean_or_zero(masses)
     if batch.values is not None and batch.returns is not None and batch.tokens > 1:
         unexplained = (batch.returns - batch.values).var() / (batch.returns.var() + 1e-5)
         metrics["critic/vf_explained_var"] = 1 - float(unexplained)
+    return metrics
+
+
+def _teacher_kl_metrics(batch: Batch, estimates: Tensor) -> Metrics:
+    """Averages the per-token estimates over the batch, and over each data source."""
+    metrics = {"teacher/kl": mean_or_zero(estimates)}
+    sums = batch.sum_per_sample(estimates)
+    sources = [sample.prompt.source for sample in batch.samples]
+    for source in filter(None, dict.fromkeys(sources)):
+        is_member = torch.tensor([name == source for name in sources])
+        num_tokens = max(int(batch.lengths[is_member].sum()), 1)
+        metrics[f"teacher/sources/{source}/kl"] = float(sums[is_member].sum()) / num_tokens
     return metrics
 
 
