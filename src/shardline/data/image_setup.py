@@ -1,8 +1,10 @@
 """Turns a run's vision on: loads the processor, and checks that our tokens are the processor's own."""
 
+from dataclasses import replace
+
 from transformers import PreTrainedTokenizerBase
 
-from shardline.config.schema import DataConfig
+from shardline.config.schema import Config, DataConfig
 from shardline.data.image_store import ImageStore
 from shardline.errors import UserError
 from shardline.rendering import image_tags
@@ -11,6 +13,32 @@ from shardline.rendering.image_processor import ImageProcessor
 from shardline.rendering.pictures import DIGEST_BYTES, ImageInfo
 
 TRIAL_IMAGE = ImageInfo("0" * 2 * DIGEST_BYTES, width=96, height=64)
+
+
+class VisionSwitch:
+    """Resolves `model.vision` while a run reads its data.
+
+    Attributes:
+        config: The run's config. Once vision is on, `model.vision` is true in it.
+        store: The rank's images, or None while vision is off.
+    """
+
+    def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.config = config
+        self.store: ImageStore | None = None
+        self._tokenizer = tokenizer
+        if config.model.uses_vision:
+            self.turn_on()
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.config.model.vision is not False
+
+    def turn_on(self) -> None:
+        config = self.config
+        if self.store is None:
+            self.store = open_image_store(config.model.path, config.data, self._tokenizer)
+            self.config = replace(config, model=replace(config.model, vision=True))
 
 
 def open_image_store(model_path: str, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> ImageStore:

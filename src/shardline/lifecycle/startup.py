@@ -12,8 +12,9 @@ from shardline.config.models import model_settings, model_specs, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, RolloutConfig
 from shardline.config.user_objects import UserObjects
+from shardline.data.image_setup import VisionSwitch
 from shardline.data.image_store import ImageStore
-from shardline.data.prompts import PromptSet, load_prompts
+from shardline.data.prompts import PromptSet, load_prompts, read_prompts
 from shardline.data.sources import ReadOptions
 from shardline.data.stream import PromptStream
 from shardline.engine.interface import Engine
@@ -29,7 +30,6 @@ from shardline.model.vision.vision import Vision
 from shardline.monitor.timer import PhaseTimer
 from shardline.parallel.mesh import Mesh
 from shardline.plan.planner import plan_resources
-from shardline.rendering.image_processor import ImageProcessor
 from shardline.rendering.renderer import Renderer
 from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from shardline.reward.model import ModelReward
@@ -62,13 +62,15 @@ class Inputs:
         # A run that began with checkpoint format 1 keeps that release's way of reading the prompts.
         self.format_1 = history is not None and history.first_format == 1
         self.tokenizer = load_tokenizer(config.model.path, config.data.template)
-        self.images: ImageStore | None = None  # None in a run without the vision tower.
-        if config.model.uses_vision:
-            self.images = ImageStore(ImageProcessor.load(config.model.path, config.data.image_args))
+        vision = VisionSwitch(config, self.tokenizer)
         self.reward_functions = find_functions(config, user_objects.rewards)
         fingerprint = history.data_fingerprint if history else None
-        self.train = self.load_prompts(config.data.train if training else (), user_objects.rows, fingerprint)
-        self.validation = self.load_prompts(config.data.validation, user_objects.rows)
+        self.train = self._read_prompts(config.data.train if training else (), user_objects.rows, vision)
+        self.validation = self._read_prompts(config.data.validation, user_objects.rows, vision)
+        self.images = vision.store  # None in a run without the vision tower.
+        self.config = config = vision.config
+        self.train.prepare(mesh, fingerprint, self.images)
+        self.validation.prepare(mesh, None, self.images)
         if training:
             self.config = config = with_steps_for_data_passes(config, len(self.train))
 
@@ -76,7 +78,7 @@ class Inputs:
         response_text = ResponseText(self.tokenizer, config.reward.special_tokens, stop_tokens)
         columns = self.train.columns | self.validation.columns
         self.scorer = cleanup.enter_context(
-            closing(Scorer(config, self.reward_functions, response_text, mesh, columns))
+            closing(Scorer(config, self.reward_functions, response_text, mesh, columns, self.images))
         )
         self.agent: Agent | None = None
         if config.agent.enabled:
@@ -86,24 +88,31 @@ class Inputs:
                 "environments" in reward.function.argument_names for reward in self.scorer.functions
             )
             context_length = max_context_length(config)
-            agent = Agent(config, user_objects, renderer, context_length, copy_environments, columns)
+            agent = Agent(
+                config, user_objects, renderer, context_length, copy_environments, columns, self.images
+            )
             self.agent = cleanup.enter_context(closing(agent))
             records = chain(self.train.records(), self.validation.records())
             agent.check_rows(((record.source, record.extra) for record in records), has_all_rows=training)
             if agent.gives_scores:  # The environment gives a reward of its own.
                 self.scorer.rewards.append(agent)
 
-    def load_prompts(
-        self,
-        names: tuple[str, ...],
-        tables: Mapping[str, Iterable[Any]],
-        resumed_fingerprint: str | None = None,
-    ) -> PromptSet:
+    def load_prompts(self, names: tuple[str, ...], tables: Mapping[str, Iterable[Any]]) -> PromptSet:
         """Each name is a file, or a key of `tables`, which holds rows from the user's script. Collective."""
-        options = ReadOptions(
-            tables, row_check(self.config, self.reward_functions), self.format_1, resumed_fingerprint
-        )
-        return load_prompts(names, self.config.data, self.tokenizer, self.mesh, options)
+        options = self._read_options(tables)
+        return load_prompts(names, self.config.data, self.tokenizer, self.mesh, options, self.images)
+
+    def _read_prompts(
+        self, names: tuple[str, ...], tables: Mapping[str, Iterable[Any]], vision: VisionSwitch
+    ) -> PromptSet:
+        options = self._read_options(tables)
+        prompts = read_prompts(names, self.config.data, self.tokenizer, self.mesh, options, vision.is_allowed)
+        if prompts.images:
+            vision.turn_on()
+        return prompts
+
+    def _read_options(self, tables: Mapping[str, Iterable[Any]]) -> ReadOptions:
+        return ReadOptions(tables, row_check(self.config, self.reward_functions), self.format_1)
 
     def require_reward(self) -> None:
         """Refuses an agent run with nothing to learn from. The config's checks cover the other runs."""
@@ -159,10 +168,20 @@ def start_components(
     reward_model = loaded.models.get("reward")
     if isinstance(reward_model, Classifier):
         inputs.scorer.rewards.insert(0, ModelReward(reward_model, inputs.tokenizer))
+        if inputs.images:
+            warn_rank0("reward.model reads only text. It gets <image> in the place of each image.")
     engine = cleanup.enter_context(closing(start_engine(config, mesh, inputs.tokenizer, loaded.resources)))
     prepare_kernels(mesh, list(loaded.models.values()), config.rollout.engine)
     rollouts = RolloutManager(
-        inputs.config, mesh, inputs.tokenizer, engine, inputs.scorer, loaded.timer, inputs.agent, stream
+        inputs.config,
+        mesh,
+        inputs.tokenizer,
+        engine,
+        inputs.scorer,
+        loaded.timer,
+        inputs.agent,
+        stream,
+        inputs.images,
     )
     cleanup.callback(rollouts.close)
     return Components(**vars(loaded), engine=engine, rollouts=rollouts, rollout_config=config.rollout)

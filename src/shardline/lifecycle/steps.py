@@ -11,9 +11,12 @@ from shardline.checkpoint.best import keep_if_best
 from shardline.checkpoint.export import export_adapter, export_model
 from shardline.config.user_objects import Result
 from shardline.data.batch import Batch
+from shardline.data.image_store import ImageStore
 from shardline.errors import StepFailed, UserError
 from shardline.lifecycle.job import TrainingJob
 from shardline.monitor.jsonl import read_lines
+from shardline.monitor.samples import gather_sample_images
+from shardline.monitor.thumbnails import write_thumbnails
 from shardline.plugins import user_traceback
 from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
 from shardline.runtime.heartbeat import Interrupted
@@ -147,10 +150,16 @@ class StepLoop:
         self, step: int, metrics: Metrics, batch: Batch | None, validation_batch: Batch | None
     ) -> None:
         job = self.job
+        images: ImageStore | None = job.inputs.images
+        digests: set[str] = set()
+        if images and batch:
+            digests = gather_sample_images(job.config.output, batch, images, job.mesh)
         # If rank 0 raises here, the other ranks learn of it in the roll call, and all of them can save.
         if job.mesh.is_rank0:
             with archive.writing(f"the metrics and samples in {job.folder.path}", kind=StepFailed):
                 job.logger.write(step, metrics, batch, validation_batch)
+                if images:
+                    write_thumbnails(job.folder.path / "samples", digests, images)
         job.roll_call.check()
 
     def _run_callbacks(self, step: int, metrics: Metrics) -> bool:

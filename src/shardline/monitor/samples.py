@@ -23,7 +23,6 @@ from shardline.data.batch import Batch
 from shardline.data.image_store import ImageStore
 from shardline.data.samples import Sample
 from shardline.monitor.jsonl import Line, evenly_spaced, store_lines
-from shardline.monitor.thumbnails import write_thumbnails
 from shardline.parallel.mesh import Mesh
 
 FILE_KINDS = ("step", "range", "failed", "validation")
@@ -101,14 +100,13 @@ def choose_samples(batch: Batch, max_samples: int | None) -> dict[str, list[int]
     return chosen | {"failed": failed[:max_samples]}
 
 
-def write_sample_images(output: OutputConfig, batch: Batch, store: ImageStore, mesh: Mesh) -> None:
-    """Brings the images of the samples that `write_training` writes to rank 0, and saves them. Collective."""
+def gather_sample_images(output: OutputConfig, batch: Batch, store: ImageStore, mesh: Mesh) -> set[str]:
+    """Brings rank 0 the images of the samples that it writes, and returns their digests. Collective."""
     chosen = choose_samples(batch, None if output.samples == "all" else output.samples)
     samples = [batch.samples[index] for indices in chosen.values() for index in indices]
     digests = {image.digest for sample in samples for image in (*sample.prompt.images, *sample.images)}
     store.fetch(digests if mesh.is_rank0 else (), mesh)
-    if mesh.is_rank0:
-        write_thumbnails(Path(output.dir) / "samples", digests, store)
+    return digests
 
 
 def _scores(batch: Batch) -> Tensor | None:

@@ -98,7 +98,7 @@ class ImageProcessor:
         except Exception as error:  # The hub, JSON and each processor raise their own errors.
             raise UserError(f"Cannot load the processor of {path}: {error}") from error
         if getattr(processor, "image_processor", None) is None:
-            raise UserError(f"{path} has no image processor, so it cannot read images.")
+            raise UserError(f"{path} has no image processor, but the run has images or model.vision=true.")
         return cls(processor, model_config, arguments)
 
     def process(self, picture: "Image") -> ProcessedImage:

@@ -7,7 +7,7 @@ object holds a turn, with its arrays in base64:
     [[[{"value": "a reset's text"}, "", false]], {"finished": true, "ids": "...", "log_probs": "..."}, ...]
 
 The keys are part of the checkpoint format, so some differ from the fields that they hold: "waits" is
-`times_carried`, "kept" is the sampling mask, and "crc" is a checksum of token ids.
+`times_carried`, "kept" is the sampling mask, and "crc" is a checksum of token ids and images.
 """
 
 import base64
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from shardline.data.samples import Prompt
 from shardline.engine.interface import Response
-from shardline.rendering.types import TokenIds
+from shardline.rendering.types import ImageRef, TokenIds
 from shardline.rollout.versions import VersionSpan
 from shardline.runtime.worker_protocol import CallResult
 
@@ -88,7 +88,7 @@ class GroupState:
         """Returns JSON that shares nothing with the group. The prompt is saved as its stream position."""
         return {
             "position": self.prompt.position,
-            "crc": checksum(self.prompt.ids),
+            "crc": checksum(self.prompt.ids, self.prompt.images),
             "waits": self.times_carried,
             "records": [_record_to_json(record) for record in self.records],
             "versions": [[list(span) for span in spans] for spans in self.versions],
@@ -105,8 +105,9 @@ def responses_in(history: Iterable[HistoryEntry]) -> list[Response]:
     return [entry.response for entry in history if isinstance(entry, RecordedTurn)]
 
 
-def checksum(ids: TokenIds) -> int:
-    return zlib.crc32(ids.data)
+def checksum(ids: TokenIds, images: Iterable[ImageRef] = ()) -> int:
+    digests = "".join(image.digest for image in images)
+    return zlib.crc32(digests.encode(), zlib.crc32(ids.data))
 
 
 def _record_to_json(record: EpisodeRecord) -> list[Any]:

@@ -288,7 +288,7 @@ class InflightEpisode:
 
     def _context_checksum(self) -> int | None:
         if self._may_be_carried and isinstance(self._action, GenerateTurn):
-            return checksum(self._action.ids)
+            return checksum(self._action.ids, self._action.images)
         return None
 
     def _count_tokens(self) -> int:

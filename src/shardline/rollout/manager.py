@@ -11,6 +11,7 @@ from shardline.agent.start import Agent, episode_metrics
 from shardline.config.inflight import num_extra_groups
 from shardline.config.schema import Config
 from shardline.data.batch import Batch
+from shardline.data.image_store import ImageStore
 from shardline.data.prompts import PromptSet
 from shardline.data.samples import Prompt
 from shardline.data.stream import PromptStream
@@ -22,6 +23,7 @@ from shardline.plugins import source_digests
 from shardline.rendering.tokenizer import stop_ids
 from shardline.reward.scorer import Scorer, reward_metrics
 from shardline.rollout.carried import GroupState, checksum
+from shardline.rollout.episode_images import images_to_json, restore_images, retain_images
 from shardline.rollout.filtering import sample_varied_groups
 from shardline.rollout.overlong import overlong_penalties
 from shardline.rollout.partial_rollout import MAX_CARRIES
@@ -55,8 +57,11 @@ class RolloutManager:
         timer: PhaseTimer,
         agent: Agent | None,
         stream: PromptStream | None,
+        images: ImageStore | None = None,
     ) -> None:
         self.config = config
+        self.mesh = mesh
+        self.images = images  # None in a run without vision.
         self.engine = engine
         self.scorer = scorer
         self.timer = timer
@@ -130,11 +135,14 @@ class RolloutManager:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the work in flight as JSON that shares nothing with it. It is called after every step."""
-        return {
+        state = {
             "groups": [group.to_json() for group in self.carried],
             "own_prompts_taken": self._own_prompts_taken,
             "agent": list(self._agent_identity),
         }
+        if self.images and self.mesh.is_rank0:  # Only that rank's state is written.
+            return state | {"images": images_to_json(self.images, self.carried)}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the carried groups. The next round replays their episodes.
@@ -153,6 +161,8 @@ class RolloutManager:
                 restart_reasons[reason] += len(group.records)
                 group = replace(group, records=())
             self.carried.append(group)
+        if self.images:
+            restore_images(self.images, self.carried, state.get("images", {}))
         warn_about_restarts(restart_reasons)
 
     def close(self) -> None:
@@ -164,7 +174,7 @@ class RolloutManager:
         """Finds the changes that are visible without a replay. The replay itself detects the others."""
         if not group.records:
             return None
-        if prompt_checksum != checksum(group.prompt.ids):
+        if prompt_checksum != checksum(group.prompt.ids, group.prompt.images):
             return "their prompts have changed"
         if saved_agent != self._agent_identity:
             return "the tools, the environment or the agent function have changed"
@@ -218,11 +228,20 @@ class RolloutManager:
     def _generate_and_start_scoring(self, generate: Callable[[], Batch]) -> tuple[Batch, Callable[[], None]]:
         """Returns the batch, and a collective that waits for its scores."""
         with self.timer.phase("gen"):
-            batch = generate()
+            batch = self._generate_and_retain_images(generate)
             if batch.tokens > MIN_TOKENS_TO_TRIM_HEAP:
                 return_freed_memory()
         with self.timer.phase("reward"):
             return batch, self.scorer.start(batch)
+
+    def _generate_and_retain_images(self, generate: Callable[[], Batch]) -> Batch:
+        # These groups keep the images of earlier rounds alive, until the new batch has taken them over.
+        earlier_groups = self.carried
+        batch = generate()
+        if self.images:
+            retain_images(self.images, batch, self.carried, self.mesh)
+        del earlier_groups
+        return batch
 
     def _generate_and_score(self, generate: Callable[[], Batch]) -> Batch:
         batch, wait_for_scores = self._generate_and_start_scoring(generate)

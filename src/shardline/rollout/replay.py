@@ -63,7 +63,7 @@ def _check_turn(action: Action, recorded: RecordedTurn) -> None:
         raise ReplayMismatch("the episode now makes a call where it had asked for a turn")
     if len(recorded.response.ids) > action.sampling.max_new_tokens:
         raise ReplayMismatch("a turn is longer than rollout.max_new_tokens or agent.max_tokens now allows")
-    if recorded.context_checksum not in (None, checksum(action.ids)):
+    if recorded.context_checksum not in (None, checksum(action.ids, action.images)):
         raise ReplayMismatch("the text that the model reads before a turn has changed")
 
 
