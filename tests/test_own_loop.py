@@ -387,7 +387,7 @@ def test_a_batch_carries_any_column_through_selection_and_minibatches():
 
 
 def test_the_built_in_loop_and_the_example_use_only_public_names():
-    for path in (rl.__file__, ROOT / "examples/ppo_loop.py"):
+    for path in (*Path(rl.__file__).parent.glob("*.py"), ROOT / "examples/ppo_loop.py"):
         for node in ast.walk(ast.parse(Path(path).read_text())):
             if isinstance(node, ast.ImportFrom) and node.module == "shardline":
                 assert {alias.name for alias in node.names} <= set(shardline.__all__)

@@ -239,7 +239,7 @@ def validate_and_make_mistakes(config, other_method):
     with pytest.raises(UserError, match="takes no reward"):
         shardline.train(config, reward=len)
     train_each(config)
-    with pytest.raises(UserError, match="holds a run with another method"):
+    with pytest.raises(UserError, match=r"holds a run with another .*method"):
         train_each(other_method)
     return validate(config)
 

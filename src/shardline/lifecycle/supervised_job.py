@@ -98,7 +98,8 @@ class Validator:
             if self.roles.reference:
                 batch["ref_log_probs"] = self.roles.reference.log_probs(batch)
             self._batch = batch
-        return {f"val/{name}": value for name, value in actor.evaluate(self._batch).items()}
+        metrics = actor.evaluate(self._batch)
+        return {"val/loss": metrics["loss"]} | {f"val/{name}": value for name, value in metrics.items()}
 
 
 def load_supervised_models(inputs: SupervisedInputs, mesh: Mesh, training: bool) -> LoadedModels:

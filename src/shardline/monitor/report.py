@@ -26,6 +26,20 @@ CHART_TITLES = {
     "actor/pg_loss": "Policy loss",
     "critic/vf_loss": "Value loss",
 }
+# The metrics of the supervised methods, which come first. Each may also have a value from validation.
+SUPERVISED_TITLES = {
+    "mean_token_accuracy": "Token accuracy",
+    "rewards/accuracies": "Pairs ranked correctly",
+    "accuracy": "Pairs ranked correctly",
+    "rewards/margins": "Margin of the chosen answer",
+    "margin": "Margin of the chosen answer",
+    "logps/chosen": "Log-prob of the chosen answer",
+    "logps/rejected": "Log-prob of the rejected answer",
+    "mean_reward": "Mean score",
+    "entropy": "Entropy",
+}
+# The first parts of the supervised methods' other metric names.
+SUPERVISED_GROUPS = {"data", "max_reward", "min_reward", "num_tokens", "rewards", "val"}
 # The first parts of shardline's metric names. Any other metric is the user's own, and gets a chart.
 BUILT_IN_GROUPS = {
     "actor",
@@ -90,9 +104,20 @@ def _settings_table(runs: list[RunRecords]) -> dict[str, list[str]]:
 
 def _draw_charts(runs: list[RunRecords]) -> list[charts.Chart]:
     run_names = [run.name for run in runs]
-    metric_names = sorted(set().union(*(run.metric_names for run in runs)))
+    titles = {}
+    other_names: set[str] = set()
+    for run in runs:
+        if not run.is_supervised:
+            other_names |= run.metric_names
+            continue
+        titles = _supervised_titles()
+        other_names |= {
+            name
+            for name in run.metric_names - titles.keys()
+            if name.partition("/")[0] not in SUPERVISED_GROUPS
+        }
     drawn = []
-    for metric, title in _choose_metrics(metric_names).items():
+    for metric, title in (titles | _choose_metrics(sorted(other_names))).items():
         series = {}
         for index, run in enumerate(runs):
             points = run.series(metric)
@@ -101,6 +126,14 @@ def _draw_charts(runs: list[RunRecords]) -> list[charts.Chart]:
         if series:
             drawn.append(charts.draw(title, metric, series, run_names))
     return drawn
+
+
+def _supervised_titles() -> dict[str, str]:
+    titles = {"train/loss": "Training loss", "val/loss": "Validation loss"}
+    for name, title in SUPERVISED_TITLES.items():
+        titles[name] = title
+        titles[f"val/{name}"] = f"{title}, in validation"
+    return titles
 
 
 def _choose_metrics(names: list[str]) -> dict[str, str]:

@@ -20,6 +20,7 @@ from shardline.monitor.charts import Points
 from shardline.monitor.jsonl import Line, evenly_spaced, read_lines
 from shardline.monitor.thumbnails import data_urls
 
+SUPERVISED_VALIDATION_MEANS = ("val/loss", "val/accuracy", "val/rewards/accuracies")
 MAX_COMPARED_PROMPTS = 4
 MAX_SHOWN_FAILURES = 8
 MAX_MAGNITUDE = 1e300  # Larger values count as infinite, because their means and axes would overflow.
@@ -65,6 +66,10 @@ class RunRecords:
         if not self.records and not self.events:
             raise UserError(f"The run in {folder} has not finished a step yet.")
 
+    @property
+    def is_supervised(self) -> bool:
+        return self.config.get("train.method", "rl") != "rl"
+
     # Events
 
     @cached_property
@@ -108,6 +113,8 @@ class RunRecords:
 
     @property
     def validation_means(self) -> list[str]:
+        if self.is_supervised:
+            return [name for name in SUPERVISED_VALIDATION_MEANS if name in self.metric_names]
         return sorted(name for name in self.metric_names if name.startswith("val-core/") and "/mean@" in name)
 
     def series(self, metric: str) -> Points:
