@@ -14,9 +14,9 @@ from shardline.data.stored_tokens import check_tokenizer
 from shardline.rendering.encoder import PromptEncoder
 from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
 from shardline.rendering.renderer import Renderer
-from shardline.rendering.scoring import encode_plain_for_scoring, render_for_scoring
+from shardline.rendering.scoring import plain_text_for_scoring, render_for_scoring
 from shardline.rendering.transcripts import TranscriptEncoder, encode_after, with_stop
-from shardline.rendering.types import Content, Message, as_messages
+from shardline.rendering.types import Message, as_messages
 
 
 class ExampleOptions(NamedTuple):
@@ -71,6 +71,8 @@ class ExampleEncoder:
         answers = example.answers
         findings = example.findings
         length = max(answer.context_length for answer in answers)
+        if Finding.LOST_CALLS in findings:  # The model would learn to end its turn in place of calling.
+            return Example((), findings, length)
         if length > self.options.max_tokens:
             findings |= Finding.OVERLONG
             if self.config.overlong in ("drop", "error"):
@@ -109,7 +111,7 @@ class ExampleEncoder:
             self.prompt_encoder.template.check_variables(row.template_args)
         self.prompt_encoder.refuse_templated_text(row.prompt)
         answers = [as_answer_messages(answer) for answer in row.answers]
-        prompt = self._prompt_with_instructions(row.prompt, answers[0])
+        prompt = self._prompt_with_instructions(row, answers[0])
         findings = Finding.HAS_TOOLS if row.tools else Finding(0)
         if not self.prompt_encoder.uses_chat_template:
             findings |= Finding.PLAIN_TEXT
@@ -130,10 +132,15 @@ class ExampleEncoder:
                 findings |= Finding.LOST_CALLS
         return Example(tuple(tokenized), findings)
 
-    def _prompt_with_instructions(self, prompt: Content, answer: list[Message]) -> list[Message]:
-        if answer and answer[0]["role"] == "system":  # The conversation has its own.
-            return as_messages(prompt)
-        return as_messages(self.prompt_encoder.add_instructions(prompt))
+    def _prompt_with_instructions(self, row: ExampleRow, answer: list[Message]) -> list[Message]:
+        """Applies data.format. A system message comes from the messages, the row's column or data.system."""
+        prompt = row.prompt
+        if isinstance(prompt, str):
+            prompt = as_messages(self.config.format.replace("{prompt}", prompt))
+        system = row.system or self.config.system
+        if system and not any(message["role"] == "system" for message in prompt + answer):
+            return [{"role": "system", "content": system}, *prompt]
+        return prompt
 
     def _whole_conversation(
         self, prompt: list[Message], answer: list[Message], row: ExampleRow
@@ -146,11 +153,11 @@ class ExampleEncoder:
             text = render_for_scoring(template, prompt + answer, row.tools, row.template_args)
             ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         else:
-            *earlier, last = prompt + answer
-            ids = encode_plain_for_scoring(
-                self.tokenizer, self._plain_encoder.render(earlier) + last["content"]
-            )
+            ids = self._plain_ids_for_scoring(prompt + answer)
         return MaskedTokens.trained_from(ids, 0)
+
+    def _plain_ids_for_scoring(self, messages: list[Message]) -> list[int]:
+        return self.tokenizer.encode(plain_text_for_scoring(messages, self.tokenizer), verbose=False)
 
     def _tokenize_plain(self, row: ExampleRow) -> tuple[MaskedTokens, ...]:
         encoder = self._plain_encoder
@@ -161,10 +168,9 @@ class ExampleEncoder:
         if not all(answer.strip() for answer in answers):
             return (MaskedTokens.trained_from([], 0),)
         if self.options.kind == "scored_pairs":
-            texts = [prompt + answer for answer in answers]
-            return tuple(
-                MaskedTokens.trained_from(encode_plain_for_scoring(self.tokenizer, text), 0) for text in texts
-            )
+            conversations = [as_messages(prompt) + as_answer_messages(answer) for answer in answers]
+            whole_ids = list(map(self._plain_ids_for_scoring, conversations))
+            return tuple(MaskedTokens.trained_from(ids, 0) for ids in whole_ids)
 
         answers = [with_stop(answer, self.renderer) for answer in answers]
         [prompt_ids] = encoder.encode([prompt])

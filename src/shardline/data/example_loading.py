@@ -5,6 +5,7 @@ step only has to look its tokens up.
 """
 
 import hashlib
+import json
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
@@ -70,7 +71,10 @@ def tokenize_rows(
 ) -> TokenizedRows:
     """All ranks must call this, and a fault in the data is raised on all."""
     node = Node(mesh)
-    reader = _RowReader(encoder.config, encoder.options, replace(reading, other_key_columns=KEY_COLUMNS))
+    key_columns: tuple[str, ...] = KEY_COLUMNS
+    if "." in encoder.config.prompt_key:  # A table holds a nested column as JSON under its outer name.
+        key_columns += (encoder.config.prompt_key.partition(".")[0],)
+    reader = _RowReader(encoder.config, encoder.options, replace(reading, other_key_columns=key_columns))
     located = node.share(reader.read(paths) if node.local_rank == 0 else ())[0]
     summary = node.gather(reader.summary)[0]
     if len(set(mesh.all_gather_object(summary.digest))) > 1:
@@ -134,6 +138,7 @@ class _RowReader:
                     continue
                 has_low_score = self._has_low_score(cells)
                 source = get_column(cells, self.config.source_key)
+                _refuse_half_characters(row)
                 self._add_to_fingerprint(row)
             except UserError as error:
                 raise UserError(f"{location}: {error}") from None
@@ -160,3 +165,11 @@ class _RowReader:
         serialized = ascii(fields).encode()
         self.digest.update(serialized)
         self.checksums.append(zlib.crc32(serialized))
+
+
+def _refuse_half_characters(row: ExampleRow) -> None:
+    """JSON can hold half of a surrogate pair, which no tokenizer accepts."""
+    try:
+        json.dumps(row._replace(stored=None), ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the row holds half a character, {error.object[error.start]!r}.") from None

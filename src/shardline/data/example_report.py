@@ -17,14 +17,14 @@ class RowCounts(NamedTuple):
     used: int = 0
     cut: int = 0  # used, but shortened to data.max_tokens
     dropped: int = 0  # left out, because they are longer than data.max_tokens
-    nothing_to_train: int = 0  # left out: no token gets a loss, or a pair's answers are the same
+    nothing_to_train: int = 0  # left out: no token gets a loss, the answers are the same, or calls are lost
     filtered: int = 0  # left out by data.min_score or by their label
 
 
 def count_rows(rows: TokenizedRows) -> RowCounts:
     is_used = rows.facts["num_tokens"] > 0
     is_overlong = _has(rows, Finding.OVERLONG)
-    is_useless = _has(rows, Finding.NOTHING_TO_TRAIN | Finding.SAME_ANSWERS)
+    is_useless = _has(rows, Finding.NOTHING_TO_TRAIN | Finding.SAME_ANSWERS | Finding.LOST_CALLS)
     return RowCounts(
         total=len(is_used),
         used=int(is_used.sum()),
@@ -53,7 +53,7 @@ def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> list[str]:
         Finding.SAME_ANSWERS: "have the same tokens in chosen and rejected, and are left out",
         Finding.UNFINISHED: "are samples that a length limit cut off, so they train no stop token",
         Finding.LOST_THINKING: "have thinking that the chat template leaves out, so it is not trained",
-        Finding.LOST_CALLS: "have tool calls that the chat template leaves out, so they are not trained",
+        Finding.LOST_CALLS: "have tool calls that the chat template does not write, and are left out",
     }
     if encoder.prompt_encoder.uses_chat_template:
         descriptions[Finding.PLAIN_TEXT] = (

@@ -5,6 +5,7 @@ its own, such as `text` or `messages`, has an empty prompt.
 """
 
 import math
+import re
 from typing import Any, Literal, NamedTuple
 
 from shardline.config.schema import DataConfig
@@ -15,7 +16,7 @@ from shardline.data.records import _refuse_media as refuse_media
 from shardline.data.records import tool_schemas
 from shardline.data.stored_tokens import StoredTokens, read_stored_tokens
 from shardline.errors import UserError
-from shardline.rendering.types import Content, Message, Schema, as_messages
+from shardline.rendering.types import Content, Message, Schema
 from shardline.text import short_repr
 
 # "sft" trains on one answer. "pairs" has the tokens of two answers, as DPO needs them. "scored_pairs" has
@@ -24,6 +25,8 @@ ExampleKind = Literal["sft", "pairs", "scored_pairs"]
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 KEY_COLUMNS = (*CONVERSATION_COLUMNS, "text", "chosen", "input_ids", "prompt_ids")  # besides the prompt's
+QUESTION_COLUMNS = ("question", "instruction", "query", "input")  # usual names of a prompt's column
+SCHEMAS_AS_TEXT = re.compile(r"\s*\[?\s*\{")
 
 
 class ExampleRow(NamedTuple):
@@ -34,6 +37,7 @@ class ExampleRow(NamedTuple):
     # Whether a text prompt is a user's message, as it is in RL. TRL's text formats have no chat template.
     is_chat: bool = False
     has_implicit_prompt: bool = False  # The prompt is only what the two answers have in common.
+    system: str = ""  # from a column of its own, as in ShareGPT data
     tools: list[Schema] | None = None
     template_args: dict[str, Any] | None = None
     margin: float = 0.0
@@ -56,8 +60,12 @@ def read_example_row(row: Any, kind: ExampleKind, config: DataConfig, padded: bo
         if stored:
             return ExampleRow(stored=stored)
         example = _read_single(columns, config)
-    example = _with_system_column(example, columns)
-    return example._replace(tools=_read_tools(columns, config), template_args=_read_template_args(columns))
+    system = columns.get("system")
+    return example._replace(
+        system=system if isinstance(system, str) else "",
+        tools=_read_tools(columns, config),
+        template_args=_read_template_args(columns),
+    )
 
 
 class _Columns:
@@ -151,6 +159,11 @@ def _read_pair(columns: _Columns, config: DataConfig) -> ExampleRow:
         is_whole = chosen[:1] == prompt[:1] or prompt[-1]["role"] == "user"
     if prompt and not is_whole:
         return _with_answers(prompt, [chosen, rejected], is_chat=False)._replace(margin=margin)
+    question_column = columns.first_filled(*QUESTION_COLUMNS)
+    if question_column and not is_whole and str(columns.get(question_column)) not in str(chosen):
+        raise UserError(
+            f"the answers have no prompt. If {question_column!r} holds it, name it in data.prompt_key."
+        )
     if chosen and rejected and isinstance(chosen, str) != isinstance(rejected, str):
         raise UserError("`chosen` and `rejected` must both be text, or both be lists of messages.")
     if not (chosen and rejected):
@@ -188,20 +201,18 @@ def as_answer_messages(answer: Content) -> list[Message]:
     return answer
 
 
-def _with_system_column(example: ExampleRow, columns: _Columns) -> ExampleRow:
-    """ShareGPT data may keep its system message in a column."""
-    system = columns.get("system")
-    if not (example.is_chat and isinstance(system, str) and isinstance(example.prompt, list)):
-        return example
-    messages = [*example.prompt, *as_messages(example.answers[0])]
-    if any(message["role"] == "system" for message in messages):
-        return example
-    return example._replace(prompt=[{"role": "system", "content": system}, *example.prompt])
-
-
 def _read_tools(columns: _Columns, config: DataConfig) -> list[Schema] | None:
     rule = NullRule.EVERYWHERE if columns.padded else NullRule.EXCEPT_VALUES
-    return tool_schemas(columns.row, config.tools_key, rule)
+    tools = tool_schemas(columns.row, config.tools_key, rule)
+    if tools is None:
+        # A column of that name may hold anything else, but not a damaged list of schemas.
+        cell = columns.get(config.tools_key) if config.tools_key else None
+        if isinstance(cell, str) and SCHEMAS_AS_TEXT.match(cell):
+            raise UserError(f"{config.tools_key!r} is not a JSON list of tool schemas: {short_repr(cell)}.")
+        return None
+    if columns.first_filled("conversations"):  # ShareGPT data lists bare functions.
+        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return tools
 
 
 def _read_template_args(columns: _Columns) -> dict[str, Any] | None:

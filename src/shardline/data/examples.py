@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from shardline.data.samples import Prompt, Sample
 from shardline.data.sequences import TokenSequence
 from shardline.data.sources import ReadOptions
 from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
+from shardline.rendering.scoring import ScoringFormat
 from shardline.rendering.types import Fork
 from shardline.text import warn_rank0
 
@@ -85,6 +87,15 @@ class ExampleSet:
         if token is None or not len(self) or self.share_with(Finding.PLAIN_TEXT) == 1:
             return None
         return self.encoder.tokenizer.get_added_vocab()[token]
+
+    @property
+    def scoring_format(self) -> dict[str, Any]:
+        """What an exported reward model's config records, so that it reads the same text in an RL run."""
+        return ScoringFormat(
+            plain_text=self.share_with(Finding.PLAIN_TEXT) > 0.5,
+            tools=self.share_with(Finding.HAS_TOOLS) > 0,
+            template_args=self.encoder.config.template_args,
+        )._asdict()
 
     def place(self, index: int) -> str:
         """Returns the file and the line of a row, for messages."""

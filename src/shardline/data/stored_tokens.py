@@ -62,9 +62,9 @@ def training_sample_files(entry: str) -> list[str] | None:
 
 def read_stored_tokens(row: dict[str, Any]) -> StoredTokens | None:
     """Returns None for a row that is not tokenized."""
-    if row.get("prompt_ids") is not None and row.get("response_ids") is not None:
+    if row.get("prompt_ids") and row.get("response_ids") not in (None, ""):
         return _read_sample(row)
-    if row.get("input_ids") is not None:
+    if row.get("input_ids"):
         return _read_input_ids(row)
     return None
 
@@ -113,7 +113,7 @@ def _read_input_ids(row: dict[str, Any]) -> StoredTokens:
     is_token = np.array(_read_mask(row, "attention_mask", len(ids)), bool)  # False for padding
     for column in ("completion_mask", "assistant_masks"):
         loss_mask &= np.array(_read_mask(row, column, len(ids)), bool)
-    if row.get("labels") is not None:
+    if row.get("labels"):
         labels = np.array(_read_integers(row, "labels", minimum=IGNORED_LABEL))
         if len(labels) != len(ids) or ((labels != ids) & (labels != IGNORED_LABEL)).any():
             raise UserError(f"each of the labels must be its token of input_ids, or {IGNORED_LABEL}.")

@@ -1,12 +1,27 @@
 """The text that a reward model reads, both when it is trained and when it scores a policy's responses."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from shardline.rendering.template import ChatTemplate, TemplateRefusal
 from shardline.rendering.types import Message, Schema
+
+CONFIG_KEY = "shardline_scoring"  # under which a reward model's config.json holds its `ScoringFormat`
+
+
+class ScoringFormat(NamedTuple):
+    """How a reward model's training data was rendered. The defaults hold for a model from elsewhere."""
+
+    plain_text: bool = False  # Even if the tokenizer has a chat template, it was not applied.
+    tools: bool = False  # The chat template listed the rows' tools.
+    template_args: dict[str, Any] | None = None
+
+    @staticmethod
+    def from_config(hf_config: Any) -> "ScoringFormat":
+        stored = getattr(hf_config, CONFIG_KEY, None) or {}
+        return ScoringFormat(**{name: stored[name] for name in ScoringFormat._fields if name in stored})
 
 
 def render_for_scoring(
@@ -34,11 +49,9 @@ def _with_calls_as_text(message: Message) -> Message:
     return {"role": message["role"], "content": "\n".join(lines)}
 
 
-def with_eos(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
-    """A reward model that is trained on plain text reads an EOS token at its end, as in TRL."""
+def plain_text_for_scoring(messages: list[Message], tokenizer: PreTrainedTokenizerBase) -> str:
+    """Without a template, the answer continues the prompt, and an EOS token ends it as it does in TRL."""
+    *earlier, last = [message["content"] or "" for message in messages]
+    text = "\n\n".join(earlier) + last
     eos = tokenizer.eos_token or ""
     return text if text.endswith(eos) else text + eos
-
-
-def encode_plain_for_scoring(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    return tokenizer.encode(with_eos(text, tokenizer), verbose=False)

@@ -6,7 +6,9 @@ history, for example to drop earlier thinking, the tokens fork where the two con
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,11 +16,11 @@ import numpy as np
 
 from shardline.errors import UserError
 from shardline.rendering import placeholders
+from shardline.rendering.history_window import HistoryWindow
 from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
-from shardline.rendering.renderer import THINKING_KEYS, Renderer
+from shardline.rendering.renderer import PROBE_CALL, THINKING_KEYS, Renderer, call_entry
 from shardline.rendering.template import TemplateRefusal
-from shardline.rendering.tool_calls import THINKING_TAGS
-from shardline.rendering.turn_text import TurnFinder, TurnText
+from shardline.rendering.turn_text import Render, TurnFinder, TurnText
 from shardline.rendering.types import Fork, Message, Schema
 
 BOUNDARY_CHARACTERS = 48  # of the preceding text, which decide how the start of a new text is tokenized
@@ -30,8 +32,14 @@ class Transcript(NamedTuple):
     lost_calls: bool  # The same for a tool call.
 
 
+class _WindowMismatch(Exception):
+    """The template writes a conversation's older messages differently once it has seen the later ones."""
+
+
 class TranscriptEncoder:
     """Turns conversations into tokens and loss masks, with any chat template or without one."""
+
+    min_turns_for_window = 12  # With fewer, it is as quick to render each turn's whole history.
 
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
@@ -48,43 +56,58 @@ class TranscriptEncoder:
         if not self.renderer.encoder.uses_chat_template:
             return self._tokenize(self._turns_without_template(messages, trained), messages, trained)
 
-        messages = [self._template_form(message) for message in messages]
-        try:
-            return self._tokenize(self._turns(messages, trained, tools, template_args), messages, trained)
-        except TemplateRefusal as refusal:
-            if not any(message.get("tool_calls") for message in messages):
-                raise
-            first_refusal = refusal
-        try:  # DeepSeek's older templates take a call's arguments only as text.
-            messages = [with_arguments_as_text(message) for message in messages]
-            return self._tokenize(self._turns(messages, trained, tools, template_args), messages, trained)
-        except TemplateRefusal:
-            raise first_refusal from None
-
-    def _turns(
-        self,
-        messages: list[Message],
-        trained: Sequence[int],
-        tools: list[Schema] | None,
-        template_args: dict[str, Any] | None,
-    ) -> Iterator[TurnText]:
         def render(some_messages: list[Message], add_generation_prompt: bool) -> str:
             return self.renderer.render(some_messages, tools or [], add_generation_prompt, template_args)
 
+        messages = [self._template_form(message) for message in _with_call_ids(messages)]
+        outcomes: list[Transcript | TemplateRefusal] = []
+        for form in _forms_of_calls(messages):
+            try:
+                transcript = self._encode_with_template(form, trained, render)
+            except TemplateRefusal as refusal:
+                outcomes.append(refusal)
+                continue
+            if not transcript.lost_calls:
+                return transcript
+            outcomes.append(transcript)
+        if isinstance(outcomes[0], TemplateRefusal):
+            raise outcomes[0]
+        return outcomes[0]
+
+    def _encode_with_template(
+        self, messages: list[Message], trained: Sequence[int], render: Render
+    ) -> Transcript:
+        if len(trained) >= self.min_turns_for_window:
+            with suppress(UserError, _WindowMismatch):  # The whole history then shows whether it is at fault.
+                return self._tokenize(self._windowed_turns(messages, trained, render), messages, trained)
+        turns = (self.turn_finder.find(messages[:index], messages[index], render) for index in trained)
+        return self._tokenize(turns, messages, trained)
+
+    def _windowed_turns(
+        self, messages: list[Message], trained: Sequence[int], render: Render
+    ) -> Iterator[TurnText]:
+        window = HistoryWindow(render, messages)
         for index in trained:
-            yield self.turn_finder.find(messages[:index], messages[index], render)
+            window.move_to(index)
+            turn = self.turn_finder.find(messages[:index], messages[index], window.render)
+            if index == trained[-1] and turn != self.turn_finder.find(
+                messages[:index], messages[index], render
+            ):
+                raise _WindowMismatch
+            yield turn
 
     def _turns_without_template(self, messages: list[Message], trained: Sequence[int]) -> Iterator[TurnText]:
         """As in an episode, blank lines join the first prompt's messages, and later ones follow directly."""
         if any(message.get("tool_calls") for message in messages):
             raise UserError("the row has tool calls, which need a chat template. Set data.template.")
         first_turn = min(trained, default=0)
+        trained_indices = set(trained)
         context = self.renderer.encoder.render(messages[:first_turn])
         for index, message in enumerate(messages[first_turn:], first_turn):
             text = message["content"] or ""
             if message["role"] == "assistant":
                 text = with_stop(text, self.renderer)
-            if index in trained:
+            if index in trained_indices:
                 yield TurnText(context, text)
             context += text
 
@@ -98,8 +121,8 @@ class TranscriptEncoder:
         result = {key: value for key, value in message.items() if key not in THINKING_KEYS}
         thinking = next(filter(None, map(message.get, THINKING_KEYS)), "")
         content = self._without_final_stop(message["content"] or "")
-        if not thinking and self.turn_finder.handles_thinking:
-            thinking, content = _split_thinking(content)
+        if not thinking:
+            thinking, content = self.turn_finder.split_thinking(content)
         if thinking:
             result[self.turn_finder.thinking_key] = thinking
         return result | {"content": content}
@@ -123,7 +146,8 @@ class TranscriptEncoder:
             thinking = messages[index].get(self.turn_finder.thinking_key) or ""
             lost_thinking |= thinking.strip() not in turn
             calls = messages[index].get("tool_calls") or ()
-            lost_calls |= any(call["function"]["name"] not in turn for call in calls)
+            calls_by_name = Counter(call["function"]["name"] for call in calls)
+            lost_calls |= any(turn.count(name) < count for name, count in calls_by_name.items())
         return Transcript(builder.finish(), lost_thinking, lost_calls)
 
 
@@ -158,14 +182,14 @@ class _TokenBuilder:
 
         new_ids = self._add_piece(text[num_characters:])
         num_shared = num_tokens + common_prefix_length(self.context[num_tokens:], new_ids)
-        context = self.context[:num_tokens] + new_ids
-        if num_shared < len(self.context):
+        is_rewritten = num_shared < len(self.context)
+        self.context[num_tokens:] = new_ids
+        if is_rewritten:
             # At least one token must be new, because the first token of a fork is never trained.
-            num_shared = min(num_shared, len(context) - 1)
+            num_shared = min(num_shared, len(self.context) - 1)
             self.forks.append(Fork(len(self.ids), num_shared))
-        self.context = context
-        self.ids += context[num_shared:]
-        self.loss_mask += [False] * (len(context) - num_shared)
+        self.ids += self.context[num_shared:]
+        self.loss_mask += [False] * (len(self.context) - num_shared)
 
     def add_turn(self, text: str) -> None:
         ids = self._add_piece(text)
@@ -211,7 +235,40 @@ def with_stop(text: str, renderer: Renderer) -> str:
     return text + eos
 
 
-def with_arguments_as_text(message: Message) -> Message:
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Adds the ids of calls and the names in their results, which an episode records and some data omits."""
+    completed = []
+    unanswered: list[dict[str, Any]] = []
+    num_calls = 0
+    for message in messages:
+        if message.get("tool_calls"):
+            numbered = enumerate(message["tool_calls"], num_calls)
+            unanswered = [{"id": call_entry(PROBE_CALL, number)["id"]} | call for number, call in numbered]
+            num_calls += len(unanswered)
+            message = message | {"tool_calls": list(unanswered)}
+        elif message["role"] == "tool" and unanswered:
+            with_same_id = (call for call in unanswered if call["id"] == message.get("tool_call_id"))
+            call = next(with_same_id, unanswered[0])
+            unanswered.remove(call)
+            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
+        completed.append(message)
+    return completed
+
+
+def _forms_of_calls(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yields the messages, and then the forms in which DeepSeek's older templates need their calls."""
+    yield messages
+    if not any(message.get("tool_calls") for message in messages):
+        return
+    messages = [_with_arguments_as_text(message) for message in messages]
+    yield messages
+    yield [
+        message | {"content": message["content"] or None} if message.get("tool_calls") else message
+        for message in messages
+    ]
+
+
+def _with_arguments_as_text(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message
     calls = []
@@ -219,12 +276,3 @@ def with_arguments_as_text(message: Message) -> Message:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
-
-
-def _split_thinking(content: str) -> tuple[str, str]:
-    """Returns the thinking with which a message's content begins, or "", and the rest of the content."""
-    for tags in THINKING_TAGS:
-        if content.lstrip().startswith(tags.opener) and tags.closer in content:
-            thinking, _, answer = content.lstrip().removeprefix(tags.opener).partition(tags.closer)
-            return thinking.strip(), answer.lstrip()
-    return "", content

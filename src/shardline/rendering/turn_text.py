@@ -32,6 +32,7 @@ from shardline.rendering.tool_calls import THINKING_TAGS, ThinkingTags
 from shardline.rendering.types import Message
 
 MARKER = f"{placeholders.PREFIX}mark"  # shows where a part of a message lands in the rendered text
+PROBE_ANSWER: Message = {"role": "assistant", "content": MARKER}
 UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 DEFAULT_THINKING_KEY = "reasoning_content"
 
@@ -93,8 +94,12 @@ class TurnFinder:
         """Restores thinking that the template has left out, and closes thinking that the context opens."""
         thinking = (message.get(self.thinking_key) or "").strip()
         open_tags = next((tags for tags in THINKING_TAGS if context.rstrip().endswith(tags.opener)), None)
-        tags = open_tags or self._thinking_tags
-        if tags is None or tags.closer in turn:
+        tags = open_tags or self.thinking_tags
+        if tags is None:
+            return turn
+        if open_tags and turn.lstrip().startswith(tags.closer):
+            return thinking + turn
+        if tags.closer in turn:
             return turn
         if open_tags:
             return f"{thinking}\n{tags.closer}\n\n{turn.lstrip()}"
@@ -102,13 +107,23 @@ class TurnFinder:
             return f"{tags.opener}\n{thinking}\n{tags.closer}{turn}"
         return turn
 
-    @property
-    def handles_thinking(self) -> bool:
-        """Whether the template treats thinking apart from the content. Otherwise, tags are ordinary text."""
-        return bool(self.renderer.thinking_key or self._thinking_tags)
+    def split_thinking(self, content: str) -> tuple[str, str]:
+        """Returns the thinking with which a message's content begins, or "", and the rest of the content.
+
+        For a template that knows nothing of thinking, the tags are ordinary text.
+        """
+        if not (self.renderer.thinking_key or self.thinking_tags):
+            return "", content
+        for tags in THINKING_TAGS:
+            thinking, closer, answer = content.lstrip().partition(tags.closer)
+            # The opener is missing if the prompt of the model that wrote the message had it.
+            lacks_opener = tags == self.thinking_tags and tags.opener not in thinking
+            if closer and (thinking.startswith(tags.opener) or lacks_opener):
+                return thinking.removeprefix(tags.opener).strip(), answer.lstrip()
+        return "", content
 
     @cached_property
-    def _thinking_tags(self) -> ThinkingTags | None:
+    def thinking_tags(self) -> ThinkingTags | None:
         """The tags that the template's source mentions, or None if it is not for a model that thinks."""
         source = str(self.renderer.tokenizer.chat_template)
         return next((tags for tags in THINKING_TAGS if tags.closer in source), None)
@@ -138,9 +153,10 @@ class TurnFinder:
     @cached_property
     def undeclared_stop(self) -> str | None:
         """The token with which the template ends a turn, if it is not among the model's stop tokens."""
-        after_content = self._text_after_probe({"role": "assistant", "content": MARKER}, PROBE_QUESTION)
+        after_content = self._text_after_probe(PROBE_ANSWER, PROBE_QUESTION)
         between_messages = after_content.partition(PROBE_QUESTION["content"])[0]
-        if self.renderer.stop_pattern.search(between_messages):
+        # gpt-oss's template writes the stop token only in the last turn, and GLM's only before another one.
+        if self.renderer.stop_pattern.search(self._text_after_probe(PROBE_ANSWER) + between_messages):
             return None
         token = self._added_token.match(between_messages.lstrip())
         return token[0] if token else None
@@ -148,7 +164,7 @@ class TurnFinder:
     @cached_property
     def _ending_after_content(self) -> str:
         """What ends a turn for which the template itself writes no stop token."""
-        after_content = self._text_after_probe({"role": "assistant", "content": MARKER}, PROBE_QUESTION)
+        after_content = self._text_after_probe(PROBE_ANSWER, PROBE_QUESTION)
         stop = self.stop_pattern.search(after_content)
         if stop and not after_content[: stop.start()].strip():
             return after_content[: stop.end()]

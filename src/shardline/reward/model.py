@@ -1,6 +1,5 @@
 """A sequence classifier as a reward. It reads text, through its own tokenizer and chat template."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +11,9 @@ from transformers import PreTrainedTokenizerBase
 from shardline.data.samples import Sample
 from shardline.errors import StepFailed, UserError
 from shardline.model.classifier import Classifier
+from shardline.rendering.scoring import ScoringFormat, plain_text_for_scoring, render_for_scoring
 from shardline.rendering.template import ChatTemplate, TemplateRefusal
 from shardline.rendering.tokenizer import load_tokenizer
-from shardline.rendering.types import Message
 from shardline.reward.interface import Groups, Score
 from shardline.runtime.agreement import run_on_all_ranks
 
@@ -37,7 +36,10 @@ class ModelReward:
 
         self.tokenizer = load_tokenizer(model.path)
         self.tokenizer.truncation_side = "left"  # the response matters most
-        self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        self.format = ScoringFormat.from_config(model.hf_config)
+        self.template: ChatTemplate | None = None
+        if self.tokenizer.chat_template and not self.format.plain_text:
+            self.template = ChatTemplate(self.tokenizer, self.format.template_args)
         max_positions = getattr(model.hf_config.get_text_config(), "max_position_embeddings", None)
         self.max_tokens = int(min(self.tokenizer.model_max_length, max_positions or 2**31))
 
@@ -84,30 +86,14 @@ class ModelReward:
     def _render(self, sample: Sample) -> str:
         response = str(self.policy_tokenizer.decode(sample.visible_ids, skip_special_tokens=True))
         messages = sample.conversation(response)
+        if self.format.plain_text:
+            return plain_text_for_scoring(messages, self.tokenizer)
         if self.template:
+            tools = sample.prompt.tools if self.format.tools else None
             try:
-                return render_for_scoring(self.template, messages)
+                return render_for_scoring(self.template, messages, tools)
             except TemplateRefusal as error:
                 raise UserError(f"reward.model cannot read row {sample.prompt.row}: {error}") from None
         if not self.policy_uses_chat:  # the response continues the prompt
             return sample.prompt.text + response
         return "\n\n".join(message["content"] or "" for message in messages)
-
-
-def render_for_scoring(template: ChatTemplate, messages: list[Message]) -> str:
-    """Renders a finished conversation. Calls that the template refuses are written as JSON in the content.
-
-    The policy may make calls that another model's template cannot express, such as several in one turn.
-    """
-    try:
-        return template.render(messages)
-    except TemplateRefusal:
-        return template.render([_with_calls_as_text(message) for message in messages])
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    if not message.get("tool_calls"):
-        return message
-    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
-    lines = [message["content"], *calls] if message["content"] else calls
-    return {"role": message["role"], "content": "\n".join(lines)}
