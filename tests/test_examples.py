@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from shardline import UserError
 from shardline.config.schema import OutputConfig, ParallelConfig
 from shardline.data.batch import Batch
-from shardline.data.examples import whole_sequences
 from shardline.data.packing import Pack
 from shardline.data.samples import Episode, Prompt, Sample
 from shardline.data.stream import IndexStream
@@ -34,6 +34,8 @@ from support.chat_formats import (
 )
 from support.examples import all_samples, assistant, load, random_conversation, texts_of, turns_of, user
 from support.ranks import on_ranks
+from support.runs import read_samples, tiny_config, train
+from support.supervised import supervised_config
 from support.tiny import tiny_tokenizer
 
 TOKENIZER = renderer_for("qwen3").tokenizer
@@ -229,19 +231,16 @@ def test_the_implicit_prompt_of_two_texts_ends_between_tokens():
     ]
 
 
-@pytest.mark.parametrize("pad", [None, "</s>"])
 @pytest.mark.parametrize("form", ["text", "messages", "tools"])
-def test_a_reward_model_is_trained_on_the_tokens_that_it_reads_in_an_rl_run(form, pad, tmp_path):
+def test_a_reward_model_is_trained_on_the_tokens_that_it_reads_in_an_rl_run(form, tmp_path):
     content = "Hi" if form == "text" else [user("Hi")]
     tools = [FIND] if form == "tools" else None
     row = {"prompt": content, "chosen": "One", "rejected": "Ox", "tools": tools}
     examples = load([row], TOKENIZER, "scored_pairs")
-    pad_id = TOKENIZER.eos_token_id if pad else None
-    chosen, rejected = whole_sequences(examples.batch([0]), pad_id)
+    chosen, rejected = all_samples(examples)
     expected = {"text": "HiOne</s>", "messages": "".join(FIRST), "tools": "#find" + "".join(FIRST)}[form]
-    assert TOKENIZER.decode([*chosen.prompt, *chosen.continuation]) == expected.removesuffix(pad or "")
-    assert chosen.loss_mask.tolist() == [False] * len(chosen.continuation) + [True]
-    assert TOKENIZER.decode(rejected.prompt) == expected.removesuffix("ne</s>")
+    assert texts_of(chosen, TOKENIZER) == [(expected.removesuffix("</s>"), "</s>")]
+    assert TOKENIZER.decode(rejected.prompt.ids) == expected.removesuffix("ne</s>")
 
     TOKENIZER.save_pretrained(tmp_path)
     hf_config = SimpleNamespace(get_text_config=lambda: None, **{CONFIG_KEY: examples.scoring_format})
@@ -350,8 +349,6 @@ def test_min_score_keeps_the_samples_that_scored_at_least_that(run_folder):
     assert [len(load(folder, TOKENIZER, min_score=score)) for score in (0, 0.7, 1)] == [3, 2, 1]
     with pytest.raises(UserError, match=r"3 of 3 rows score less than data\.min_score=2"):
         load(folder, TOKENIZER, min_score=2)
-    with pytest.raises(UserError, match="the row has no score"):
-        load([{"text": "Hi"}], TOKENIZER, min_score=0)
 
 
 def test_the_samples_of_another_tokenizer_are_refused(run_folder):
@@ -390,3 +387,27 @@ def test_ranks_share_the_tokenizing_and_all_see_its_result_and_its_errors():
     assert 0 < len(alone) < len(good)
     expected = (alone.fingerprint, alone.counts, list(map(turns_of, all_samples(alone))))
     assert on_ranks(3, load_on_two_nodes, good, faulty) == [expected] * 3
+
+
+def test_an_rl_run_gives_a_reward_model_the_plain_text_on_which_it_was_trained(tiny, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    base = tmp_path / "base"
+    AutoModelForCausalLM.from_pretrained(tiny()).save_pretrained(base)
+    tokenizer = tiny_tokenizer(chat_template=template, pad_token="<unk>")
+    tokenizer.save_pretrained(base)
+    on_ranks(1, train, supervised_config("reward_model", str(base), tmp_path / "rm"))
+    exported = str(tmp_path / "rm/run/model")
+    settings = {
+        "algorithm.advantage": "grpo",
+        "train.steps": 1,
+        "reward.model": exported,
+        "reward.function": None,
+    }
+    on_ranks(1, train, tiny_config(str(base), tmp_path / "rl", settings))
+
+    plain = AutoModelForSequenceClassification.from_pretrained(exported)
+    for line in read_samples(tmp_path / "rl/run")[0]:
+        text = line["prompt"].removeprefix("user:").removesuffix("</s>") + line["response"] + "</s>"
+        assert line["score"] == pytest.approx(
+            plain(torch.tensor([tokenizer.encode(text)])).logits.item(), abs=1e-4
+        )

@@ -24,7 +24,6 @@ from shardline.data.example_loading import TokenizedRows, tokenize_rows
 from shardline.data.example_report import RowCounts, count_rows, report_rows
 from shardline.data.prompts import Ranks
 from shardline.data.samples import Prompt, Sample
-from shardline.data.sequences import TokenSequence
 from shardline.data.sources import ReadOptions
 from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
 from shardline.rendering.scoring import ScoringFormat
@@ -143,22 +142,6 @@ def _group(prompt: Prompt, answers: tuple[MaskedTokens, ...]) -> list[Sample]:
         forks = tuple(Fork(fork.start - start, fork.prefix_length) for fork in answer.forks)
         samples.append(Sample(prompt, index, answer.ids[start:], loss_mask=loss_mask, forks=forks))
     return samples
-
-
-def whole_sequences(batch: Batch, pad_token_id: int | None) -> list[TokenSequence]:
-    """Returns a reward model's input for each sample of a batch of "scored_pairs".
-
-    Each has one prediction. As in transformers and in `Classifier`, that is at the last token which is not
-    the `pad_token_id` of the model's config.
-    """
-    sequences = []
-    for sample in batch.samples:
-        ids = np.concatenate([sample.prompt.ids, sample.ids])
-        end = int(np.flatnonzero(ids != pad_token_id).max(initial=0)) + 1
-        continuation = ids[len(sample.prompt.ids) : end]
-        loss_mask = np.arange(len(continuation) + 1) == len(continuation)
-        sequences.append(TokenSequence(sample.prompt.ids[:end], continuation, loss_mask))
-    return sequences
 
 
 def load_examples(

@@ -17,6 +17,7 @@ from shardline.data.sources import ReadOptions
 from shardline.errors import UserError
 from shardline.lifecycle.startup import with_steps_for_data_passes
 from shardline.parallel.mesh import Mesh
+from shardline.rendering import scoring
 from shardline.rendering.tokenizer import load_tokenizer, stop_ids
 from shardline.weights.building import model_config
 
@@ -78,7 +79,8 @@ class SupervisedInputs:
     def file_changes(self) -> dict[str, dict[str, Any]]:
         """Returns what the exported model must record to be used as it was trained, by the file's name."""
         if self.train.kind == "scored_pairs":
-            return {"config.json": {"pad_token_id": self._pad_token_id}}
+            changes = {"pad_token_id": self._pad_token_id, scoring.CONFIG_KEY: self.train.scoring_format}
+            return {"config.json": changes}
         if self.train.undeclared_stop_id is not None:  # A base model has learnt its template's end of turn.
             all_stop_ids = [*self._stop_ids, self.train.undeclared_stop_id]
             return {"generation_config.json": {"eos_token_id": all_stop_ids}}
