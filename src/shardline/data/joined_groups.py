@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardline.data.samples import Prompt, Sample
-from shardline.rendering.types import Fork, ImageRef, images_within
+from shardline.rendering.types import Fork, ImageRef, TokenIds, images_within
 
 
 def join_group(samples: Sequence[Sample]) -> Sample:
@@ -22,7 +22,7 @@ def join_group(samples: Sequence[Sample]) -> Sample:
     if len(samples) == 1:
         return samples[0]
     prompt = samples[0].prompt
-    id_pieces = []
+    id_pieces: list[TokenIds] = []
     mask_pieces = []
     forks: list[Fork] = []
     images: list[ImageRef] = []
