@@ -144,8 +144,6 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_loss(algorithm)
     yield from _check_advantage(algorithm, config.teacher, config.kl)
     yield from _check_teacher(config.teacher)
-    if algorithm.advantage == "remax" or config.teacher.sources:
-        yield "algorithm.advantage=remax and a mapping in teacher.path cannot be trained yet."
     yield from _check_importance(algorithm)
     yield from _check_sampling_mask(algorithm, rollout)
     yield from _check_engine(rollout)

@@ -11,6 +11,7 @@ from shardline.config.schema import (
     OptimizerConfig,
     RewardConfig,
     Role,
+    TeacherConfig,
 )
 
 
@@ -25,6 +26,7 @@ class ModelSpec:
     optimizer: OptimizerConfig | None = None  # None for a model that is not trained
     adapter: LoraConfig | None = None  # With an adapter, the base weights are frozen.
     shares_base_with: Role | None = None  # the model whose frozen weights this one uses
+    sources: tuple[str, ...] = ()  # for a teacher of some data sources only
 
     @property
     def trains_weights(self) -> bool:
@@ -36,8 +38,11 @@ class ModelSpec:
         return self.role == "actor" and self.head == "values"
 
 
-def model_specs(config: Config, training: bool = True) -> dict[Role, ModelSpec]:
-    """Returns the run's models. Without training, these are only a frozen actor and the reward model."""
+def model_specs(config: Config, training: bool = True) -> dict[str, ModelSpec]:
+    """Returns the run's models. Without training, these are only a frozen actor and the reward model.
+
+    A model's name is its role. If there are several teachers, the later ones are "teacher 2" and so on.
+    """
     actor = ModelSpec("actor", config.model.path, "model.path")
     if config.train.method == "reward_model":
         actor = replace(actor, head="values")
@@ -53,11 +58,15 @@ def model_specs(config: Config, training: bool = True) -> dict[Role, ModelSpec]:
             specs += _supporting_models(config)
     if config.reward.model:
         specs.append(ModelSpec("reward", config.reward.model, "reward.model", head="classes"))
-    return {spec.role: spec for spec in specs}
+    named: dict[str, ModelSpec] = {}
+    for spec in specs:
+        number = 1 + sum(other.role == spec.role for other in named.values())
+        named[spec.role if number == 1 else f"{spec.role} {number}"] = spec
+    return named
 
 
 def _supporting_models(config: Config) -> list[ModelSpec]:
-    """Returns the critic, the reference and the teacher, as far as the run has them."""
+    """Returns the critic, the reference and the teachers, as far as the run has them."""
     specs = []
     if config.uses_critic:
         critic = config.critic
@@ -76,9 +85,20 @@ def _supporting_models(config: Config) -> list[ModelSpec]:
     elif config.uses_reference:
         adapter = _initial_adapter(config.actor.lora)
         specs.append(ModelSpec("reference", config.model.path, "model.path", adapter=adapter))
-    if config.teacher.path:
-        specs.append(ModelSpec("teacher", config.teacher.path, "teacher.path"))
-    return specs
+    return specs + _teachers(config.teacher)
+
+
+def _teachers(teacher: TeacherConfig) -> list[ModelSpec]:
+    """A model that teaches several data sources is loaded once."""
+    if not isinstance(teacher.path, dict):
+        return [ModelSpec("teacher", teacher.path, "teacher.path")] if teacher.path else []
+    sources_by_path: dict[str, list[str]] = {}
+    for source, path in teacher.path.items():
+        sources_by_path.setdefault(path, []).append(source)
+    return [
+        ModelSpec("teacher", path, f"teacher.path.{sources[0]}", sources=tuple(sources))
+        for path, sources in sources_by_path.items()
+    ]
 
 
 def _if_enabled(lora: LoraConfig) -> LoraConfig | None:

@@ -19,7 +19,8 @@ from shardline.training.advantage import AdvantageEstimator
 from shardline.training.functions import check_functions_of_built_in_loop, load_advantage, load_loss
 from shardline.training.gap import GapCheck
 from shardline.training.step import Metrics
-from shardline.training.summary import batch_metrics, mean_or_zero
+from shardline.training.summary import batch_metrics
+from shardline.training.teacher import check_sources
 
 
 class RLJob(TrainingJob):
@@ -48,6 +49,7 @@ class RLJob(TrainingJob):
         inputs = Inputs(config, self.mesh, cleanup, user_objects, training=True, history=history)
         if built_in_loop:
             inputs.require_reward()
+        check_sources(config.teacher, inputs.train, inputs.validation)
         self.inputs = inputs
         self.config = config = inputs.config
         self.stream = PromptStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
@@ -90,7 +92,5 @@ class RLJob(TrainingJob):
         batch, metrics = self.components.rollouts.validate(self.inputs.validation)
         self.engine.sleep()
         if roles.teacher:
-            offloader.onload(roles.actor.sharded)
-            actor_log_probs = roles.actor.sharded.forward(batch).log_probs
-            metrics["val-core/teacher/kl"] = mean_or_zero(actor_log_probs - roles.teacher.log_probs(batch))
+            metrics |= roles.teacher.validation_metrics(batch)
         return batch, metrics

@@ -57,16 +57,21 @@ class Speed:
         self.config = estimate.config
         self.resources = resources
         self.gpu = gpu
-        self.stages: dict[Role, list[PassSpeed]] = {}
+        self.stages: dict[str, list[PassSpeed]] = {}
         for role in estimate.models:
             self.stages[role] = [PassSpeed(stage[role], resources, gpu) for stage in estimate.stages]
 
     def phases(self, samples: list[TokenSequence]) -> dict[str, Time]:
         """Returns the phases in which the GPUs compute, for a step with these samples."""
         phases = {} if self.config.is_supervised else {"gen": self.sampling(samples)}
-        for role, name in SCORING_PHASES.items():
+        for role, phase in SCORING_PHASES.items():
             if self._has_scoring_pass(role):
-                phases[name] = self.model_pass(role, samples, backward=False)
+                # Several teachers divide the samples. The plan assumes that the slowest gets them all.
+                names = [name for name, model in self.estimate.models.items() if model.spec.role == role]
+                times = [self.model_pass(name, samples, backward=False) for name in names]
+                phases[phase] = max(times, key=lambda time: time.seconds)
+        if self.config.algorithm.advantage == "remax":
+            phases["gen"] += self.sampling(samples[:: self.config.rollout.samples_per_prompt])
         if self.config.uses_critic:
             phases["update_critic"] = self.updating("critic", samples)
         phases["update_actor"] = self.updating("actor", samples)
@@ -102,7 +107,7 @@ class Speed:
         return Time(epochs * epoch.seconds, epochs * epoch.flops)
 
     def model_pass(
-        self, role: Role, samples: list[TokenSequence], backward: bool, cost: Cost | None = None
+        self, role: str, samples: list[TokenSequence], backward: bool, cost: Cost | None = None
     ) -> Time:
         """Returns the time of one pass over the samples, in the packs that the trainer would form."""
         parallel = self.config.parallel
@@ -126,7 +131,7 @@ class Speed:
         bubble_seconds = bubble_rounds * seconds / len(rounds)
         return Time(seconds + bubble_seconds, flops / self.estimate.ranks)
 
-    def _round_seconds(self, role: Role, packs: list[MicroBatch], backward: bool, gathers: bool) -> float:
+    def _round_seconds(self, role: str, packs: list[MicroBatch], backward: bool, gathers: bool) -> float:
         """A round lasts as long as its slowest pack takes on the slowest stage."""
         loads = {pack.load for pack in packs}
         longest_pack = max(load.tokens for load in loads)

@@ -89,6 +89,13 @@ class RolloutManager:
             mesh,
             scorer.offer,
         )
+        self._greedy_rounds: RoundRunner | None = None
+        if config.algorithm.advantage == "remax":
+            greedy = replace(
+                validation, max_new_tokens=training.max_new_tokens, temperature=0.0, top_p=1.0, top_k=0
+            )
+            # With the purpose "training", an environment gets the same seed as for the rest of the group.
+            self._greedy_rounds = RoundRunner("training", config.seed, 1, greedy, engine, mesh, scorer.offer)
         _log_sampling_params("training", training)
         if config.data.validation:
             _log_sampling_params("validation", validation)
@@ -101,6 +108,12 @@ class RolloutManager:
         `version` of the engine's weights, the batch records which version sampled each token.
         """
         self._training_rounds.version = version
+        batch = self._sample(own_prompts)
+        if self._greedy_rounds:
+            self._add_greedy_baseline(batch, self._greedy_rounds)
+        return batch
+
+    def _sample(self, own_prompts: PromptSet | None) -> Batch:
         if own_prompts is not None:
             generate = partial(self._generate_for_own_prompts, own_prompts)
         elif self.config.algorithm.filter_groups:
@@ -112,6 +125,28 @@ class RolloutManager:
             self._finish_scoring, batch, wait_for_scores, self._rollout_metrics(batch)
         )
         return batch
+
+    def _add_greedy_baseline(self, batch: Batch, rounds: RoundRunner) -> None:
+        """Decodes each of the batch's prompts greedily, so that `score` also sets ReMax's `greedy_scores`.
+
+        The greedy samples always run to their end, so none of them is in a checkpoint.
+        """
+        groups = [GroupState(batch.samples[members[0]].prompt) for members in batch.group_members()]
+        greedy, wait_for_greedy_scores = self._generate_and_start_scoring(
+            lambda: rounds.generate(groups, len(groups), self.agent, self.config.agent.concurrency).batch
+        )
+        score_batch = self._pending_scores[batch]
+
+        def score_both() -> Metrics:
+            metrics = score_batch()
+            wait_for_greedy_scores()
+            self._apply_overlong_penalty(greedy)
+            # A round orders its groups by position, as `unique` does.
+            _, group_index = batch.groups.unique(return_inverse=True)
+            batch.greedy_scores = greedy["scores"][group_index]
+            return metrics | {"rollout/greedy_score": greedy["scores"].mean().item()}
+
+        self._pending_scores[batch] = score_both
 
     def score(self, batch: Batch) -> Metrics:
         """Fills the batch's scores unless it has them, and returns the rollout's metrics."""

@@ -45,6 +45,10 @@ def check_models(config: Config, training: bool = True) -> Config:
                 _check_routing_replay(model_name, capabilities)
             if config.algorithm.sampling_mask:
                 _check_top_k(model_name, config.rollout.top_k, parts.vocab_size)
+        if spec.role in ("actor", "teacher") and config.teacher.top_k > parts.vocab_size:
+            raise UserError(
+                f"{model_name} has {parts.vocab_size} tokens, so teacher.top_k must not be larger."
+            )
         if spec.adapter:
             adapter_plan(spec, parts)  # raises if the LoRA settings do not fit the model
         if spec.key != "model.path":
