@@ -55,8 +55,10 @@ def verl_tables():
     mapped = [mapped_row(key, entry) for key, entry in MAPPED.items()]
     refused = [[feature, as_code(entry["keys"])] for feature, entry in TABLE["unsupported"].items()]
     ignored = [[reason, as_code(keys)] for reason, keys in TABLE["ignored"].items()]
+    sft_defaults = [[f"`{key}`", f"`{value}`"] for key, value in TABLE["sft defaults"].items()]
     return (
         titled_table("Mapped", ["verl", "shardline", "Default"], mapped)
+        + titled_table("Defaults of the SFT trainer", ["verl", "Default"], sft_defaults)
         + titled_table("Refused when turned on", ["Feature", "Keys"], refused)
         + titled_table("Reported as ignored", ["Because", "Keys"], ignored)
     )

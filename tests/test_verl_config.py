@@ -6,7 +6,7 @@ import pytest
 
 from shardline import UserError, load_config
 from shardline.compat.verl_config.table import MAPPED, full_name
-from shardline.config.fields import FIELDS
+from shardline.config.fields import is_native
 from shardline.config.load import to_yaml
 from support.engines import installed
 from support.verl_cases import BASE, CASES, DAPO, REFUSED, REPORTED
@@ -76,7 +76,7 @@ def test_a_key_that_would_change_the_training_is_refused(overrides):
 
 
 def test_the_table_names_only_settings_that_exist():
-    assert {key for entry in MAPPED.values() for key in entry.get("to", "").split()} <= set(FIELDS)
+    assert all(is_native(key) for entry in MAPPED.values() for key in entry.get("to", "").split())
     others = [
         [*entry.get("when", {}), entry.get("equals"), entry.get("read_by")] for entry in MAPPED.values()
     ]
@@ -128,3 +128,66 @@ def test_the_short_form_changes_only_what_it_names(tmp_path, monkeypatch):
     native = "memory.offload=true parallel.shard=8 kl.estimator=k1 kl.target=0.12 kl.early_stop=0.12"
     assert load_config(["ppo.yaml", tmp_path / "short.yaml"]) == load_config("ppo.yaml", native.split())
     assert verl(source="ppo.yaml") == load_config("ppo.yaml", [BASE])
+
+
+SFT = "data.train_files=rows.parquet model.path=org/model engine=fsdp"
+
+
+def test_the_sft_trainers_keys_bring_its_method_and_defaults(caplog):
+    expected = {
+        "train.method": "sft",
+        "model.path": "org/model",
+        "train.prompts_per_step": 256,
+        "train.prompts_per_update": None,
+        "train.data_passes": 4,
+        "data.max_tokens": 1024,
+        "data.overlong": "error",
+        "actor.lr": 1e-3,
+        "output.dir": "checkpoints/gsm8k-sft/test",
+    }
+    assert values(load_config(None, SFT.split()), expected) == expected
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "native"),
+    [
+        (
+            "data.messages_key=turns data.tools_key=functions",
+            "data.prompt_key=turns data.tools_key=functions",
+        ),
+        ("data.prompt_key=q data.response_key=a", "data.prompt_key=q data.answer_key=a"),
+        ("data.max_length=64 data.truncation=left", "data.max_tokens=64 data.overlong=cut_right"),
+        ("data.truncation=left data.pad_mode=right", "data.overlong=cut_left"),
+        ("data.enable_thinking_default=False", "data.template_args.enable_thinking=false"),
+        (
+            "optim.lr=4e-6 optim.min_lr=1e-6 optim.warmup_style=cosine",
+            "actor.lr=4e-6 actor.min_lr_ratio=0.25 actor.schedule=cosine",
+        ),
+        ("optim.clip_grad=2 optim.betas=[0.8,0.9]", "actor.max_grad_norm=2 actor.beta1=0.8 actor.beta2=0.9"),
+        ("model.lora_rank=8", "actor.lora.rank=8 actor.lora.alpha=16"),
+        (
+            "engine.ulysses_sequence_parallel_size=2 engine.param_offload=true",
+            "parallel.sequence=2 memory.offload=true",
+        ),
+        ("trainer.seed=7 trainer.max_ckpt_to_keep=5", "seed=7 output.keep=5"),
+    ],
+)
+def test_a_key_of_the_sft_trainer(overrides, native):
+    config = load_config(None, f"{SFT} {overrides}".split())
+    assert config == load_config(None, f"{SFT} {native}".split())
+    assert config != load_config(None, SFT.split())
+
+
+def test_messages_name_the_sft_key_as_it_was_written(caplog):
+    load_config(None, [*SFT.split(), "checkpoint.save_contents=[model]"])
+    assert caplog.messages[0].endswith(": checkpoint.save_contents")
+    with pytest.raises(UserError, match=r"cannot use optim\.optimizer='SGD'"):
+        load_config(None, [*SFT.split(), "optim.optimizer=SGD"])
+    with pytest.raises(UserError, match=r"data\.enable_thinking_key='think': the supported values"):
+        load_config(None, [*SFT.split(), "data.enable_thinking_key=think"])
+
+
+def test_an_sft_key_does_not_turn_an_rl_recipe_into_sft():
+    with pytest.raises(UserError, match=r"unknown key optim\.lr"):
+        load_config("ppo.yaml", ["data.train_files=rows.parquet", "optim.lr=1e-5"])

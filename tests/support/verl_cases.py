@@ -13,6 +13,9 @@ TEACHER = (
     f"{TAUGHT}.loss_mode=k1 {TAUGHT}.use_policy_gradient=True"
 )
 
+TOP_K = f"{TEACHER} {TAUGHT}.loss_mode=forward_kl_topk {TAUGHT}.use_policy_gradient=False"
+NAMED = "distillation.teacher_models"
+TWO_TEACHERS = f"{NAMED}.a.key=x {NAMED}.a.model_path=first {NAMED}.b.key=y {NAMED}.b.model_path=second"
 # verl's overrides, of which the last one is under test, and the settings that they must give.
 CASES = {
     "data.train_files=['a.parquet','b.parquet']": {"data.train": ("a.parquet", "b.parquet")},
@@ -149,6 +152,25 @@ CASES = {
         "algorithm.advantage": "none",
         "teacher.clamp": 10,
     },
+    f"{TOP_K} {TAUGHT}.log_prob_min_clamp=-10": {"teacher.top_k": 32, "teacher.min_log_prob": -10},
+    f"{TOP_K} {TAUGHT}.topk=64": {"teacher.top_k": 64},
+    f"{TEACHER} {TWO_TEACHERS} {NAMED}.b.key=v1.5": {"teacher.path": {"x": "first", "v1.5": "second"}},
+    f"{TEACHER} {NAMED}.a.model_path=first {NAMED}.a.key=x {NAMED}.a.model_path=only": {
+        "teacher.path": "only"
+    },
+    "algorithm.adv_estimator=remax": {"algorithm.advantage": "remax"},
+    f"{GROUPS} algorithm.adv_estimator=optimal_token_baseline": {
+        "algorithm.advantage": "optimal_token_baseline"
+    },
+    "actor.clip_ratio_c=10000 actor.policy_loss.loss_mode=dppo_tv": {
+        "algorithm.loss": "dppo_tv",
+        "algorithm.dual_clip": 10000,
+    },
+    "actor.policy_loss.loss_mode=dppo_kl": {"algorithm.loss": "dppo_kl"},
+    "actor.policy_loss.loss_mode=geo_mean": {
+        "algorithm.loss": "geo_mean",
+        "algorithm.aggregation": "token-mean",
+    },
     "ppo.early_stop_kl=0.5": {"kl.halt": 0.5},
     "ppo.ppo_epochs=4": {"algorithm.epochs": 4},
     "ppo.clip_epsilon=0.1": {"algorithm.clip_low": 0.1, "algorithm.clip_high": 0.1},
@@ -180,8 +202,13 @@ REPORTED = [
 REFUSED = {
     "model.lora.rank=32": "Megatron's LoRA",
     "rollout.multi_turn.interaction_config_path=a.yaml": "interaction of your own",
-    "algorithm.adv_estimator=remax": "supported values are gae, grpo",
-    "actor.policy_loss.loss_mode=geo_mean": "supported values are vanilla",
+    f"{TEACHER} {TAUGHT}.loss_mode=forward_kl_topk": "forward_kl_topk with use_policy_gradient=false",
+    f"{TEACHER} {TWO_TEACHERS} {NAMED}.b.key=x": "b.key must name a data source that no other teacher has",
+    f"{TEACHER} {TWO_TEACHERS} distillation.teacher_key=topic": "must equal data.reward_fn_key",
+    f"{GROUPS} rollout.multi_turn.enable=True rollout.multi_turn.tool_config_path=t.yaml "
+    "algorithm.adv_estimator=optimal_token_baseline": "only tir_optimal_token_baseline",
+    "algorithm.adv_estimator=opo": "supported values are gae, grpo",
+    "actor.policy_loss.loss_mode=bypass_mode": "supported values are vanilla",
     f"{IN_REWARD} actor.use_kl_loss=True": "both the reward and the loss",
     "algorithm.use_kl_in_reward=maybe": "true or false",
     "critic.ppo_mini_batch_size=8": "must equal actor_rollout_ref.actor.ppo_mini_batch_size",

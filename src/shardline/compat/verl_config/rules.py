@@ -23,6 +23,8 @@ UNCHANGED: Any = object()
 
 CORRECTION = "algorithm.rollout_correction"
 DISTILLATION_LOSS = "distillation.distillation_loss"
+TEACHERS = "distillation.teacher_models"
+DEFAULT_TEACHER_TOP_K = 32
 # shardline's algorithm.importance for each supported pair of verl's rollout_rs (rejection sampling) and
 # rollout_is (importance sampling). Both are looked up as text, so "None" means that rollout_is is not set.
 REJECTION_MASKS = {
@@ -32,6 +34,14 @@ REJECTION_MASKS = {
 }
 DEFAULT_IS_THRESHOLD = 2.0
 UNLIMITED_TURNS = 1000
+SFT_CONFIG_GROUPS = (
+    "sft_trainer_engine",
+    "_self_",
+    {"model@model": "hf_model"},
+    {"engine@engine": "fsdp"},
+    {"optim@optim": "fsdp"},
+    {"profiler@profiler": "profiler"},
+)
 TRACKERS = ("tensorboard", "wandb", "swanlab")
 ALWAYS_ON_LOGGERS = ("console", "file")
 
@@ -59,23 +69,56 @@ def clip_ratio(verl: VerlSettings, key: str) -> list[Any]:
 
 
 def advantage(verl: VerlSettings, key: str) -> list[Any]:
-    return ["none" if _only_distils(verl) else verl.get_choice(key)]
+    if _only_distils(verl):
+        return ["none"]
+    if verl.get(key) == "optimal_token_baseline" and _tool_files(verl):
+        raise UserError("with tools, only tir_optimal_token_baseline is supported, which skips their tokens.")
+    return [verl.get_choice(key)]
 
 
 def distillation(verl: VerlSettings, key: str) -> list[Any]:
-    """Returns the teacher's path, coefficient and clamp, and the advantage estimator."""
+    """Returns the teacher's path, coefficient, clamp, top k and lowest log-prob, and the advantage."""
     if not verl.get_bool(key):
         raise Ignored(FEATURE_IS_OFF)
-    is_k1 = verl.get(f"{DISTILLATION_LOSS}.loss_mode") in ("k1", "kl")
-    if not is_k1 or not verl.get(f"{DISTILLATION_LOSS}.use_policy_gradient"):
-        raise UserError(f"only {DISTILLATION_LOSS}.loss_mode=k1 with use_policy_gradient=true is supported.")
-    teacher_path = verl.get("distillation.teacher_models.teacher_model.model_path")
-    if not teacher_path:
-        raise UserError("it needs distillation.teacher_models.teacher_model.model_path.")
+    mode = verl.get(f"{DISTILLATION_LOSS}.loss_mode")
+    uses_policy_gradient = verl.get_bool(f"{DISTILLATION_LOSS}.use_policy_gradient")
+    top_k = 0
+    min_log_prob = None
+    if mode == "forward_kl_topk" and not uses_policy_gradient:
+        top_k = verl.get(f"{DISTILLATION_LOSS}.topk", DEFAULT_TEACHER_TOP_K)
+        min_log_prob = verl.get(f"{DISTILLATION_LOSS}.log_prob_min_clamp")
+        if not top_k:
+            raise UserError(f"forward_kl_topk needs {DISTILLATION_LOSS}.topk to be above 0.")
+    elif mode not in ("k1", "kl") or not uses_policy_gradient:
+        raise UserError(
+            f"{DISTILLATION_LOSS}.loss_mode is supported as k1 with use_policy_gradient=true, and as "
+            "forward_kl_topk with use_policy_gradient=false."
+        )
     clamp = verl.get(f"{DISTILLATION_LOSS}.loss_max_clamp")
     if _only_distils(verl):
-        return [teacher_path, 1.0, clamp, "none"]
-    return [teacher_path, verl.get(f"{DISTILLATION_LOSS}.distillation_loss_coef", 1.0), clamp, UNCHANGED]
+        return [_teachers(verl), 1.0, clamp, top_k, min_log_prob, "none"]
+    coef = verl.get(f"{DISTILLATION_LOSS}.distillation_loss_coef", 1.0)
+    return [_teachers(verl), coef, clamp, top_k, min_log_prob, UNCHANGED]
+
+
+def _teachers(verl: VerlSettings) -> str | dict[str, str]:
+    """As in verl, named teachers replace `teacher_model`, and a single one gets every row."""
+    names = [key.split(".")[2] for key in verl.raw if key.startswith(f"{TEACHERS}.")]
+    names = [name for name in dict.fromkeys(names) if name != "teacher_model"] or ["teacher_model"]
+    paths = {}
+    for name in names:
+        path = verl.get(f"{TEACHERS}.{name}.model_path")
+        if not path:
+            raise UserError(f"it needs {TEACHERS}.{name}.model_path.")
+        if len(names) == 1:
+            return path
+        source = verl.get(f"{TEACHERS}.{name}.key")
+        if source is None or str(source) in paths:
+            raise UserError(f"{TEACHERS}.{name}.key must name a data source that no other teacher has.")
+        paths[str(source)] = path
+    if verl.get("distillation.teacher_key", "data_source") != verl.get("data.reward_fn_key", "data_source"):
+        raise UserError("distillation.teacher_key must equal data.reward_fn_key: one column serves both.")
+    return paths
 
 
 def _only_distils(verl: VerlSettings) -> bool:
@@ -237,7 +280,14 @@ def turns(verl: VerlSettings, key: str) -> list[Any]:
 
 
 def _require_tool_files(verl: VerlSettings) -> list[str]:
-    """Returns the files that define the tools, and raises `Ignored` if the run uses none."""
+    files = _tool_files(verl)
+    if not files:
+        raise Ignored(FEATURE_IS_OFF)
+    return files
+
+
+def _tool_files(verl: VerlSettings) -> list[str]:
+    """Returns the files that define the tools which the run uses."""
     paths = [
         verl.get("rollout.multi_turn.tool_config_path"),
         verl.get("rollout.multi_turn.function_tool_path"),
@@ -246,9 +296,34 @@ def _require_tool_files(verl: VerlSettings) -> list[str]:
         verl.get("rollout.multi_turn.enable", True)
         or verl.get("rollout.agent.default_agent_loop") == "tool_agent"
     )
-    if not is_enabled or not any(paths):
-        raise Ignored(FEATURE_IS_OFF)
-    return [path for path in paths if path]
+    return [path for path in paths if path and is_enabled]
+
+
+# The SFT trainer
+
+
+def sft_truncation(verl: VerlSettings, key: str) -> list[Any]:
+    """Unless it pads its rows, verl cuts off their ends even if `truncation` is left."""
+    choice = verl.get_choice(key)
+    if choice == "cut_left" and verl.get("sft.data.pad_mode", "no_padding") == "no_padding":
+        warn_rank0(
+            "As in verl, data.truncation=left cuts off the end of a long row, because data.pad_mode is "
+            "no_padding. To cut off its start, set data.overlong=cut_left instead."
+        )
+        return ["cut_right"]
+    return [choice]
+
+
+def sft_thinking(verl: VerlSettings, key: str) -> list[Any]:
+    return [UNCHANGED if verl.get(key) in (None, "none") else verl.get_bool(key)]
+
+
+def sft_config_groups(verl: VerlSettings, key: str) -> list[Any]:
+    """Sets nothing, and only checks that Hydra's `defaults` name no file but verl's own."""
+    groups = verl.get(key)
+    if not isinstance(groups, list) or not all(group in SFT_CONFIG_GROUPS for group in groups):
+        raise UserError("composing files is not supported. Give --config several times.")
+    return []
 
 
 # Layout and memory

@@ -27,6 +27,7 @@ INTERPOLATION = re.compile(
     r"\$\{(?P<resolver>oc\.select:|oc\.env:)?(?P<name>[\w.]+)(?:,(?P<default>[^}]*))?\}"
 )
 MAX_INTERPOLATION_DEPTH = 4  # This also ends a value that refers to itself.
+VERL_DEFAULT = "verl's default"  # the origin of a setting that the user did not give
 FEATURE_IS_OFF = "they belong to features that are off"
 
 

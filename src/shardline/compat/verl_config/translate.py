@@ -5,15 +5,17 @@ Every verl key is mapped, reported as ignored, or refused. For example, `data.tr
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from shardline.compat.verl_config import rules
+from shardline.compat.verl_config.sft import rename_sft_settings
 from shardline.compat.verl_config.table import (
     FEATURE_IS_OFF,
     MAPPED,
     TABLE,
+    VERL_DEFAULT,
     Ignored,
     VerlSettings,
     full_name,
@@ -25,20 +27,19 @@ from shardline.config.yaml_document import Unquoted
 from shardline.errors import UserError
 from shardline.text import did_you_mean, short_repr, warn_rank0
 
-VERL_DEFAULT = "verl's default"  # the origin of a setting that the user did not give
 HYDRA_MISSING = "???"  # Hydra's placeholder for a value that has to be set elsewhere
 VERL_ONLY_SECTIONS = ("trainer.", "reward_model.", "custom_reward_function.", "ppo.")
 
 
 def translate(settings: list[Setting]) -> list[Setting]:
     """Replaces each of verl's settings with shardline's, and keeps the order, so that later ones win."""
-    settings = list(_split_mappings(settings))
+    settings, written_as = rename_sft_settings(list(_split_mappings(settings)))
     verl = VerlSettings({table_name(key): value for key, value, _ in settings if _is_verl_key(key)})
     gave_only_kl_coef = "algorithm.kl_ctrl.kl_coef" in verl and "algorithm.use_kl_in_reward" not in verl
     if _uses_verl_defaults(settings, verl):
         settings = _add_defaults(verl) + settings
 
-    translated = _translate_all(settings, verl)
+    translated = _translate_all(settings, verl, written_as)
     if gave_only_kl_coef and verl.get("algorithm.kl_ctrl.kl_coef") and verl.get("actor.use_kl_loss") is False:
         warn_rank0(
             "This run trains without a KL penalty: as in today's verl, algorithm.kl_ctrl.kl_coef alone does "
@@ -77,19 +78,22 @@ def _add_defaults(verl: VerlSettings) -> list[Setting]:
     return defaults
 
 
-def _translate_all(settings: list[Setting], verl: VerlSettings) -> list[Setting]:
+def _translate_all(
+    settings: list[Setting], verl: VerlSettings, written_as: Mapping[str, str]
+) -> list[Setting]:
     translated = []
     ignored_keys = defaultdict(list)  # by reason
     problems = []
     for setting in settings:
+        written_key = written_as.get(setting.key, setting.key)
         try:
-            translated += _translate_setting(setting, verl)
+            translated += _translate_setting(setting, verl, written_key)
         except Ignored as reason:
             if setting.origin != VERL_DEFAULT:
-                ignored_keys[str(reason)].append(setting.key)
+                ignored_keys[str(reason)].append(written_key)
         except UserError as problem:
             value = short_repr(infer_types(setting.value))
-            problems.append(f"{setting.origin}: cannot use {setting.key}={value}: {problem}")
+            problems.append(f"{setting.origin}: cannot use {written_key}={value}: {problem}")
     if problems:
         raise UserError("\n".join(problems))
     for explanation, keys in ignored_keys.items():
@@ -97,7 +101,7 @@ def _translate_all(settings: list[Setting], verl: VerlSettings) -> list[Setting]
     return translated
 
 
-def _translate_setting(setting: Setting, verl: VerlSettings) -> list[Setting]:
+def _translate_setting(setting: Setting, verl: VerlSettings, written_key: str) -> list[Setting]:
     if setting.origin != VERL_DEFAULT and not _is_verl_key(setting.key):
         return [setting]
     key = table_name(setting.key)
@@ -105,14 +109,15 @@ def _translate_setting(setting: Setting, verl: VerlSettings) -> list[Setting]:
     is_overridden = verl.raw[key] is not setting.value
     if is_overridden or setting.value == HYDRA_MISSING:
         return []
-    origin = f"{setting.origin}, {setting.key}"
+    origin = f"{setting.origin}, {written_key}"
     return [Setting(native_key, value, origin) for native_key, value in _native_values(key, verl).items()]
 
 
 def _native_values(key: str, verl: VerlSettings) -> dict[str, Any]:
     """Returns shardline's keys and values for one of verl's keys. Raises `Ignored` or `UserError` if none."""
-    if key in MAPPED:
-        return _apply_entry(key, MAPPED[key], verl)
+    mapped_entry = _find_entry(key)
+    if mapped_entry is not None:
+        return _apply_entry(key, mapped_entry, verl)
 
     mapping = _enclosing_mapping(key)
     if mapping:
@@ -131,6 +136,16 @@ def _native_values(key: str, verl: VerlSettings) -> dict[str, Any]:
             raise Ignored(reason)
     hint = did_you_mean(full_name(key), map(full_name, MAPPED))
     raise UserError(f"the key is unknown, and ignoring it could change the training.{hint}")
+
+
+def _find_entry(key: str) -> dict[str, Any] | None:
+    """A `*` in a mapped key stands for one name of the user's choice."""
+    if key in MAPPED:
+        return MAPPED[key]
+    for pattern, entry in MAPPED.items():
+        if "*" in pattern and pattern.count(".") == key.count(".") and fnmatchcase(key, pattern):
+            return entry
+    return None
 
 
 def _is_off(value: Any, entry: dict[str, Any]) -> bool:
@@ -174,7 +189,7 @@ def _is_verl_key(key: str) -> bool:
         return True
     if full_name(key) != key:  # Without verl's prefix, rollout.n is a mistake in shardline's own section.
         return False
-    if key in MAPPED or _enclosing_mapping(key):
+    if _find_entry(key) is not None or _enclosing_mapping(key):
         return True
     unsupported = [entry["keys"] for entry in TABLE["unsupported"].values()]
     return any(_matches(key, patterns) for patterns in [*TABLE["ignored"].values(), *unsupported])

@@ -53,7 +53,9 @@ mapped:
   actor.loss_scale_factor: algorithm.loss_scale
   actor.policy_loss.loss_mode:
     to: algorithm.loss
-    words: {vanilla: ppo, gspo: gspo, cispo: cispo, sapo: sapo, gpg: plain, kl_cov: kl_cov, clip_cov: clip_cov}
+    words:
+      {vanilla: ppo, gspo: gspo, cispo: cispo, sapo: sapo, gpg: plain, kl_cov: kl_cov, clip_cov: clip_cov,
+       dppo_tv: dppo_tv, dppo_kl: dppo_kl, geo_mean: geo_mean}
     default: vanilla
   actor.tau_pos: {to: algorithm.sapo_tau, rule: sapo_tau}
   actor.tau_neg: {to: algorithm.sapo_tau, rule: sapo_tau}
@@ -158,7 +160,8 @@ mapped:
     rule: advantage
     words:
       {gae: gae, grpo: grpo, rloo: rloo, gdpo: gdpo, gpg: gpg, reinforce_plus_plus: reinforce_plus_plus,
-       reinforce_plus_plus_baseline: reinforce_plus_plus_baseline}
+       reinforce_plus_plus_baseline: reinforce_plus_plus_baseline, remax: remax,
+       optimal_token_baseline: optimal_token_baseline, tir_optimal_token_baseline: optimal_token_baseline}
     default: gae
   algorithm.gdpo_reward_keys: algorithm.gdpo_keys
   algorithm.gdpo_reward_weights: algorithm.gdpo_weights
@@ -182,13 +185,19 @@ mapped:
   algorithm.filter_groups.metric: {to: algorithm.filter_groups, rule: filter_groups, when: *filter}
   algorithm.filter_groups.max_num_gen_batches: {to: algorithm.filter_rounds, none: 1000000, when: *filter, default: 0}
 
-  distillation.enabled: {to: teacher.path teacher.coef teacher.clamp algorithm.advantage, rule: distillation}
-  distillation.teacher_models.teacher_model.model_path: &teacher {read_by: distillation.enabled}
+  distillation.enabled:
+    {to: teacher.path teacher.coef teacher.clamp teacher.top_k teacher.min_log_prob algorithm.advantage, rule: distillation}
+  distillation.teacher_models.*.model_path: &teacher {read_by: distillation.enabled}
+  distillation.teacher_models.*.key: *teacher
+  distillation.teacher_key: *teacher
   distillation.distillation_loss.loss_mode: *teacher
   distillation.distillation_loss.use_policy_gradient: *teacher
   distillation.distillation_loss.use_task_rewards: *teacher
   distillation.distillation_loss.distillation_loss_coef: *teacher
   distillation.distillation_loss.loss_max_clamp: *teacher
+  distillation.distillation_loss.topk: &top_k
+    {read_by: distillation.enabled, when: {distillation.distillation_loss.loss_mode: forward_kl_topk}}
+  distillation.distillation_loss.log_prob_min_clamp: *top_k
 
   custom_reward_function.path: {to: reward.function, rule: reward_function, default: null}
   custom_reward_function.name: {read_by: custom_reward_function.path}
@@ -223,6 +232,45 @@ mapped:
   ppo.kl_target: kl.target kl.early_stop
   ppo.early_stop_kl: kl.halt
   ppo.clip_epsilon: algorithm.clip_low algorithm.clip_high
+
+  sft.data.messages_key: data.prompt_key
+  sft.data.response_key: data.answer_key
+  sft.data.enable_thinking_key: {words: {enable_thinking: ""}}
+  sft.data.enable_thinking_default: {to: data.template_args.enable_thinking, rule: sft_thinking}
+  sft.data.max_length: data.max_tokens
+  sft.data.truncation: {to: data.overlong, rule: sft_truncation, words: {error: error, left: cut_left, right: cut_right}}
+  sft.data.pad_mode: {read_by: sft.data.truncation, words: {no_padding: "", right: ""}}
+  sft.trainer.seed: seed
+  sft.model: {words: {hf_model: ""}}
+  sft.engine: {words: {fsdp: "", megatron: "", automodel: ""}}
+  sft.optim: {words: {fsdp: "", megatron: ""}}
+  sft.defaults: {rule: sft_config_groups}
+
+# For sft.py. These keys tell that a run is meant for verl's SFT trainer.
+sft only: '(optim|engine)\b|data\.(messages_key|response_key|enable_thinking_|max_length|pad_mode|micro_batch_size)'
+# That trainer's keys, with their names in this table. The first pattern that matches applies.
+sft spellings:
+  '^(data\.(messages_key|response_key|enable_thinking_\w+|max_length|truncation|pad_mode))$': 'sft.\1'
+  '^(trainer\.seed|model|engine|optim|defaults)$': 'sft.\1'
+  '^data\.max_token_len_per_gpu$': actor_rollout_ref.actor.ppo_max_token_len_per_gpu
+  '^(data\.(?=use_dynamic_bsz)|engine\.(?=ulysses_))': actor_rollout_ref.actor.
+  '^engine\.': actor_rollout_ref.actor.fsdp_config.
+  '^(?=(optim|checkpoint|profiler)\.)': actor_rollout_ref.actor.
+  '^(?=model\.)': actor_rollout_ref.
+  '^trainer\.max_ckpt_to_keep$': trainer.max_actor_ckpt_to_keep
+sft defaults:
+  data.train_batch_size: 256
+  data.max_length: 1024
+  data.truncation: error
+  model.lora_alpha: 16
+  optim.lr: 1e-3
+  trainer.total_epochs: 4
+  trainer.seed: 1
+  trainer.save_freq: -1
+  trainer.max_ckpt_to_keep: null
+  trainer.project_name: gsm8k-sft
+  trainer.experiment_name: test
+  trainer.default_local_dir: "checkpoints/${trainer.project_name}/${trainer.experiment_name}"
 
 # Other verl versions' names, and the short form's, whose keys turn up under any section.
 spellings:
@@ -269,7 +317,8 @@ unsupported:
   PF-PPO: {keys: algorithm.use_pf_ppo, off: [false]}
   this rollout correction: {keys: "*.rollout_correction.loss_type", off: [ppo_clip]}
   this way of scoring: {keys: "*.sandbox_fusion.url *.module.path *.reward_loop_module_path"}
-  a teacher for each source: {keys: "distillation.teacher_models.*.key"}
+  a warm-up that starts above 0: {keys: "*.optim.lr_warmup_init", off: [0]}
+  quantisation-aware training: {keys: "*.qat.enable", off: [false]}
   another clip for distillation: {keys: "distillation.*.clip_ratio* distillation.*.policy_loss_mode", off: [0.2, vanilla]}
   validation by a key (use --validate): {keys: trainer.val_only, off: [false]}
   composing files (give --config several times): {keys: defaults, off: [[ppo_trainer, _self_], [ppo_trainer]]}
@@ -281,7 +330,7 @@ ignored:
     hydra.* *._target_ hybrid_engine nccl_timeout *.use_legacy_worker_impl reward_model.n*
   passes are cut by a token budget, which changes no result: >-
     *.*micro_batch_size* *.*use_dynamic_bsz *.*max_token_len_per_gpu data.val_batch_size trainer.balance_batch
-    *.pad_to_length
+    *.pad_to_length data.balance_dp_token
   all models train on FSDP2, with the actor's layout, tokenizer and seed: >-
     *.strategy *.fsdp_config.* *.megatron.* *.veomni.* *.model_engine *.ulysses_sequence_parallel_size
     *.use_remove_padding *.rollout_n distillation.n* distillation.*.inference.* distillation.*.num_replicas
@@ -289,6 +338,7 @@ ignored:
     *.data_loader_seed
   they tune verl's own kernels, loaders and engines: >-
     *.use_torch_compile *.use_liger *.*fused_kernel* *.tiled_mlp.* *.entropy_checkpointing *.*_with_chunking
+    distillation.*.*chunked_topk*
     *.enable_activation_offload *.use_prefix_grouper *.calculate_* *.sum_pi_* *.use_shm *.*_workers
     *.override_config.attn_implementation data.return_* data.validation_shuffle rollout.mode rollout.dtype
     rollout.enforce_eager rollout.cudagraph_* rollout.max_num_batched_tokens rollout.max_model_len
@@ -304,7 +354,8 @@ ignored:
   a model's own code is never run: "*.trust_remote_code"
   the chat template says how calls are written, and sampled tokens are kept as they are: >-
     rollout.multi_turn.* rollout.agent.* data.tool_config_path data.function_tool_path
+    data.ignore_input_ids_mismatch
   they belong to features that are off: >-
     *model.lora.* *.mtp *.mtp.*
     *.router_replay.* algorithm.pf_ppo.* *.rollout_rs_* *.sandbox_fusion.* actor.freeze_vision_tower
-    data.image_* data.video_* distillation.*.topk distillation.*.log_prob_min_clamp distillation.teacher_key
+    data.image_* data.video_*
