@@ -11,7 +11,9 @@ from transformers import PreTrainedTokenizerBase
 from shardline.config.schema import DataConfig
 from shardline.data.example_rows import ExampleKind, ExampleRow, as_answer_messages
 from shardline.data.stored_tokens import check_tokenizer
+from shardline.errors import UserError
 from shardline.rendering.encoder import PromptEncoder
+from shardline.rendering.image_processor import ImageProcessor
 from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
 from shardline.rendering.renderer import Renderer
 from shardline.rendering.scoring import plain_text_for_scoring, render_for_scoring
@@ -56,15 +58,21 @@ class ExampleEncoder:
     """Applies the `data` settings to a supervised row: the instructions, the template and the limit."""
 
     def __init__(
-        self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, options: ExampleOptions
+        self,
+        config: DataConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        options: ExampleOptions,
+        images: ImageProcessor | None = None,
     ) -> None:
         self.config = config
         self.tokenizer = tokenizer
         self.options = options
-        self.prompt_encoder = PromptEncoder(config, tokenizer)
+        self.prompt_encoder = PromptEncoder(config, tokenizer, images=images)
         self.renderer = Renderer(self.prompt_encoder, options.stop_ids)
         self.transcripts = TranscriptEncoder(self.renderer)
-        self._plain_encoder = PromptEncoder(replace(config, template="none", template_args={}), tokenizer)
+        plain_config = replace(config, template="none", template_args={})
+        self._plain_encoder = PromptEncoder(plain_config, tokenizer, images=images)
+        self._images = images
 
     def encode(self, row: ExampleRow) -> Example:
         example = self._tokenize(row)
@@ -75,7 +83,8 @@ class ExampleEncoder:
             return Example((), findings, length)
         if length > self.options.max_tokens:
             findings |= Finding.OVERLONG
-            if self.config.overlong in ("drop", "error"):
+            has_images = any(answer.images for answer in answers)  # A cut could go through one.
+            if self.config.overlong in ("drop", "error") or has_images:
                 return Example((), findings, length)
             answers = self._cut(answers, length)
 
@@ -92,6 +101,10 @@ class ExampleEncoder:
         """This is the one place where a row is rendered."""
         if row.stored:
             check_tokenizer(row.stored, self.tokenizer, self.options.vocab_size)
+            if self._images and np.isin(row.stored.ids, self._images.banned_ids).any():
+                raise UserError(
+                    "the row's ids have placeholders of images, but a tokenized row has no images."
+                )
             findings = Finding.UNFINISHED if row.stored.is_unfinished else Finding(0)
             return Example((row.stored.masked_tokens(),), findings)
         if self._is_chat(row):
@@ -151,13 +164,23 @@ class ExampleEncoder:
         if self.prompt_encoder.uses_chat_template:
             template = self.prompt_encoder.template
             text = render_for_scoring(template, prompt + answer, row.tools, row.template_args)
-            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        else:
-            ids = self._plain_ids_for_scoring(prompt + answer)
-        return MaskedTokens.trained_from(ids, 0)
+            if self._images:
+                return self._trained_from(self.prompt_encoder.encode([text])[0], 0, text)
+            return MaskedTokens.trained_from(
+                self.tokenizer.encode(text, add_special_tokens=False, verbose=False), 0
+            )
+        return self._plain_for_scoring(prompt + answer)
 
-    def _plain_ids_for_scoring(self, messages: list[Message]) -> list[int]:
-        return self.tokenizer.encode(plain_text_for_scoring(messages, self.tokenizer), verbose=False)
+    def _plain_for_scoring(self, messages: list[Message]) -> MaskedTokens:
+        text = plain_text_for_scoring(messages, self.tokenizer)
+        if self._images:
+            return self._trained_from(self._plain_encoder.encode([self._images.escape(text)])[0], 0, text)
+        return MaskedTokens.trained_from(self.tokenizer.encode(text, verbose=False), 0)
+
+    def _trained_from(self, ids: list[int], start: int, text: str) -> MaskedTokens:
+        """`ids` are the tokens of `text`, which may have images."""
+        images = self.prompt_encoder.locate_images(ids, text)
+        return MaskedTokens.trained_from(ids, start).with_images(images)
 
     def _tokenize_plain(self, row: ExampleRow) -> tuple[MaskedTokens, ...]:
         encoder = self._plain_encoder
@@ -169,9 +192,11 @@ class ExampleEncoder:
             return (MaskedTokens.trained_from([], 0),)
         if self.options.kind == "scored_pairs":
             conversations = [as_messages(prompt) + as_answer_messages(answer) for answer in answers]
-            whole_ids = list(map(self._plain_ids_for_scoring, conversations))
-            return tuple(MaskedTokens.trained_from(ids, 0) for ids in whole_ids)
+            return tuple(map(self._plain_for_scoring, conversations))
 
+        if self._images:
+            prompt = self._images.escape(prompt)
+            answers = list(map(self._images.escape, answers))
         answers = [with_stop(answer, self.renderer) for answer in answers]
         [prompt_ids] = encoder.encode([prompt])
         if prompt and not row.has_implicit_prompt:  # The policy would read exactly the prompt's own tokens.
@@ -179,7 +204,10 @@ class ExampleEncoder:
         else:  # An implicit prompt may end in the middle of a word.
             whole_ids = encoder.encode([prompt + answer for answer in answers])
         prompt_length = min(common_prefix_length(prompt_ids, ids) for ids in whole_ids)
-        return tuple(MaskedTokens.trained_from(ids, prompt_length) for ids in whole_ids)
+        return tuple(
+            self._trained_from(ids, prompt_length, prompt + answer)
+            for ids, answer in zip(whole_ids, answers, strict=True)
+        )
 
     def _cut(self, answers: tuple[MaskedTokens, ...], length: int) -> tuple[MaskedTokens, ...]:
         """Removes the same positions from each answer, so that a pair still has one prompt."""

@@ -6,6 +6,7 @@ step only has to look its tokens up.
 
 import hashlib
 import json
+import tempfile
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
@@ -18,10 +19,19 @@ from numpy.typing import NDArray
 from shardline.config.schema import DataConfig
 from shardline.data.columns import ABSENT, get_column
 from shardline.data.example_encoder import Example, ExampleEncoder, ExampleOptions, Finding
-from shardline.data.example_rows import KEY_COLUMNS, ExampleRow, read_example_row, read_number
+from shardline.data.example_rows import (
+    CONVERSATION_COLUMNS,
+    KEY_COLUMNS,
+    ExampleRow,
+    read_example_row,
+    read_number,
+)
+from shardline.data.image_file_set import ImageFileSet, ImageFileWriter, ImageIndex
+from shardline.data.image_rows import with_image_tags
 from shardline.data.node_files import MappedList, Node
 from shardline.data.prompts import Ranks
 from shardline.data.record_file import EntryEnd
+from shardline.data.rows import NumberedRows
 from shardline.data.sources import ReadOptions, Table, open_tables
 from shardline.data.stored_tokens import training_sample_files
 from shardline.errors import UserError
@@ -40,6 +50,16 @@ class RowSummary(NamedTuple):
     digest: str  # of all rows
     checksums: NDArray[np.uint32]  # [rows], which tell a resumed run which rows have changed
     entries: list[EntryEnd]
+    images: ImageIndex | None
+
+
+class ReadRows(NamedTuple):
+    """The rows before they are tokenized. By then, it must be known whether the run has vision."""
+
+    node: Node
+    summary: RowSummary
+    located: MappedList[LocatedRow]
+    images: ImageFileSet | None  # None if no row has an image.
 
 
 # What every rank knows about each row without reading it. A row that is left out has no tokens.
@@ -60,6 +80,7 @@ class TokenizedRows:
     facts: NDArray[Any]  # [rows] of ROW_FACTS
     located: MappedList[LocatedRow]
     examples_by_rank: list[MappedList[Example]]  # The node's ranks have taken the rows in turn.
+    images: ImageFileSet | None
 
     def example(self, row: int) -> Example:
         index, local_rank = divmod(row, len(self.examples_by_rank))
@@ -69,17 +90,38 @@ class TokenizedRows:
 def tokenize_rows(
     paths: Sequence[str], encoder: ExampleEncoder, mesh: Ranks, reading: ReadOptions
 ) -> TokenizedRows:
+    return encode_rows(read_rows(paths, encoder.config, encoder.options, mesh, reading, False), encoder)
+
+
+def read_rows(
+    paths: Sequence[str],
+    config: DataConfig,
+    options: ExampleOptions,
+    mesh: Ranks,
+    reading: ReadOptions,
+    takes_images: bool,
+) -> ReadRows:
     """All ranks must call this, and a fault in the data is raised on all."""
     node = Node(mesh)
     key_columns: tuple[str, ...] = KEY_COLUMNS
-    if "." in encoder.config.prompt_key:  # A table holds a nested column as JSON under its outer name.
-        key_columns += (encoder.config.prompt_key.partition(".")[0],)
-    reader = _RowReader(encoder.config, encoder.options, replace(reading, other_key_columns=key_columns))
-    located = node.share(reader.read(paths) if node.local_rank == 0 else ())[0]
-    summary = node.gather(reader.summary)[0]
-    if len(set(mesh.all_gather_object(summary.digest))) > 1:
+    if "." in config.prompt_key:  # A table holds a nested column as JSON under its outer name.
+        key_columns += (config.prompt_key.partition(".")[0],)
+    reading = replace(reading, other_key_columns=key_columns)
+    with tempfile.NamedTemporaryFile(prefix="shardline-images-") as image_file:
+        reader = _RowReader(config, options, reading, ImageFileWriter(image_file, takes_images))
+        located = node.share(reader.read(paths) if node.local_rank == 0 else ())[0]
+        summary = node.gather(reader.summary)[0]
+        images = ImageFileSet(summary.images) if summary.images else None
+        digests = mesh.all_gather_object(summary.digest)  # After this, every rank has mapped the file.
+    if len(set(digests)) > 1:
         raise UserError(f"The nodes see different data in {', '.join(paths)}.")
+    return ReadRows(node, summary, located, images)
 
+
+def encode_rows(rows: ReadRows, encoder: ExampleEncoder) -> TokenizedRows:
+    """All ranks must call this, and a fault in the data is raised on all."""
+    node = rows.node
+    located = rows.located
     local_rows = range(node.local_rank, len(located), len(node.ranks))
     local_facts = np.zeros(len(local_rows), ROW_FACTS)
 
@@ -94,7 +136,7 @@ def tokenize_rows(
     facts = np.zeros(len(located), ROW_FACTS)
     for local_rank, rank_facts in enumerate(node.gather(lambda: local_facts)):
         facts[local_rank :: len(node.ranks)] = rank_facts
-    return TokenizedRows(summary, facts, located, examples_by_rank)
+    return TokenizedRows(rows.summary, facts, located, examples_by_rank, rows.images)
 
 
 def _encode(located: LocatedRow, encoder: ExampleEncoder) -> Example:
@@ -108,11 +150,23 @@ def _encode(located: LocatedRow, encoder: ExampleEncoder) -> Example:
         raise UserError(f"{located.location}: {error}") from None
 
 
+def _without_samples_with_images(table: Table) -> NumberedRows:
+    for number, row in table.rows:
+        is_sample = isinstance(row, dict) and row.get("prompt_ids") is not None
+        if is_sample and (row.get("images") or row.get("response_images")):
+            raise UserError(
+                f"{table.location_prefix} {number}: the sample had images, of which a run keeps only small "
+                "copies. It cannot be trained on."
+            )
+        yield number, row
+
+
 @dataclass
 class _RowReader:
     config: DataConfig
     options: ExampleOptions
     reading: ReadOptions
+    images: ImageFileWriter
     digest: Any = field(default_factory=hashlib.sha256)
     checksums: array = field(default_factory=lambda: array("I"))
     entries: list[EntryEnd] = field(default_factory=list)
@@ -122,11 +176,20 @@ class _RowReader:
             sample_files = None if entry in self.reading.given else training_sample_files(entry)
             for name in sample_files or [entry]:
                 for table in open_tables(name, self.config, self.reading):
-                    yield from self._read_table(table)
+                    yield from self._read_table(self._with_image_tags(table))
             self.entries.append(EntryEnd(entry, len(self.checksums)))
 
     def summary(self) -> RowSummary:
-        return RowSummary(self.digest.hexdigest(), np.asarray(self.checksums), self.entries)
+        return RowSummary(
+            self.digest.hexdigest(), np.asarray(self.checksums), self.entries, self.images.finish()
+        )
+
+    def _with_image_tags(self, table: Table) -> Table:
+        config = self.config
+        answer_keys = ("completion", "response", config.answer_key, "chosen", "rejected", "text")
+        text_keys = dict.fromkeys((config.prompt_key, *CONVERSATION_COLUMNS, *answer_keys))
+        table = table._replace(rows=_without_samples_with_images(table))
+        return with_image_tags(table, list(text_keys), config, self.images)
 
     def _read_table(self, table: Table) -> Iterator[LocatedRow]:
         num_earlier_rows = len(self.checksums)

@@ -45,10 +45,13 @@ def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> list[str]:
         summary = _describe(rows, Finding.OVERLONG, too_long)
         raise UserError(f"{summary} Raise the limit, or choose another data.overlong.")
 
+    outcome = "dropped" if config.overlong == "drop" else "cut"
+    if outcome == "cut" and rows.images:
+        outcome = "cut, or dropped if they have images"
     descriptions = {
         Finding.LOW_SCORE: f"score less than data.min_score={options.min_score}, and are left out",
         Finding.UNDESIRABLE: "have the label false, and are left out",
-        Finding.OVERLONG: f"{too_long}, and are {'dropped' if config.overlong == 'drop' else 'cut'}",
+        Finding.OVERLONG: f"{too_long}, and are {outcome}",
         Finding.NOTHING_TO_TRAIN: "have no answer to train on, or lose it in the cut, and are left out",
         Finding.SAME_ANSWERS: "have the same tokens in chosen and rejected, and are left out",
         Finding.UNFINISHED: "are samples that a length limit cut off, so they train no stop token",

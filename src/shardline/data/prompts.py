@@ -26,6 +26,7 @@ from shardline.data.sources import ReadOptions, open_tables
 from shardline.errors import UserError
 from shardline.rendering import image_tags
 from shardline.rendering.encoder import PromptEncoder
+from shardline.rendering.image_lengths import LengthMeter
 from shardline.rendering.tokenizer import garbled_form, preserves_ordinary_text
 from shardline.rendering.types import Content, Schema, as_messages, map_strings
 from shardline.text import short_repr, warn_rank0
@@ -117,12 +118,17 @@ class PromptSet:
         located = self._read(row)
         content, tools = self._input_with_instructions(located)
         text = encoder.render(content, tools)
-        [ids] = encoder.encode([text])
+        try:
+            [ids] = encoder.encode([text])
+        except UserError as error:  # The processor may refuse the size of an image.
+            raise UserError(f"{located.location}: {error}") from None
         if not ids:
             raise UserError(f"{located.location}: the tokenizer makes no tokens of the prompt.")
         images = encoder.locate_images(ids, text)
         text = encoder.readable(text)
-        if len(ids) > encoder.config.max_prompt_tokens:  # Overlong prompts with images have been dropped.
+        if len(ids) > encoder.config.max_prompt_tokens:
+            if images:  # It would have been dropped, if the processor had counted its tokens correctly.
+                raise UserError(f"{located.location}: the prompt is longer than data.max_prompt_tokens.")
             ids = encoder.truncate(ids)
             text = str(encoder.tokenizer.decode(ids[len(encoder.bos) :]))
         return Prompt(
@@ -226,11 +232,12 @@ class PromptSet:
     def _lengths_of(self, rows: NDArray[np.intp]) -> NDArray[np.int32]:
         lengths = array("i")
         if self.encoder.images:
+            meter = LengthMeter(self.encoder, self.encoder.config.max_prompt_tokens)
             for row in rows:
                 located = self._read(row)
                 try:
                     text = self.encoder.render(*self._input_with_instructions(located))
-                    lengths.append(len(self.encoder.encode([text])[0]))
+                    lengths.append(meter.length(text))
                 except UserError as error:  # The template or the processor may refuse an image.
                     raise UserError(f"{located.location}: {error}") from None
             return np.asarray(lengths)

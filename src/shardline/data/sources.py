@@ -67,8 +67,22 @@ def _table_from_rows(name: str, rows: Any) -> Table:
         # A dataset without features does not pass through Arrow. Its Json feature keeps objects as they are.
         features = getattr(rows, "features", None)
         padded = features is not None and "Json(" not in repr(features)
+        rows = _with_undecoded_images(rows, features or {})
     plain_rows = (dict(row) if isinstance(row, Mapping) else row for row in rows)
     return Table(name, f"{name}, row", enumerate(plain_rows), padded)
+
+
+def _with_undecoded_images(dataset: Any, features: Mapping[str, Any]) -> Any:
+    """The datasets library would decode every image. Its file is all that start-up needs."""
+    for name, feature in features.items():
+        if "Image(" in repr(feature):
+            import datasets
+
+            if isinstance(feature, datasets.Image):
+                dataset = dataset.cast_column(name, datasets.Image(decode=False))
+            elif isinstance(getattr(feature, "feature", None), datasets.Image):
+                dataset = dataset.cast_column(name, datasets.Sequence(datasets.Image(decode=False)))
+    return dataset
 
 
 def _table_from_saved_dataset(name: str, folder: Path, config: DataConfig) -> Table:

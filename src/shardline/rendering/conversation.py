@@ -28,7 +28,16 @@ from shardline.rendering import placeholders
 from shardline.rendering.renderer import Renderer, TurnShape, call_entry, readable
 from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.tool_calls import ParsedResponse, parse_response
-from shardline.rendering.types import Fork, ImageRef, Message, Schema, TokenIds, images_within, map_strings
+from shardline.rendering.types import (
+    Fork,
+    ImageRef,
+    Message,
+    Schema,
+    TokenIds,
+    images_within,
+    map_strings,
+    shared_with_images,
+)
 
 END_OF_TURN = f"{placeholders.PREFIX}end"  # shows where the policy's last words land in the rendered text
 PROMPT_TAIL_TOKENS = 32  # enough to cover what a template writes to open the assistant's turn
@@ -291,7 +300,7 @@ class Conversation:
         differences = np.flatnonzero(np.not_equal(self.context[:max_shared], context[:max_shared]))
         num_shared = int(differences[0]) if len(differences) else max_shared
         images = self.renderer.encoder.locate_images(context, text)
-        num_shared = _shared_with_images(num_shared, self.context_images, images)
+        num_shared = shared_with_images(num_shared, self.context_images, images)
         if num_shared < len(self.context):
             self.forks.append(Fork(len(self.ids), num_shared))
             del self.context[num_shared:]
@@ -306,15 +315,6 @@ class Conversation:
         self.context += ids
         self.ids += ids
         self.loss_mask += [sampled] * len(ids)
-
-
-def _shared_with_images(num_shared: int, old: tuple[ImageRef, ...], new: tuple[ImageRef, ...]) -> int:
-    """Shortens a prefix of equal ids, so that it holds only whole images that both contexts have."""
-    in_both = set(old) & set(new)
-    for image in (*old, *new):
-        if image.start < num_shared and (image not in in_both or image.end > num_shared):
-            num_shared = image.start
-    return num_shared
 
 
 def _with_end_of_turn(message: Message) -> Message:

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 # The processor's outputs with one entry for each token. They describe the text, and not the image.
 PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 MAX_SMALL_VALUE = 64  # An integer output with at most this many entries travels in each `ImageRef`.
-CACHED_SIZES = 4096
+CACHED_SIZES = 1 << 16
+BILINEAR = 2  # Any filter gives the same shapes, and some processors warn of theirs away from the CPU.
 # Qwen's processors read these reliably only when they are built, and not in a call.
 BUILD_ONLY_ARGUMENTS = ("min_pixels", "max_pixels")
 
@@ -82,6 +83,7 @@ class ImageProcessor:
         reserved = sorted({self.marker, *filter(None, banned_tokens)}, key=len, reverse=True)
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
         self.expansion = lru_cache(CACHED_SIZES)(self._expansion)
+        self._distinct_expansions: dict[Expansion, Expansion] = {}
         self._works_without_pixels = True
 
     @classmethod
@@ -171,13 +173,19 @@ class ImageProcessor:
         return tuple(references)
 
     def _expansion(self, width: int, height: int) -> Expansion:
+        expansion = self._compute_expansion(width, height)
+        return self._distinct_expansions.setdefault(expansion, expansion)  # Many sizes share one long text.
+
+    def _compute_expansion(self, width: int, height: int) -> Expansion:
         import PIL.Image
 
         if self._works_without_pixels:
             try:
                 # On the meta device, resizing and cutting into patches compute only shapes.
                 shape_only = torch.empty(3, height, width, dtype=torch.uint8, device="meta")
-                return self._process(shape_only, input_data_format="channels_first").expansion
+                return self._process(
+                    shape_only, input_data_format="channels_first", resample=BILINEAR
+                ).expansion
             except Exception:  # The processor reads the pixels, or it refuses this size.
                 pass
         expansion = self.process(PIL.Image.new("RGB", (width, height), "grey")).expansion
@@ -191,8 +199,7 @@ class ImageProcessor:
             add_special_tokens=False,
             return_tensors="pt",
             return_text_replacement_offsets=True,
-            **self._call_arguments,
-            **options,
+            **self._call_arguments | options,
         )
         ids = outputs["input_ids"][0].tolist()
         replacements = outputs.get("text_replacement_offsets")

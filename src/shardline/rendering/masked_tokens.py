@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.rendering.types import Fork, TokenIds
+from shardline.rendering.types import Fork, ImageRef, TokenIds, images_within
 
 
 class MaskedTokens(NamedTuple):
@@ -15,11 +15,19 @@ class MaskedTokens(NamedTuple):
     ids: TokenIds
     loss_mask: NDArray[np.bool_]  # [len(ids)]: True for the tokens that are predicted
     forks: tuple[Fork, ...] = ()
+    images: tuple[ImageRef, ...] = ()  # Their positions index `ids`.
 
     @staticmethod
     def trained_from(ids: list[int], start: int) -> "MaskedTokens":
         """Trains all tokens from `start` on, apart from the very first, which nothing predicts."""
         return MaskedTokens(np.array(ids, np.int32), np.arange(len(ids)) >= max(start, 1))
+
+    def with_images(self, images: tuple[ImageRef, ...]) -> "MaskedTokens":
+        """The model reads an image's tokens, but never predicts them."""
+        loss_mask = self.loss_mask.copy()
+        for image in images:
+            loss_mask[image.start : image.end] = False
+        return self._replace(loss_mask=loss_mask, images=images)
 
     @property
     def prompt_length(self) -> int:
@@ -41,6 +49,7 @@ class MaskedTokens(NamedTuple):
 
     def without_positions(self, start: int, stop: int) -> "MaskedTokens":
         """Removes the tokens at the positions from `start` to `stop` from every context."""
+        assert not self.images
         positions = self.positions()
         is_kept = (positions < start) | (positions >= stop)
         new_index = np.concatenate([[0], np.cumsum(is_kept)]).tolist()
@@ -62,10 +71,12 @@ class MaskedTokens(NamedTuple):
         """Removes the tokens after the last trained one, because they predict nothing."""
         end = int(np.flatnonzero(self.loss_mask).max(initial=-1)) + 1
         forks = tuple(fork for fork in self.forks if fork.start < end)
-        return MaskedTokens(self.ids[:end], self.loss_mask[:end], forks)
+        return MaskedTokens(self.ids[:end], self.loss_mask[:end], forks, images_within(self.images, 0, end))
 
     def same_as(self, other: "MaskedTokens") -> bool:
-        return np.array_equal(self.ids, other.ids) and self.forks == other.forks
+        return (
+            np.array_equal(self.ids, other.ids) and self.forks == other.forks and self.images == other.images
+        )
 
 
 def common_prefix_length(first: TokenIds | list[int], second: TokenIds | list[int]) -> int:

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardline.errors import UserError
-from shardline.rendering import placeholders
+from shardline.rendering import image_tags, placeholders
 from shardline.rendering.history_window import HistoryWindow
 from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
 from shardline.rendering.renderer import PROBE_CALL, THINKING_KEYS, Renderer, call_entry
 from shardline.rendering.template import TemplateRefusal
 from shardline.rendering.turn_text import Render, TurnFinder, TurnText
-from shardline.rendering.types import Fork, Message, Schema
+from shardline.rendering.types import Fork, ImageRef, Message, Schema, images_within, shared_with_images
 
 BOUNDARY_CHARACTERS = 48  # of the preceding text, which decide how the start of a new text is tokenized
 
@@ -168,6 +168,8 @@ class _TokenBuilder:
         self.ids: list[int] = []  # every token, through all forks
         self.loss_mask: list[bool] = []
         self.forks: list[Fork] = []
+        self.context_images: tuple[ImageRef, ...] = ()  # Their positions index `context`.
+        self.images: tuple[ImageRef, ...] = ()  # Their positions index `ids`.
 
     def set_context(self, text: str) -> None:
         """Makes `text` the context of the next turn, and forks where it differs from the old context."""
@@ -182,16 +184,23 @@ class _TokenBuilder:
 
         new_ids = self._add_piece(text[num_characters:])
         num_shared = num_tokens + common_prefix_length(self.context[num_tokens:], new_ids)
+        new_images = self.renderer.encoder.locate_images(new_ids, text[num_characters:], offset=num_tokens)
+        images = images_within(self.context_images, 0, num_tokens) + new_images
+        num_shared = shared_with_images(num_shared, self.context_images, images)
         is_rewritten = num_shared < len(self.context)
         self.context[num_tokens:] = new_ids
         if is_rewritten:
             # At least one token must be new, because the first token of a fork is never trained.
-            num_shared = min(num_shared, len(self.context) - 1)
+            num_shared = shared_with_images(min(num_shared, len(self.context) - 1), images, images)
             self.forks.append(Fork(len(self.ids), num_shared))
+        self.context_images = images
+        self.images += images_within(images, num_shared, len(self.context), len(self.ids) - num_shared)
         self.ids += self.context[num_shared:]
         self.loss_mask += [False] * (len(self.context) - num_shared)
 
     def add_turn(self, text: str) -> None:
+        if self.renderer.encoder.images and image_tags.images_in(text):
+            raise UserError("a message of the assistant has an image, but the model can only write text.")
         ids = self._add_piece(text)
         self.context += ids
         self.ids += ids
@@ -200,7 +209,7 @@ class _TokenBuilder:
     def finish(self) -> MaskedTokens:
         loss_mask = np.array(self.loss_mask, bool)
         loss_mask[:1] = False
-        return MaskedTokens(np.array(self.ids, np.int32), loss_mask, tuple(self.forks))
+        return MaskedTokens(np.array(self.ids, np.int32), loss_mask, tuple(self.forks), self.images)
 
     def _add_piece(self, text: str) -> list[int]:
         if not self.pieces:
@@ -215,6 +224,8 @@ class _TokenBuilder:
 
 def encode_after(renderer: Renderer, preceding: str, text: str) -> list[int]:
     """Tokenizes `text` as it is tokenized after `preceding`, unless a token would then span both."""
+    if renderer.encoder.images and (image_tags.PREFIX in text or placeholders.PREFIX in text):
+        return renderer.encode_rendered(text)
     tail = preceding[-BOUNDARY_CHARACTERS:]
     encode = partial(renderer.tokenizer.encode, add_special_tokens=False, verbose=False)
     tail_ids = encode(tail)

@@ -51,6 +51,15 @@ def images_within(
     return tuple(image.shifted(offset) for image in images if start <= image.start and image.end <= end)
 
 
+def shared_with_images(num_shared: int, old: tuple[ImageRef, ...], new: tuple[ImageRef, ...]) -> int:
+    """Shortens a prefix of equal ids, so that it holds only whole images that both contexts have."""
+    in_both = set(old) & set(new)
+    for image in (*old, *new):
+        if image.start < num_shared and (image not in in_both or image.end > num_shared):
+            num_shared = image.start
+    return num_shared
+
+
 def as_messages(content: Content) -> list[Message]:
     """Wraps plain text in a user message, and returns a list of messages unchanged."""
     if isinstance(content, str):
