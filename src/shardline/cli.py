@@ -14,6 +14,7 @@ from shardline import __version__
 from shardline.config.checks import check_layout, check_run
 from shardline.config.load import load_config, recipes, to_yaml
 from shardline.config.schema import Config, ParallelConfig
+from shardline.config.sides import without_split
 from shardline.errors import UserError
 from shardline.plan import gpus
 from shardline.text import escape_control_codes
@@ -113,7 +114,7 @@ def _train(arguments: list[str]) -> None:
     elif options.preview:
         _preview(config, ranks)
     elif options.validate:
-        check_run(config, ranks, training=False)
+        check_run(without_split(config), ranks, training=False)
         from shardline.trials import validate
 
         validate(config)
@@ -134,7 +135,7 @@ def _plan(config: Config, ranks: int, device_gb: float | None, gpu: gpus.Gpu | N
 
 def _preview(config: Config, ranks: int) -> None:
     # A preview needs no layout, so a recipe for many ranks can be previewed on one.
-    rollout = replace(config.rollout, tensor_parallel=1)
+    rollout = replace(config.rollout, tensor_parallel=1, ranks=0)
     check_run(replace(config, parallel=ParallelConfig(), rollout=rollout), ranks)
     from shardline.trials import preview
 

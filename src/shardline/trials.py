@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardline.config.schema import Config, ParallelConfig
+from shardline.config.sides import without_split
 from shardline.config.user_objects import NO_USER_OBJECTS
 from shardline.data.batch import Batch
 from shardline.data.stream import PromptStream
@@ -28,6 +29,7 @@ STAND_IN = "This text stands in for a response."
 
 def validate(config: Config) -> dict[str, float]:
     """Scores `model.path` on `data.validation`, and prints the metrics."""
+    config = without_split(config)
     if not config.is_supervised:
         prepare_environment(config.rollout)
     with supervised(config) as supervisor:
@@ -59,7 +61,7 @@ def _validate_responses(config: Config, mesh: Mesh, cleanup: ExitStack) -> dict[
 
 def preview(config: Config) -> str:
     """Shows the first prompts as the model will read them, and the score of a stand-in response to each."""
-    config = replace(config, parallel=ParallelConfig())
+    config = replace(without_split(config), parallel=ParallelConfig())
     group_size = config.rollout.samples_per_prompt
     with supervised(config) as supervisor:
         mesh = Mesh(config.parallel, supervisor.heartbeat)

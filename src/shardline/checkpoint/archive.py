@@ -6,6 +6,7 @@ A checkpoint is a folder such as `checkpoints/step-000050`:
     state.json                     the step, the config and all state other than tensors
     rows.crc32                     a checksum of each row of the training data
     user_state.pt                  the state of the user's own objects, if there are any
+    queue.pt                       with rollout.lag, the batches that have been sampled for later steps
     actor/, critic/                each model's config and tokenizer files
     SHA256SUMS                     the checksums of all other files
 
@@ -38,6 +39,7 @@ FORMAT = 2  # the version that is written; compat/checkpoints.py handles older o
 STATE = "state.json"
 ROWS = "rows.crc32"
 USER_STATE = "user_state.pt"
+QUEUE = "queue.pt"
 CHECKSUMS = "SHA256SUMS"
 METADATA = ".metadata"
 PARTIAL = ".partial"  # the suffix of a folder that is being written or removed
@@ -169,8 +171,7 @@ def verify(folder: Path, rank: int = 0, world_size: int = 1) -> None:
     _verify_files(folder, [METADATA])
     # A file that will be loaded is checked even if a damaged list of checksums leaves it out.
     names = {chunk.relative_path for chunk in Reader(folder).metadata.storage_data.values()}
-    if (folder / USER_STATE).exists():
-        names.add(USER_STATE)
+    names.update(name for name in (USER_STATE, QUEUE) if (folder / name).exists())
     names.update(_read_checksums(folder))
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
         raise Damaged(f"{folder} is damaged: it refers to files outside itself.")

@@ -1,12 +1,13 @@
 """Saves checkpoints in the background, and resumes from them on any layout."""
 
+import functools
 import json
 import logging
 import shutil
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -27,6 +28,8 @@ from shardline.runtime.supervisor import COLLECTIVE_TIMEOUT
 
 CLOSE_SECONDS = 10  # A run that ends on an error waits this long for a save that is in progress.
 
+FileWriters = dict[str, Callable[[Path], object]]  # By a file's name: a function that writes it to a path.
+
 log = logging.getLogger("shardline")
 
 
@@ -34,6 +37,21 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Attachments(NamedTuple):
+    """The part of a component's state that is too large for JSON. It must not change afterwards."""
+
+    files: FileWriters  # Rank 0 calls them.
+    tensors: Mapping[str, Tensor]  # By name: this rank's shard, in host memory.
+
+
+@runtime_checkable
+class HasAttachments(Protocol):
+    def attachments(self) -> Attachments: ...
+
+    def load_attachments(self, folder: Path, reader: archive.Reader) -> None:
+        """Is called after `load_state_dict`."""
 
 
 class Checkpoints:
@@ -62,6 +80,7 @@ class Checkpoints:
         self.latest = 0  # The step that was last loaded or saved.
         self._user_objects: Mapping[str, Stateful] = {}
         self._snapshot: dict[str, Any] = {}
+        self._attachments: dict[str, Attachments] = {}  # These belong to the snapshot too.
         self._user_snapshot: bytes | None = None
         self._thread: threading.Thread | None = None
         # Each checkpoint holds the models' configs and tokenizers, so that it can be exported anywhere.
@@ -110,6 +129,8 @@ class Checkpoints:
         for name, component in self.components.items():
             # A key that is newer than the checkpoint keeps its initial value.
             component.load_state_dict(component.state_dict() | state["parts"].get(name, {}))
+            if isinstance(component, HasAttachments):
+                component.load_attachments(path, reader)
         if (path / archive.USER_STATE).exists():
             self._user_snapshot = (path / archive.USER_STATE).read_bytes()
 
@@ -129,7 +150,10 @@ class Checkpoints:
 
     def update_snapshot(self, name: str) -> None:
         """Copies the state of one component again, and leaves the rest of the snapshot as it is."""
-        self._snapshot[name] = json.loads(json.dumps(self.components[name].state_dict()))
+        component = self.components[name]
+        self._snapshot[name] = json.loads(json.dumps(component.state_dict()))
+        if isinstance(component, HasAttachments):
+            self._attachments[name] = component.attachments()
 
     def save(self, step: int, good_until: int | None = None, halt: str | None = None) -> None:
         """Copies the models to host memory, and returns while a thread writes the checkpoint. Collective.
@@ -144,6 +168,12 @@ class Checkpoints:
             for role, model in self.models.items()
             for name, tensor in model.state().items()
         }
+        files: FileWriters = {}
+        for attachments in self._attachments.values():
+            tensors.update(attachments.tensors)
+            files.update(attachments.files)
+        if self._user_snapshot:
+            files[archive.USER_STATE] = functools.partial(Path.write_bytes, data=self._user_snapshot)
         state = {
             "shardline": __version__,
             "step": step,
@@ -158,19 +188,17 @@ class Checkpoints:
             "models": {role: self.folder.models[role] for role in self.models},
             "config": to_dotted_dict(self.folder.config),
         }
-        arguments = (tensors, state, self._user_snapshot)
+        arguments = (tensors, state, files)
         self._thread = threading.Thread(target=self._write_or_report, args=arguments, daemon=True)
         self._thread.start()
 
-    def _write_or_report(
-        self, tensors: dict[str, Tensor], state: dict[str, Any], user_bytes: bytes | None
-    ) -> None:
+    def _write_or_report(self, tensors: dict[str, Tensor], state: dict[str, Any], files: FileWriters) -> None:
         """Runs in the writer thread. The main thread raises any error from here in its next phase."""
         final = archive.checkpoint_path(self.folder.path, state["step"])
         partial = final.with_name(final.name + archive.PARTIAL)
         try:
             checksums = self._write_tensors(tensors, partial)
-            run_on_rank0(lambda: self._commit(partial, final, state, checksums, user_bytes), self._group)
+            run_on_rank0(lambda: self._commit(partial, final, state, checksums, files), self._group)
         except UserError as error:
             if self.mesh.is_rank0:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -203,14 +231,14 @@ class Checkpoints:
         final: Path,
         state: dict[str, Any],
         checksums: dict[str, str],
-        user_bytes: bytes | None,
+        files: FileWriters,
     ) -> None:
         """On rank 0: adds the small files, and renames the folder so that it counts as a checkpoint."""
         with archive.writing(str(partial)):
-            for role, files in self._descriptions.items():
-                write_files(files, partial / role)
-            if user_bytes:
-                (partial / archive.USER_STATE).write_bytes(user_bytes)
+            for role, description in self._descriptions.items():
+                write_files(description, partial / role)
+            for name, write in files.items():
+                write(partial / name)
             self.folder.prompts.checksums.astype("<u4").tofile(partial / archive.ROWS)
             archive.seal(partial, state, checksums)
             archive.publish(partial, final)

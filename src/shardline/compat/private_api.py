@@ -7,7 +7,7 @@ the library versions that are known to have it.
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -86,6 +86,21 @@ def shard_offsets(tensor: Any) -> tuple[int, ...]:
 def default_store() -> dist.Store:
     """Returns the key-value store of the default process group."""
     return _resolve("torch.distributed.distributed_c10d:_get_default_store")()
+
+
+def next_group_name() -> int:
+    """Returns the counter from which torch names new process groups."""
+    return _attribute(_resolve("torch.distributed.distributed_c10d:_world"), "group_count")
+
+
+def set_next_group_name(number: int) -> None:
+    _resolve("torch.distributed.distributed_c10d:_world").group_count = number
+
+
+def forget_device_meshes() -> None:
+    """Clears DTensor's caches, which take two device meshes for the same if their ranks' numbers are."""
+    with suppress(UserError):
+        _resolve("torch.distributed.tensor.debug:_clear_sharding_prop_cache")()
 
 
 def collectives_started(group: Any) -> int | None:

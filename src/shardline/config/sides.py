@@ -8,7 +8,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardline.config.schema import Config, ParallelConfig, RolloutConfig
+from shardline.config.schema import Config, ParallelConfig, Role, RolloutConfig
+
+# A sampling rank keeps its share of the actor's weights on the device if that takes at most this part of it,
+# and otherwise in host memory.
+MAX_STAGED_FRACTION = 0.05
 
 
 def num_training_ranks(rollout: RolloutConfig, ranks: int) -> int:
@@ -19,6 +23,11 @@ def num_sampling_ranks(rollout: RolloutConfig, ranks: int) -> int:
     return rollout.ranks or ranks
 
 
+def holds_model(rollout: RolloutConfig, role: Role, only_samples: bool) -> bool:
+    """Returns whether a rank has the model. The sampling ranks have the reward model, and no other."""
+    return not rollout.ranks or only_samples == (role == "reward")
+
+
 def sampler_config(config: Config) -> Config:
     """Returns the config as the sampling ranks use it.
 
@@ -26,7 +35,9 @@ def sampler_config(config: Config) -> Config:
     the engine never frees its memory.
     """
     parallel = ParallelConfig(timeout=config.parallel.timeout)
-    return replace(config, parallel=parallel, rollout=replace(config.rollout, release=False))
+    rollout = replace(config.rollout, release=False)
+    output = replace(config.output, profile_ranks=())  # Only the training ranks have steps to profile.
+    return replace(config, parallel=parallel, rollout=rollout, output=output)
 
 
 def without_split(config: Config) -> Config:

@@ -18,12 +18,24 @@ from shardline.runtime.heartbeat import Interrupted
 def keeping_finished_steps(loop: StepLoop) -> Iterator[None]:
     """Encloses the body of the `with shardline.Run(...)` block, and handles a `break` or an exception."""
     try:
-        with _saving_on_errors(loop), loop.step_timer:
+        with _saving_on_errors(loop), _naming_sampler_failures(loop), loop.step_timer:
             yield
             if loop.started and loop.result is None:
                 loop.leave_loop_early()
     except Exception as error:
         loop.job.events.end("failed", str(error) if isinstance(error, UserError) else repr(error))
+        raise
+
+
+@contextmanager
+def _naming_sampler_failures(loop: StepLoop) -> Iterator[None]:
+    """A failure on a sampling rank interrupts the training ranks as a signal does."""
+    try:
+        yield
+    except Interrupted:
+        failure = loop.job.sampler_failure()
+        if failure:
+            raise failure from None
         raise
 
 

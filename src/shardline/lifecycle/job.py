@@ -68,11 +68,27 @@ class TrainingJob(ABC):
         if self.mesh.is_rank0:
             self.events.open(self.folder.path, self.completed_steps)
 
-    def begin_step(self) -> None:  # noqa: B027 - a method need not do anything here
+    def begin_steps(self) -> None:  # noqa: B027 - a method need not do anything here
+        """Runs before the first step of this process, unless no step is left."""
+
+    def begin_step(self) -> None:  # noqa: B027
         """Runs before the loop's body."""
 
     def end_step(self) -> None:  # noqa: B027
         """Runs after the loop's body."""
+
+    def sampler_failure(self) -> Exception | None:
+        """Returns the error of a rank that only samples, if one has failed. Collective."""
+        return None
+
+    def resource_metrics(self, batch: Batch) -> Metrics:
+        """Returns the step's time, memory and progress through the data. Collective."""
+        metrics: Metrics = {}
+        for model in self.roles.trained:
+            metrics |= model.sharded.router_metrics()
+        metrics["training/epoch"] = self.stream.epoch
+        metrics |= self.components.offloader.metrics()
+        return metrics | self.components.timer.metrics(batch, self.components.models.values())
 
     @abstractmethod
     def summarize_step(self, batch: Batch) -> Metrics:

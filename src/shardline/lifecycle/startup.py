@@ -11,6 +11,7 @@ from shardline.checkpoint.changes import RunHistory
 from shardline.config.models import model_settings, model_specs, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, RolloutConfig
+from shardline.config.sides import holds_model
 from shardline.config.user_objects import UserObjects
 from shardline.data.image_setup import VisionSwitch
 from shardline.data.image_store import ImageStore
@@ -41,18 +42,16 @@ from shardline.runtime.device import capacity
 from shardline.text import warn_rank0
 
 
-class Inputs:
-    """The components that need no model. They start first, so that a mistake in them shows at once.
+class PromptInputs:
+    """The tokenizer and the prompts, which are all the inputs of a rank that only trains.
 
-    The worker processes of rewards and agents are forked here, while the rank is still small. `cleanup`
-    closes them. With the `history` of a resumed run, the prompts are read as that run has read them.
+    With the `history` of a resumed run, the prompts are read as that run has read them.
     """
 
     def __init__(
         self,
         config: Config,
         mesh: Mesh,
-        cleanup: ExitStack,
         user_objects: UserObjects,
         training: bool,
         history: RunHistory | None = None,
@@ -72,8 +71,44 @@ class Inputs:
         self.train.prepare(mesh, fingerprint, self.images)
         self.validation.prepare(mesh, None, self.images)
         if training:
-            self.config = config = with_steps_for_data_passes(config, len(self.train))
+            self.config = with_steps_for_data_passes(config, len(self.train))
 
+    def load_prompts(self, names: tuple[str, ...], tables: Mapping[str, Iterable[Any]]) -> PromptSet:
+        """Each name is a file, or a key of `tables`, which holds rows from the user's script. Collective."""
+        options = self._read_options(tables)
+        return load_prompts(names, self.config.data, self.tokenizer, self.mesh, options, self.images)
+
+    def _read_prompts(
+        self, names: tuple[str, ...], tables: Mapping[str, Iterable[Any]], vision: VisionSwitch
+    ) -> PromptSet:
+        options = self._read_options(tables)
+        prompts = read_prompts(names, self.config.data, self.tokenizer, self.mesh, options, vision.is_allowed)
+        if prompts.images:
+            vision.turn_on()
+        return prompts
+
+    def _read_options(self, tables: Mapping[str, Iterable[Any]]) -> ReadOptions:
+        return ReadOptions(tables, row_check(self.config, self.reward_functions), self.format_1)
+
+
+class Inputs(PromptInputs):
+    """The components that need no model. They start first, so that a mistake in them shows at once.
+
+    The worker processes of rewards and agents are forked here, while the rank is still small. `cleanup`
+    closes them.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        cleanup: ExitStack,
+        user_objects: UserObjects,
+        training: bool,
+        history: RunHistory | None = None,
+    ) -> None:
+        super().__init__(config, mesh, user_objects, training, history)
+        config = self.config
         stop_tokens = stop_ids(config.model.path, self.tokenizer)
         response_text = ResponseText(self.tokenizer, config.reward.special_tokens, stop_tokens)
         columns = self.train.columns | self.validation.columns
@@ -96,23 +131,6 @@ class Inputs:
             agent.check_rows(((record.source, record.extra) for record in records), has_all_rows=training)
             if agent.gives_scores:  # The environment gives a reward of its own.
                 self.scorer.rewards.append(agent)
-
-    def load_prompts(self, names: tuple[str, ...], tables: Mapping[str, Iterable[Any]]) -> PromptSet:
-        """Each name is a file, or a key of `tables`, which holds rows from the user's script. Collective."""
-        options = self._read_options(tables)
-        return load_prompts(names, self.config.data, self.tokenizer, self.mesh, options, self.images)
-
-    def _read_prompts(
-        self, names: tuple[str, ...], tables: Mapping[str, Iterable[Any]], vision: VisionSwitch
-    ) -> PromptSet:
-        options = self._read_options(tables)
-        prompts = read_prompts(names, self.config.data, self.tokenizer, self.mesh, options, vision.is_allowed)
-        if prompts.images:
-            vision.turn_on()
-        return prompts
-
-    def _read_options(self, tables: Mapping[str, Iterable[Any]]) -> ReadOptions:
-        return ReadOptions(tables, row_check(self.config, self.reward_functions), self.format_1)
 
     def require_reward(self) -> None:
         """Refuses an agent run with nothing to learn from. The config's checks cover the other runs."""
@@ -165,13 +183,22 @@ def start_components(
     training = stream is not None
     config = with_chosen_engine(with_working_fusion(inputs.config, mesh), mesh, previous_engine)
     loaded = load_models(config, mesh, training, inputs.images)
+    components = start_sampling(inputs, config, loaded, cleanup, stream)
+    prepare_kernels(mesh, list(loaded.models.values()), config.rollout.engine)
+    return components
+
+
+def start_sampling(
+    inputs: Inputs, config: Config, loaded: LoadedModels, cleanup: ExitStack, stream: PromptStream | None
+) -> Components:
+    """Starts the engine that `config` has chosen, and the rollouts. Collective."""
+    mesh = inputs.mesh
     reward_model = loaded.models.get("reward")
     if isinstance(reward_model, Classifier):
         inputs.scorer.rewards.insert(0, ModelReward(reward_model, inputs.tokenizer))
         if inputs.images:
             warn_rank0("reward.model reads only text. It gets <image> in the place of each image.")
     engine = cleanup.enter_context(closing(start_engine(config, mesh, inputs.tokenizer, loaded.resources)))
-    prepare_kernels(mesh, list(loaded.models.values()), config.rollout.engine)
     rollouts = RolloutManager(
         inputs.config,
         mesh,
@@ -187,17 +214,21 @@ def start_components(
     return Components(**vars(loaded), engine=engine, rollouts=rollouts, rollout_config=config.rollout)
 
 
-def load_models(config: Config, mesh: Mesh, training: bool, images: ImageStore | None) -> LoadedModels:
-    """Plans the memory, and loads the models that the config needs. Collective."""
+def load_models(
+    config: Config, mesh: Mesh, training: bool, images: ImageStore | None, only_samples: bool = False
+) -> LoadedModels:
+    """Plans the memory, and loads the models that the config needs on this rank's side. Collective."""
     vision = _start_vision(config, mesh, training, images)
     # All ranks plan for the smallest device, because they must cut a batch into the same micro-batches.
     device_bytes = min(mesh.all_gather_object(capacity(mesh.device)))
-    resources = plan_resources(config, mesh.size, device_bytes, mesh.device_kind, training)
+    resources = plan_resources(config, mesh.size, device_bytes, mesh.device_kind, training, only_samples)
     if mesh.size > 1 or config.model.dtype == "bfloat16":  # FSDP2 then allocates weights in every pass.
         keep_freed_memory(mesh.device)
 
     models: dict[str, ShardedModel] = {}
     for role, spec in model_specs(config, training).items():
+        if not holds_model(config.rollout, spec.role, only_samples):
+            continue
         model_class = Classifier if spec.head == "classes" else ShardedModel
         shared_base = models[spec.shares_base_with].base if spec.shares_base_with else None
         models[role] = model_class(

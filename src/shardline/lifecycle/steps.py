@@ -20,6 +20,7 @@ from shardline.monitor.thumbnails import write_thumbnails
 from shardline.plugins import user_traceback
 from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
 from shardline.runtime.heartbeat import Interrupted
+from shardline.split.status import SamplerCrashed
 from shardline.training.step import Metrics, StepRecord
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class StepLoop:
             validation_batch, metrics = self._validate(0)
             self._write_logs(0, metrics, None, validation_batch)
         is_last = job.completed_steps >= job.config.train.steps
+        if not is_last:
+            job.begin_steps()
         while not is_last:
             yield self.begin_step()
             is_last = self._finish_step()
@@ -83,23 +86,25 @@ class StepLoop:
         batch, metrics = self.commit_step()
 
         validation_batch = None
-        validation_error = None
-        if job.inputs.validation and (step == job.config.train.steps or _is_due(step, output.validate_every)):
+        # After these errors the step itself is sound, so it is logged before they are raised.
+        error = job.sampler_failure()
+        validation_is_due = step == job.config.train.steps or _is_due(step, output.validate_every)
+        if job.inputs.validation and validation_is_due and not error:
             try:
                 validation_batch, validation_metrics = self._validate(step)
                 metrics |= validation_metrics
             except Interrupted:
                 log.warning("Step %d is not validated, so that it can be saved in time.", step)
-            except StepFailed as error:
-                validation_error = error  # The step itself is sound, so it is logged before this is raised.
+            except (StepFailed, SamplerCrashed) as validation_error:
+                error = validation_error
         self.step_timer.close()
 
         metrics |= self.resource_metrics(batch)
         self.halt_reason = job.health.review(step, metrics)
         job.checkpoints.update_snapshot("health")
         self._write_logs(step, metrics, batch, validation_batch)
-        if validation_error and not self.halt_reason:
-            raise validation_error
+        if error and not self.halt_reason:
+            raise error
 
         self.stop_requested = job.supervisor.should_stop()
         must_stop = bool(self.halt_reason or self.stop_requested)
@@ -130,13 +135,7 @@ class StepLoop:
         return batch, metrics
 
     def resource_metrics(self, batch: Batch) -> Metrics:
-        job = self.job
-        metrics: Metrics = {}
-        for model in job.roles.trained:
-            metrics |= model.sharded.router_metrics()
-        metrics["training/epoch"] = job.stream.epoch
-        metrics |= job.components.offloader.metrics()
-        return metrics | job.components.timer.metrics(batch, job.components.models.values())
+        return self.job.resource_metrics(batch)
 
     def _validate(self, step: int) -> tuple[Batch | None, Metrics]:
         job = self.job

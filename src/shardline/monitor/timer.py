@@ -20,7 +20,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import profile, record_function
@@ -66,12 +66,18 @@ class RankMeasurements:
     flops: dict[str, float] = field(default_factory=dict)  # By the model's role.
 
 
+class PhaseUsage(NamedTuple):
+    seconds: dict[str, float]  # By phase, as the mean over the ranks.
+    peak_bytes: float  # On the fullest rank.
+
+
 class PhaseTimer:
     """Produces the `timing_s/` and `perf/` metrics, and profiles the steps of `output.profile_steps`."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.output = config.output
         self.mesh = mesh
+        self.job_ranks = mesh.size + config.rollout.ranks  # Throughput counts the ranks that only sample too.
         self.adviser = Adviser(config.parallel, mesh.weights["shard"].size())
         self.peak_flops = peak_flops(mesh, mesh.device_kind.compute_dtype(config.model.dtype))
 
@@ -146,7 +152,7 @@ class PhaseTimer:
         metrics |= {
             "perf/time_per_step": step_seconds,
             "perf/total_num_tokens": tokens,
-            "perf/throughput": tokens / step_seconds / len(ranks),
+            "perf/throughput": tokens / step_seconds / self.job_ranks,
             "perf/communication_share": sum(communication.values()) / step_seconds,
             "perf/wait_share": sum(waits.values()) / step_seconds,
             "perf/wait_s": sum(waits.values()),
@@ -161,6 +167,14 @@ class PhaseTimer:
         self.adviser.review(step_seconds, communication, waits, keep_gathered)
         self.adviser.review_retries(metrics.get("perf/allocator_retries", 0))
         return metrics
+
+    def phase_usage(self) -> PhaseUsage:
+        """Like `metrics`, for ranks that only sample, and so have phases but no steps."""
+        ranks = self._gather_and_reset(models=[])
+        return PhaseUsage(
+            seconds=_reduce([rank.phase_seconds for rank in ranks], fmean),
+            peak_bytes=max(max(rank.peak_bytes.values(), default=0) for rank in ranks),
+        )
 
     def _gather_and_reset(self, models: Collection[ShardedModel]) -> list[RankMeasurements]:
         received_bytes = sum(self.mesh.traffic.bytes.values())

@@ -6,6 +6,7 @@ import torch
 
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
+from shardline.errors import UserError
 from shardline.model.probe.checks import check_models
 from shardline.plan import formatting
 from shardline.plan.anatomy import model_sizes
@@ -15,6 +16,7 @@ from shardline.plan.formatting import GB
 from shardline.plan.gpus import Gpu, identify
 from shardline.plan.host_memory import live_episodes, node_bytes
 from shardline.plan.layout_search import MAX_RANKS, SUGGESTED_LORA_RANK, find_layout, find_layout_with_lora
+from shardline.plan.sides import SamplerEstimate, TrainerEstimate
 from shardline.plan.speed import Speed, full_length_samples
 from shardline.runtime.device import CPU, GPU, DeviceKind, capacity, local_world_size
 
@@ -24,10 +26,21 @@ log = logging.getLogger(__name__)
 
 
 def plan_resources(
-    config: Config, ranks: int, device_bytes: int, kind: DeviceKind, training: bool = True
+    config: Config,
+    ranks: int,
+    device_bytes: int,
+    kind: DeviceKind,
+    training: bool = True,
+    only_samples: bool = False,
 ) -> Resources:
-    """Resolves every memory setting that is `auto`, and warns if the run may not fit."""
-    estimate = MemoryEstimate(config, model_sizes(config, training), ranks, device_bytes, kind)
+    """Resolves every memory setting that is `auto`, and warns if the run may not fit.
+
+    With `rollout.ranks`, it plans for one side: for `ranks` that either train or `only_samples`.
+    """
+    estimate_class = MemoryEstimate
+    if config.rollout.ranks:
+        estimate_class = SamplerEstimate if only_samples else TrainerEstimate
+    estimate = estimate_class(config, model_sizes(config, training), ranks, device_bytes, kind)
     resources = choose(estimate)
     peak_bytes = peak(estimate.phases(resources))
     if peak_bytes > MAX_FRACTION * device_bytes:
@@ -38,7 +51,7 @@ def plan_resources(
             peak_bytes / GB,
             device_bytes / GB,
         )
-    if config.agent.enabled:
+    if config.agent.enabled and not isinstance(estimate, TrainerEstimate):
         _warn_if_episodes_do_not_fit(estimate, resources, training)
     return resources
 
@@ -69,6 +82,8 @@ def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu
     The plan is for GPUs of the given size or kind. With neither, it is for this machine. If the kind of GPU
     is known, the plan also predicts the speed.
     """
+    if config.rollout.ranks:
+        raise UserError("--plan does not cover rollout.ranks yet. Plan with rollout.ranks=0.")
     config = check_models(config)
     if gpu:
         device_bytes = device_bytes or gpu.memory_gb * GB

@@ -15,6 +15,7 @@ from shardline.reward.failed_episodes import is_unscorable
 from shardline.reward.interface import Groups, Score
 from shardline.reward.responses import ResponseText
 from shardline.reward.signatures import UserFunction
+from shardline.runtime.heartbeat import Interrupted
 from shardline.runtime.worker_pool import WorkerPool
 from shardline.runtime.worker_protocol import CallResult, PoolOptions
 from shardline.text import short_repr
@@ -37,6 +38,7 @@ class RankResults(NamedTuple):
 
     results: dict[CallKey, CallResult]
     outage: bool  # Whether `OUTAGE_CALLS` calls in a row gave no score.
+    interrupted: bool = False  # Whether the rank stopped waiting, because the run has ended.
 
 
 class FunctionReward:
@@ -96,6 +98,8 @@ class FunctionReward:
     ) -> list[Score]:
         """Gathers the results of all ranks, and returns one score per sample."""
         ranks = self.mesh.all_gather_object(self._wait_for(futures))
+        if any(rank.interrupted for rank in ranks):
+            raise Interrupted
         results: dict[CallKey, CallResult] = {}
         for rank in ranks:
             results.update(rank.results)
@@ -116,6 +120,8 @@ class FunctionReward:
         failures_in_a_row = 0
         for key, future in futures.items():
             while not future.done():
+                if self.mesh.heartbeat.scores_unwanted:
+                    return RankResults(results, outage=False, interrupted=True)
                 num_pending = self.workers.num_pending
                 wait([future], POLL_SECONDS)
                 if self.workers.num_pending < num_pending:

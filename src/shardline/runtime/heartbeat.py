@@ -18,6 +18,8 @@ class Heartbeat:
         self.phase = "start-up"  # named in reports of failures and stalls
         # True if this rank will soon be killed, because it got a signal or its torchrun has died.
         self.shutdown_requested = False
+        # True on a sampling rank once the training ranks have ended the run, so that it waits for no reward.
+        self.scores_unwanted = False
         # The error of a background thread, such as one that saves a checkpoint, and the phase to report.
         self.failure: tuple[BaseException, str] | None = None
 

@@ -82,6 +82,10 @@ class Reported(UserError, SystemExit):
         return Reported, (str(self), self.code)
 
 
+class OtherSideFailed(Exception):
+    """Makes a sampling rank leave a run that has crashed. The training ranks print the cause."""
+
+
 class Supervisor:
     """Turns signals into an orderly stop of all ranks."""
 
@@ -93,9 +97,12 @@ class Supervisor:
         # True while there is nothing to save. Any signal but SIGUSR1 then ends the run at once.
         self.interruptible = True
         self.stop_signal = 0  # the number of the signal that asked the run to stop, or 0
+        # The same for a signal to another rank. It is kept apart, so that it never counts as a first Ctrl-C.
+        self._relayed_signal = 0
 
     def should_stop(self) -> bool:
         """Returns whether any rank was asked to stop. As a collective, it also proves that all are alive."""
+        self.stop_signal = self.stop_signal or self._relayed_signal
         stop_file = os.environ.get("SHARDLINE_STOP_FILE")
         if not self.stop_signal and stop_file and Path(stop_file).exists():
             self.stop_signal = signal.SIGUSR1
@@ -121,6 +128,13 @@ class Supervisor:
             raise SystemExit(0)
         raise SystemExit(EXIT_SIGNAL_BASE + self.stop_signal)
 
+    def leave_with_other_side(self, exit_status: int | None) -> NoReturn:
+        """Stops a sampling rank with the training ranks' status. None means that torchrun has died."""
+        self.stop_signal = (
+            self.stop_signal or self._relayed_signal or signal.SIGUSR1
+        )  # The last is a stop file.
+        raise SystemExit(EXIT_SIGNAL_BASE + signal.SIGHUP if exit_status is None else exit_status)
+
     def _on_signal(self, number: int, frame: object) -> None:
         is_second_ctrl_c = number == signal.SIGINT and self.stop_signal == signal.SIGINT
         if is_second_ctrl_c or (self.interruptible and number != signal.SIGUSR1):
@@ -129,6 +143,14 @@ class Supervisor:
 
     def _request_stop(self, number: int) -> None:
         self.stop_signal = number
+        self._interrupt_step(number)
+
+    def relay_signal(self, number: int) -> None:
+        """Acts on a signal that another rank has got. Any thread may call it."""
+        self._relayed_signal = number
+        self._interrupt_step(number)
+
+    def _interrupt_step(self, number: int) -> None:
         # SIGUSR1 lets the step finish. After any other signal, a kill is likely to follow soon.
         if number != signal.SIGUSR1 and not self.interruptible:
             self.heartbeat.shutdown_requested = True
@@ -175,7 +197,7 @@ class Supervisor:
             elif self.heartbeat.failure and watchdog.world_size > 1:
                 # The main thread would raise this error in its next phase, but it may be stuck.
                 error, phase = self.heartbeat.failure
-                watchdog.report(_failure_report(error, phase))
+                watchdog.report(_failure_report(error, phase, watchdog.rank))
             elif self.stop_signal and not stop_logged:
                 stop_logged = True
                 finishes_step = self.stop_signal == signal.SIGUSR1
@@ -184,8 +206,10 @@ class Supervisor:
 
     def leave_after_failure(self, error: BaseException) -> None:
         """Reports that this rank has left the run with `error`, and then cleans up."""
-        if self.watchdog.world_size > 1 or isinstance(error, UserError | KeyboardInterrupt):
-            report = _failure_report(error, self.heartbeat.phase)
+        if isinstance(error, OtherSideFailed):
+            report = Report()
+        elif self.watchdog.world_size > 1 or isinstance(error, UserError | KeyboardInterrupt):
+            report = _failure_report(error, self.heartbeat.phase, self.watchdog.rank)
         else:
             report = Report()  # In a job of one rank, `supervised` raises it again, and Python prints it.
         self.watchdog.report(report._replace(left_run=True))
@@ -236,7 +260,7 @@ def supervised(config: Config) -> Iterator[Supervisor]:
         raise error
 
 
-def _failure_report(error: BaseException, phase: str) -> Report:
+def _failure_report(error: BaseException, phase: str, rank: int) -> Report:
     """Returns the exit status and the message for an error."""
     if isinstance(error, Halted):
         return Report(EXIT_HALTED, str(error))
@@ -245,7 +269,7 @@ def _failure_report(error: BaseException, phase: str) -> Report:
     if isinstance(error, KeyboardInterrupt):
         number = signal.Signals(error.args[0] if error.args else signal.SIGINT)
         return Report(EXIT_SIGNAL_BASE + number, f"Stopped by {number.name} in {phase}, without saving.")
-    heading = f"Rank {dist.get_rank()} on {socket.gethostname()} failed in {phase}:\n"
+    heading = f"Rank {rank} on {socket.gethostname()} failed in {phase}:\n"
     return Report(EXIT_CRASHED, heading + "".join(traceback.format_exception(error)))
 
 

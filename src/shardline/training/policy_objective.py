@@ -109,7 +109,7 @@ class PolicyObjective(Objective):
         if self.distils:
             needed_by["teacher_top_ids"] = needed_by["teacher_top_log_probs"] = "teacher.top_k"
         if "off_policy_mask" in self.batch:
-            needed_by["old_log_probs"] = "rollout.carry_over"
+            needed_by["old_log_probs"] = "rollout.carry_over or rollout.lag"
         if self.algorithm.importance != "none":
             needed_by["old_log_probs"] = needed_by["sampler_log_probs"] = "algorithm.importance"
         for name, setting in needed_by.items():
@@ -141,7 +141,7 @@ class PolicyObjective(Objective):
             terms["importance_weight"], _ = engine_importance_weights(inputs, self.algorithm)
             losses = losses * terms["importance_weight"] / self.importance_mean
         elif "off_policy_mask" in inputs and self.algorithm.old_logprobs == "trainer":
-            # Tokens that were carried over came from older weights, so they are always corrected.
+            # Tokens from older weights, by carry-over or by a lag, are always corrected.
             ratios = (inputs["old_log_probs"] - inputs["sampler_log_probs"]).clamp(max=20).exp()
             capped_ratios = ratios.clamp(max=self.algorithm.importance_cap)
             losses = losses * torch.where(inputs["off_policy_mask"], capped_ratios, 1)
@@ -176,7 +176,8 @@ class PolicyObjective(Objective):
         ):
             raise UserError(
                 f"{self.loss.title} returns one number per group, but algorithm.importance, "
-                "algorithm.mask_truncated and rollout.carry_over act on each token's loss. Turn them off."
+                "algorithm.mask_truncated, rollout.carry_over and rollout.lag act on each token's loss. "
+                "Turn them off."
             )
         super().differentiate_group_loss(outputs)
 

@@ -63,7 +63,11 @@ def policy_metrics(batch: Batch, log_probs: Tensor, entropy: Tensor) -> Metrics:
     if batch.sampler_log_probs is not None:
         gaps = (log_probs - batch.sampler_log_probs).abs_()
         if batch.off_policy_mask is not None:
+            if batch.off_policy_mask.any():
+                metrics["training/off_policy/logprob_gap/mean"] = mean_or_zero(gaps[batch.off_policy_mask])
             gaps = gaps[~batch.off_policy_mask]
+            if not len(gaps):  # Older weights have sampled every token, so the engine cannot be judged.
+                return metrics
         metrics["training/rollout_logprob_gap/mean"] = mean_or_zero(gaps)
         metrics["training/rollout_logprob_gap/max"] = float(gaps.max()) if len(gaps) else 0.0
     return metrics

@@ -1,0 +1,9 @@
+"""Connects the two sides of a job with `rollout.ranks`: the ranks that train and the ranks that sample.
+
+Each side runs as if it were a whole job (`groups.py`). The training ranks send one command at a time, and
+fetch its reply when they need it (`link.py`). Signals and failures reach every rank through the job's store
+(`status.py`), and the actor's weights cross by a reshard (`weights.py`).
+
+Only a rank's main thread runs collectives that span both sides, and only once all ranks are known to be
+ready. NCCL therefore sees the same order of calls on every rank, and no GPU spins while it waits.
+"""
