@@ -95,7 +95,7 @@ def plain_outputs(model, processor, batch, sources, temperature=TEMPERATURE):
         output = model(**inputs, output_hidden_states=True, use_cache=False)
         is_trained = np.ones(len(sample.ids), bool) if sample.loss_mask is None else sample.loss_mask
         before = len(sample.prompt.ids) - 1 + np.flatnonzero(is_trained)
-        logits = (output.logits[0, before] / temperature).index_fill(1, placeholder_ids, -1e9)
+        logits = (output.logits[0, before].float() / temperature).index_fill(1, placeholder_ids, -1e9)
         distribution = torch.distributions.Categorical(logits=logits)
         log_probs = distribution.log_prob(inputs["input_ids"][0, before + 1])
         columns.append((log_probs, distribution.entropy(), output.hidden_states[-1][0, before]))

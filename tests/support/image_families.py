@@ -29,8 +29,121 @@ NAMED_TOKEN = re.compile(r"""tokenizer(?:\.|, ["'])(\w+_token)(?:_id)?\b""")
 STANDARD_TOKENS = {"bos_token", "eos_token", "pad_token", "unk_token"}
 
 # Where the defaults of a type's config and processor do not fit each other. The keys are "config", "text",
-# "vision", "processor", "images" (the image processor), and "image_processor" (its class).
-SETTINGS = {}
+# "vision", "processor", "images" and "videos" for their settings, "processor_class" and "image_processor" for
+# classes, "tokens" for special tokens, and "tiny_vision" for the tower after it has been shrunk.
+SQUARE = {"height": 56, "width": 56}
+VIT = {"image_size": 56, "patch_size": 14}
+CLIP = dict(
+    vision=VIT,
+    images={"size": {"shortest_edge": 56}, "crop_size": SQUARE},
+    processor={
+        "patch_size": 14,
+        "num_additional_image_tokens": 1,
+        "vision_feature_select_strategy": "default",
+    },
+)
+GRIDS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
+ANY_RESOLUTION = CLIP | dict(images=CLIP["images"] | GRIDS, config=GRIDS)
+QWEN = dict(image_processor="Qwen2VLImageProcessor", images={"patch_size": 16})
+QWEN_3 = QWEN | dict(processor_class="Qwen3VLProcessor")
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+GLM = dict(
+    processor_class="Glm4vProcessor",
+    image_processor="Glm4vImageProcessor",
+    text={"rope_parameters": MROPE | {"partial_rotary_factor": 0.5}},
+)
+TILES = dict(
+    vision=VIT,
+    images={"max_image_size": {"longest_edge": 56}, "size": {"longest_edge": 112}},
+    processor={"image_seq_len": 4},
+)
+INTERN = dict(
+    vision={"image_size": [56, 56]},
+    images={"size": SQUARE, "max_patches": 4},
+    processor={"image_seq_length": 4},
+)
+GEMMA_3 = dict(
+    processor_class="Gemma3Processor",
+    vision=VIT,
+    images={"size": SQUARE},
+    config={"mm_tokens_per_image": 16},
+    processor={"image_seq_length": 16},
+)
+GEMMA_4 = dict(vision={}, images={"max_soft_tokens": 70})
+TWO_WAY = {"use_bidirectional_attention": "vision"}
+BLIP = dict(vision=VIT, images={"size": SQUARE}, processor={"num_query_tokens": 32})
+MINICPM = dict(images={"patch_size": 16, "scale_resolution": 128})
+SETTINGS = {
+    **dict.fromkeys(["llava", "vipllava"], CLIP),
+    **dict.fromkeys(["llava_next", "llava_next_video"], ANY_RESOLUTION),
+    **dict.fromkeys(
+        ["cosmos3_omni", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen4_exp"], QWEN_3
+    ),
+    **dict.fromkeys(["glm46v", "glm4v", "glm4v_moe", "glmga"], GLM),
+    **dict.fromkeys(["idefics3", "smolvlm"], TILES),
+    **dict.fromkeys(["internvl", "qianfan_ocr"], INTERN),
+    **dict.fromkeys(["minicpmv4_6", "minicpmv4_7"], MINICPM),
+    **dict.fromkeys(["blip-2", "instructblip"], BLIP),
+    "aria": dict(vision={"image_size": 490, "patch_size": 14}, images={"max_image_size": 490}),
+    "aya_vision": dict(
+        vision=VIT, images={"size": SQUARE, "max_patches": 4}, processor={"img_size": 56, "patch_size": 28}
+    ),
+    "cohere2_vision": dict(
+        vision={"image_size": 64},
+        images={"size": {"height": 64, "width": 64}, "max_patches": 4, "patch_size": 2},
+    ),
+    "cohere_compass": dict(images={"patch_size": 16}, tokens={"image_token": "<|IMAGE_PAD|>"}),
+    "deepseek_vl": dict(vision=VIT, images={"size": SQUARE}, processor={"num_image_tokens": 16}),
+    "ernie4_5_vl_moe": dict(videos={"draw_on_frames": False}),
+    "fuyu": dict(tokens={"image_token": "|SPEAKER|", "newline_token": "|NEWLINE|"}),
+    "gemma3": GEMMA_3,
+    "gemma4": GEMMA_4 | dict(text=TWO_WAY | {"hidden_size_per_layer_input": 0}),
+    "gemma4_unified": GEMMA_4 | dict(vision={"mm_embed_dim": 32, "output_proj_dims": 32}, text=TWO_WAY),
+    "glm5_next": dict(text={"index_kpool": 4}),
+    "glm_ocr": GLM | dict(text={"rope_parameters": MROPE}),
+    "granite4_vision": ANY_RESOLUTION
+    | dict(
+        processor=CLIP["processor"] | {"downsample_rate": "1/2"},
+        config=GRIDS
+        | {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]},
+    ),
+    "idefics2": dict(
+        vision=VIT,
+        images={"size": {"longest_edge": 56, "shortest_edge": 28}},
+        config={"perceiver_config": {"resampler_n_latents": 4, "resampler_n_heads": 64}},
+        processor={"image_seq_len": 4},
+    ),
+    "janus": dict(
+        vision=VIT | {"projection_dim": 4096, "num_image_tokens": 16},
+        images={"size": SQUARE},
+        config={"vq_config": {"base_channels": 32, "projection_dim": 32, "image_token_embed_dim": 32}},
+        processor={"num_image_tokens": 16},
+    ),
+    "llama4": dict(
+        vision=VIT | {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 128},
+        tiny_vision={"intermediate_size": 128, "projector_input_dim": 32}
+        | {"projector_output_dim": 32, "vision_output_dim": 32},
+        images={"size": SQUARE, "max_patches": 4},
+    ),
+    "llava_onevision": dict(
+        vision=VIT,
+        images={"size": SQUARE} | GRIDS,
+        config=GRIDS,
+        processor={"num_image_tokens": 16, "vision_feature_select_strategy": "full"},
+    ),
+    "minimax_m3_vl": dict(tokens={"image_token": "]<]image[>["}),
+    "mistral3": dict(images={"patch_size": 14}, processor={"patch_size": 14, "spatial_merge_size": 2}),
+    "mllama": dict(vision=VIT, images={"size": SQUARE}),
+    "ovis2": dict(vision=VIT, images={"size": SQUARE, "max_patches": 4}, processor={"image_seq_length": 16}),
+    "paligemma": dict(vision=VIT, images={"size": SQUARE, "image_seq_length": 16}),
+    "qwen2_5_omni_thinker": dict(
+        processor_class="Qwen2_5OmniProcessor", image_processor=QWEN["image_processor"]
+    ),
+    "qwen2_vl": dict(vision={"hidden_size": 8192}),
+    "qwen3_omni_moe_thinker": QWEN | dict(processor_class="Qwen3OmniMoeProcessor"),
+    "step3p7": dict(text={"sliding_window": 512}),
+    "video_llama_3": dict(images={"patch_size": 16}),
+}
 
 
 def image_types():
@@ -70,7 +183,9 @@ def _processor(config, settings):
         elif attribute == "video_processor":
             known = type(config) in VIDEO_PROCESSOR_MAPPING
             chosen = _default_class(VIDEO_PROCESSOR_MAPPING, config) if known else None
-            arguments[attribute] = (chosen or transformers.Qwen2VLVideoProcessor)()
+            arguments[attribute] = (chosen or transformers.Qwen2VLVideoProcessor)(
+                **settings.get("videos", {})
+            )
         else:
             known = type(config) in FEATURE_EXTRACTOR_MAPPING
             chosen = (
@@ -100,16 +215,20 @@ def _configs(kind, processor, settings):
     for key, section in (("text_config", "text"), ("vision_config", "vision")):
         if section in settings:
             default[key] = (default.get(key) or {}) | settings[section]
+    if "out_hidden_size" in (default.get("vision_config") or {}):
+        default["vision_config"]["out_hidden_size"] = default["text_config"]["hidden_size"]
     default = AutoConfig.for_model(**(default | settings.get("config", {})))
     for tiny in shrunken_vision_configs(default):
         text = families.shallow(tiny.get("text_config") or tiny)
-        text |= families.SETTINGS.get(text.get("model_type"), {}) | settings.get("tiny_text", {})
+        text |= families.SETTINGS.get(text.get("model_type"), {})
         text |= dict(bos_token_id=1, eos_token_id=2, pad_token_id=0)
         text |= {key: VOCAB_SIZE for key in text if key.startswith("vocab_size")}
         tiny = tiny | {"text_config": text} if tiny.get("text_config") else text
         tiny |= {key: families.small_tower(tiny[key]) for key in tiny if "audio_config" in key and tiny[key]}
         tiny |= {key: text[key] for key in ("vocab_size", "pad_token_id") if key in tiny}
-        yield type(default), tiny | _token_ids(tiny, processor) | settings.get("tiny", {})
+        if "tiny_vision" in settings:
+            tiny["vision_config"] |= settings["tiny_vision"]
+        yield type(default), tiny | _token_ids(tiny, processor)
 
 
 @torch.no_grad()
@@ -121,6 +240,8 @@ def save_small_image_model(folder, kind):
         processor = _processor(AutoConfig.for_model(kind), settings)
         text = f"a {getattr(processor, 'image_token', '')} b"
         inputs = processor(text=[text], images=[[random_picture(0, 90, 60)]], return_tensors="pt")
+        inputs = inputs.to(torch.float32)
+        assert sum(value.numel() for value in inputs.values()) < 3e6, "the image is too large"
         configs = list(_configs(kind, processor, settings))
     except Exception as error:
         raise LookupError(f"{type(error).__name__}: {error}") from error

@@ -96,6 +96,8 @@ def resumable_steps(
     replaced = _replaced_models(state, model_fingerprints)
     if "train.method" in changes:
         replaced.append("method")
+    if "model.train_vision" in changes:  # A checkpoint holds the tower only if it is trained.
+        replaced.append("set of trained weights")
     if not same_prompts:
         replaced.append("set of prompts")
     if replaced:

@@ -40,7 +40,7 @@ def export_model(model: ShardedModel, out: Path, extra_files: Mapping[str, bytes
     mesh.heartbeat.enter_phase("export")
 
     source = StoredModel(model.path)
-    parts = source.empty(torch.float32, None)
+    parts = source.empty(torch.float32, None, vision=model.base.vision is not None)
     weight_format = CheckpointFormat(parts.model)
     names_on_any_rank = set().union(*mesh.all_gather_object({shard.name for shard in shards}))
     if model.spec.is_trained_reward_model:
@@ -122,7 +122,7 @@ def _export_saved_model(model: SavedModel, out: Path, dtype: torch.dtype) -> Non
     sizes = model.weight_sizes()
     source = model.source
     copied_tensors = {}
-    if source and model.role == "actor":
+    if source:
         left_out = set() if model.has_lm_head else _lm_head_names(source.empty(torch.float32, None))
         copied_tensors = source.untrained(sizes.keys() | left_out)
     weight_format = CheckpointFormat(empty_model(model.hf_config, torch.float32, None))

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from shardline.config.models import ModelSpec, model_specs
-from shardline.config.schema import Config
+from shardline.config.schema import Config, ModelConfig
 from shardline.model.flops import FlopCounter, Heads, experts_per_token, heads_of
 from shardline.model.kernels.delta_net import CHUNK, delta_nets
 from shardline.model.lora.peft_format import adapter_plan
 from shardline.model.probe.capabilities import probe_model
 from shardline.parallel.tensor import dense_plan, planned_styles
+from shardline.plan.tower_sizes import TowerSizes, measure_tower
 from shardline.weights.building import ModelParts, empty_model, model_config, parameter_count
 
 # Widths that are assumed for a block whose layers are not recognised, as multiples of the hidden size.
@@ -49,7 +50,7 @@ class Block:
 class ModelSizes:
     """The sizes of one whole model. They do not depend on the layout or on the compute type."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, settings: ModelConfig) -> None:
         hf_config = model_config(spec.path)
         is_classifier = spec.head == "classes"
         parts = ModelParts(empty_model(hf_config, torch.float32, None, is_classifier))
@@ -84,10 +85,21 @@ class ModelSizes:
         self.parameters = backbone_parameters + (0 if self.tied else self.head_parameters)
         self.adapter_parameters = adapter_plan(spec, parts).parameters if spec.adapter else 0
 
+        # `parameters` leaves the tower out. `--plan` reads no data, so it cannot tell what `auto` becomes.
+        self.tower: TowerSizes | None = None
+        if (settings.uses_vision or settings.train_vision) and not is_classifier:
+            is_trained = settings.train_vision and spec.trains_weights
+            self.tower = measure_tower(hf_config, is_trained, self.capabilities.supports_packing)
+
+    @property
+    def own_tower_parameters(self) -> int:
+        """The parameters of a tower that is sharded with this model, and that its engine copies."""
+        return self.tower.parameters if self.tower and not self.tower.is_shared else 0
+
 
 def model_sizes(config: Config, training: bool = True) -> dict[str, ModelSizes]:
     """Returns the sizes of every model of the run."""
-    return {role: ModelSizes(spec) for role, spec in model_specs(config, training).items()}
+    return {role: ModelSizes(spec, config.model) for role, spec in model_specs(config, training).items()}
 
 
 def _split_parameter_ids(backbone: nn.Module) -> set[int]:

@@ -15,7 +15,7 @@ from shardline.plan.anatomy import ModelSizes
 from shardline.plan.footprint import Footprint, PassMemory, TrainerSetup
 from shardline.runtime.device import DeviceKind
 
-Usage = dict[tuple[str, str], float]  # bytes by owner (a role, or "engine") and purpose
+Usage = dict[tuple[str, str], float]  # bytes by owner (a role, "tower" or "engine") and purpose
 Phases = dict[str, Usage]
 Stage = dict[Role, Footprint]  # the models on a rank of one pipeline stage
 
@@ -112,6 +112,7 @@ class MemoryEstimate:
             # The engine still has its own copy of the experts, because it merges the adapter into them.
             expert_parameters = sum(block.expert_parameters for block in actor.blocks)
             weight_bytes = element_bytes * (expert_parameters + actor.adapter_parameters)
+        weight_bytes += element_bytes * actor.own_tower_parameters  # Each rank has a whole copy.
 
         token_bytes = element_bytes * _cached_elements_per_token(actor, engine_ranks, preallocates)
         state_bytes = FLOAT32_BYTES * sum(block.mixer.state_elements for block in actor.blocks) / engine_ranks
@@ -206,7 +207,16 @@ class MemoryEstimate:
             # The optimizer of an adapter is never offloaded.
             has_optimizer = resident or model.frozen or (onloaded and updating)
             usage[role, "optimizer"] = model.optimizer_bytes if has_optimizer else 0
-        return usage | self._idle_engine(resources)
+        return usage | self._frozen_towers(stage) | self._idle_engine(resources)
+
+    def _frozen_towers(self, stage: Stage) -> Usage:
+        """Every rank holds one whole frozen tower for each model path, and never offloads it."""
+        bytes_by_path = {}
+        for footprint in stage.values():
+            tower = footprint.model.tower
+            if tower and tower.is_shared:
+                bytes_by_path[footprint.model.spec.path] = footprint.element_bytes * tower.parameters
+        return {("tower", "weights"): sum(bytes_by_path.values())} if bytes_by_path else {}
 
     def _idle_engine(self, resources: Resources) -> Usage:
         """Returns what the engine keeps on the device while it does not sample."""
@@ -220,6 +230,7 @@ class MemoryEstimate:
         loading: Usage = {
             (role, "weights"): model.weight_bytes for role, model in stage.items() if not model.on_host
         }
+        loading |= self._frozen_towers(stage)
         if self.config.is_supervised:
             return {"load": loading}
 

@@ -63,6 +63,7 @@ class Footprint:
         self.model = model
         self.parallel = parallel
         self.kind = setup.kind
+        self.group = setup.group
         self.element_bytes = setup.kind.compute_dtype(setup.compute.dtype).itemsize
         self.fused = setup.compute.fuses(setup.kind.fast_path) and model.capabilities.supports_packing
         self.has_optimizer = spec.optimizer is not None
@@ -91,9 +92,8 @@ class Footprint:
         model = self.model
         parallel = self.parallel
         block_sizes = [block.parameters for block in model.blocks]
-        stages = partition_blocks(
-            block_sizes, model.embedding_parameters, model.head_parameters, parallel.pipeline
-        )
+        input_parameters = model.embedding_parameters + model.own_tower_parameters
+        stages = partition_blocks(block_sizes, input_parameters, model.head_parameters, parallel.pipeline)
         self.blocks = [model.blocks[index] for index in stages[stage]]
 
         is_last_stage = stage == parallel.pipeline - 1
@@ -102,6 +102,9 @@ class Footprint:
         self.tied = model.tied and parallel.pipeline == 1
         untied_head_parameters = 0 if self.tied else self.head_parameters
         self.root_parameters = self.embedding_parameters + untied_head_parameters + model.other_parameters
+        self.tower = model.tower if stage == 0 else None
+        self.tower_parameters = model.own_tower_parameters if stage == 0 else 0
+        self.root_parameters += self.tower_parameters
 
         gathered_by_block = [self._gathered_parameters(block) for block in self.blocks]
         self.largest_block_parameters = max(gathered_by_block)
@@ -144,11 +147,16 @@ class Footprint:
         in_a_block = PassMemory(self._copy_bytes(parameters), hidden_bytes + self.transient_bytes * tokens)
         gathering_root = PassMemory(2 * root_bytes)  # the weights, and the buffer in which they arrive
         at_head = PassMemory(root_bytes, hidden_bytes + self._logit_bytes(tokens))
-        return max(in_a_block, gathering_root, at_head, key=attrgetter("total"))
+        in_tower = PassMemory(root_bytes, self._tower_block_bytes())
+        return max(in_a_block, gathering_root, at_head, in_tower, key=attrgetter("total"))
 
     def training_peak(self, tokens: int, resources: Resources) -> PassMemory:
         """Returns the peak of a pass with gradients, from its second pack on, when gradients exist."""
         at_head_bytes, in_last_block_bytes = self._backward_activation_bytes(tokens, resources)
+        # The tower's backward pass comes last, when the blocks have freed their activations.
+        saved_by_tower = self._saved_by_tower(tokens)
+        at_head_bytes += saved_by_tower
+        in_last_block_bytes = max(in_last_block_bytes, self._tower_block_bytes()) + saved_by_tower
         stays_gathered = resources.keep_gathered and self.gathers
         if self.frozen:
             parameters = self.root_parameters + BLOCKS_IN_FLIGHT * self.largest_block_parameters
@@ -162,6 +170,26 @@ class Footprint:
         if stays_gathered or self.on_host:  # No sharded gradients are on the device during such a pass.
             return peak
         return peak._replace(gradients=self.gradient_bytes)
+
+    def _tower_block_bytes(self) -> float:
+        """Returns what a block of the tower holds for one image that fills a whole prompt."""
+        if self.tower is None:
+            return 0
+        return self.element_bytes * self.tower.block_elements * self._max_image_tokens
+
+    def _saved_by_tower(self, tokens: int) -> float:
+        """Returns what a trained tower saves for the images of the packs in flight."""
+        if self.tower is None:
+            return 0
+        # A rank encodes the whole of an image even if only a part of it lies among its tokens.
+        num_images = max(1, tokens / self.group.packed_tokens)
+        image_tokens = num_images * self._max_image_tokens * self.packs_in_flight
+        return self.element_bytes * self.tower.saved_elements * image_tokens
+
+    @property
+    def _max_image_tokens(self) -> int:
+        # A supervised row is planned as a prompt of one token, and images may stand anywhere in it.
+        return self.group.prompt_tokens if self.group.prompt_tokens > 1 else self.group.sequence_tokens
 
     def _backward_activation_bytes(self, tokens: int, resources: Resources) -> tuple[float, float]:
         """Returns the activations while the backward pass is at the head, and in the last block."""
@@ -207,6 +235,8 @@ class Footprint:
 
         at_head = PassMemory(held_bytes + head_gradient_bytes, at_head_bytes)
         in_last_block = PassMemory(held_bytes + waiting_bytes + block_bytes, in_last_block_bytes)
+        if self.tower and self.tower.is_trained:
+            root_gradient_bytes += element_bytes * self.tower_parameters
         at_embedding = PassMemory(held_bytes + root_gradient_bytes + tied_sum_bytes)
         return [at_head, in_last_block, at_embedding, PassMemory(reduction_bytes)]
 

@@ -27,6 +27,9 @@ def heading(estimate: MemoryEstimate) -> list[str]:
             line += f", shared with the {model.spec.shares_base_with}"
         if model.adapter_parameters:
             line += f", and {model.adapter_parameters / 1e6:.3g}M in an adapter"
+        if model.tower:
+            state = "trained" if model.tower.is_trained else "frozen"
+            line += f", and {model.tower.parameters / 1e6:.3g}M in a {state} vision tower"
         lines.append(line)
     return lines
 

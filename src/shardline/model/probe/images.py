@@ -46,12 +46,13 @@ from shardline.model.vision.tower import remove_language_model
 from shardline.parallel.collectives import ALONE
 from shardline.rendering.image_processor import ImageProcessor
 from shardline.rendering.types import ImageRef, TokenIds, images_within
-from shardline.weights.building import ModelParts, empty_model
+from shardline.weights.building import ModelParts, empty_model, parameter_count
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 CPU = torch.device("cpu")
+MAX_TINY_PARAMETERS = 200_000_000
 # One wide and one tall picture tell rows from columns. They are thin, so that processors cut few tiles.
 PICTURE_SIZES = ((200, 56), (60, 170))
 # The text before the first image, between the two, and after the second. Each is longer than a tiny window.
@@ -167,6 +168,8 @@ class _ImageProbe:
         self.tiny_config = tiny_config
         self.text_capabilities = text_capabilities
         self.example = example
+        if parameter_count(empty_model(tiny_config, torch.float32, None)) > MAX_TINY_PARAMETERS:
+            raise ValueError("its tower could not be made small")
         self.reference = random_model(tiny_config, "eager", vision=True)
         accept_real_ids(self.reference)
 

@@ -28,26 +28,30 @@ OUTPUT_SIZE_KEY = re.compile(r"out|proj|text|llm")
 
 
 def shrunken_vision_configs(config: Any) -> Iterator[dict[str, Any]]:
-    """Yields the settings of tiny versions of a model, to be tried in this order.
-
-    The later ones have a tower with few layers but its full width, which is slower and fits more families.
-    """
+    """Yields the settings of tiny versions of a model, to be tried in this order."""
     original = config.to_dict()
     hidden_size = config.get_text_config().hidden_size
-    for narrow in (True, False):
-        for settings in shrunken_configs(config):
-            tiny_hidden_size = settings.get("text_config", settings)["hidden_size"]
-            for key, value in original.items():
-                if isinstance(value, dict) and TOWER.search(key) and not AUDIO.search(key):
-                    tower = _narrow(_shallow(value)) if narrow else _shallow(value)
-                    settings[key] = tower | _output_sizes(value, hidden_size, tiny_hidden_size)
-                elif LAYER_INDEX_KEY.search(key):
-                    settings[key] = _first_layers(value)
-                elif TOKEN_ID_KEY.search(key) and not key.startswith("pad"):
-                    settings[key] = value
-                elif value == hidden_size:
-                    settings[key] = tiny_hidden_size
-            yield settings
+    for settings in shrunken_configs(config):
+        tiny_hidden_size = (settings.get("text_config") or settings)["hidden_size"]
+        tiny_widths = {}  # by the original width of a tower
+        for key, value in original.items():
+            if _is_tower(key, value):
+                settings[key] = _narrow(_shallow(value)) | _output_sizes(value, hidden_size, tiny_hidden_size)
+                tiny_widths[value.get("hidden_size")] = settings[key].get("hidden_size")
+        for key, value in original.items():
+            if LAYER_INDEX_KEY.search(key):
+                settings[key] = _first_layers(value)
+            elif TOKEN_ID_KEY.search(key) and not key.startswith("pad"):
+                settings[key] = value
+            elif value == hidden_size:
+                settings[key] = tiny_hidden_size
+            elif type(value) is int and value in tiny_widths and "hidden" in key:  # a projector's input
+                settings[key] = tiny_widths[value]
+        yield settings
+
+
+def _is_tower(key: str, value: Any) -> bool:
+    return isinstance(value, dict) and bool(TOWER.search(key)) and not AUDIO.search(key)
 
 
 def accept_real_ids(parts: ModelParts) -> None:
@@ -65,6 +69,10 @@ def _shallow(tower: dict[str, Any]) -> dict[str, Any]:
         for key, value in tower.items()
         if DEPTH_KEY.search(key) and isinstance(value, int)
     }
+    for depth_key, depth in depths.items():
+        for key, value in tower.items():
+            if key.endswith("types") and isinstance(value, list) and len(value) == tower[depth_key]:
+                layer_lists[key] = value[:depth]
     return tower | layer_lists | depths
 
 
