@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 import random
 import zlib
 
@@ -54,8 +53,8 @@ class Gallery:
 
 
 def camera() -> object:
-    """Takes a picture, which is another one each time unless a test has fixed the seed."""
-    return random_picture(int(os.environ.get("CAMERA_SEED") or random.SystemRandom().getrandbits(30)))
+    """Takes a picture, which is another one each time."""
+    return random_picture(random.SystemRandom().getrandbits(30))
 
 
 def image_part(picture):

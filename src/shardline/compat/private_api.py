@@ -223,3 +223,11 @@ def onednn_has_bfloat16() -> bool:
 def vllm_sample_random(sampler: Any) -> Any:
     """Returns the method of vLLM's sampler that applies top-k and top-p and then samples the tokens."""
     return _attribute(sampler, "_sample_random")
+
+
+def count_image_tokens(processor: Any, width: int, height: int) -> int | None:
+    """Returns a processor's own count of an image's tokens, or None if it has none or refuses the size."""
+    try:
+        return int(processor._get_num_multimodal_tokens(image_sizes=[[height, width]])["num_image_tokens"][0])
+    except Exception:
+        return None

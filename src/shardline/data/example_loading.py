@@ -87,12 +87,6 @@ class TokenizedRows:
         return self.examples_by_rank[local_rank][index]
 
 
-def tokenize_rows(
-    paths: Sequence[str], encoder: ExampleEncoder, mesh: Ranks, reading: ReadOptions
-) -> TokenizedRows:
-    return encode_rows(read_rows(paths, encoder.config, encoder.options, mesh, reading, False), encoder)
-
-
 def read_rows(
     paths: Sequence[str],
     config: DataConfig,
@@ -100,8 +94,10 @@ def read_rows(
     mesh: Ranks,
     reading: ReadOptions,
     takes_images: bool,
-) -> ReadRows:
-    """All ranks must call this, and a fault in the data is raised on all."""
+) -> ReadRows | None:
+    """Returns None without `paths`. All ranks must call this, and a fault in the data is raised on all."""
+    if not paths:
+        return None
     node = Node(mesh)
     key_columns: tuple[str, ...] = KEY_COLUMNS
     if "." in config.prompt_key:  # A table holds a nested column as JSON under its outer name.

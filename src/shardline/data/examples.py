@@ -20,14 +20,15 @@ from transformers import PreTrainedTokenizerBase
 from shardline.config.schema import DataConfig
 from shardline.data.batch import Batch
 from shardline.data.example_encoder import ExampleEncoder, ExampleOptions, Finding
-from shardline.data.example_loading import TokenizedRows, tokenize_rows
+from shardline.data.example_loading import ReadRows, TokenizedRows, encode_rows, read_rows
 from shardline.data.example_report import RowCounts, count_rows, report_rows
+from shardline.data.image_store import ImageStore
 from shardline.data.prompts import Ranks
 from shardline.data.samples import Prompt, Sample
 from shardline.data.sources import ReadOptions
 from shardline.rendering.masked_tokens import MaskedTokens, common_prefix_length
 from shardline.rendering.scoring import ScoringFormat
-from shardline.rendering.types import Fork
+from shardline.rendering.types import Fork, images_within, shared_with_images
 from shardline.text import warn_rank0
 
 
@@ -132,7 +133,8 @@ def _group(prompt: Prompt, answers: tuple[MaskedTokens, ...]) -> list[Sample]:
     num_shared = min(
         min(answer.prompt_length, common_prefix_length(first.ids, answer.ids)) for answer in answers
     )
-    prompt = replace(prompt, ids=first.ids[:num_shared])
+    num_shared = shared_with_images(num_shared, first.images, answers[-1].images)
+    prompt = replace(prompt, ids=first.ids[:num_shared], images=images_within(first.images, 0, num_shared))
     samples = []
     for index, answer in enumerate(answers):
         if not num_shared:  # Two plain texts may differ from their first token on, but a prompt needs one.
@@ -140,7 +142,10 @@ def _group(prompt: Prompt, answers: tuple[MaskedTokens, ...]) -> list[Sample]:
         start = len(prompt.ids)
         loss_mask = answer.loss_mask[start:]
         forks = tuple(Fork(fork.start - start, fork.prefix_length) for fork in answer.forks)
-        samples.append(Sample(prompt, index, answer.ids[start:], loss_mask=loss_mask, forks=forks))
+        images = answer.images[len(prompt.images) :]
+        samples.append(
+            Sample(prompt, index, answer.ids[start:], loss_mask=loss_mask, forks=forks, images=images)
+        )
     return samples
 
 
@@ -151,12 +156,30 @@ def load_examples(
     mesh: Ranks,
     options: ExampleOptions,
     reading: ReadOptions | None = None,
+    store: ImageStore | None = None,
 ) -> ExampleSet:
-    """Reads, tokenizes and checks the rows. All ranks must call it, and a fault is raised on all."""
-    encoder = ExampleEncoder(config, tokenizer, options)
-    if not paths:
+    """Reads, tokenizes and checks the rows. All ranks must call it, and a fault is raised on all.
+
+    Without a `store`, rows with images are refused.
+    """
+    rows = read_rows(paths, config, options, mesh, reading or ReadOptions(), takes_images=store is not None)
+    return tokenize_examples(rows, config, tokenizer, options, store)
+
+
+def tokenize_examples(
+    read: ReadRows | None,
+    config: DataConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    options: ExampleOptions,
+    store: ImageStore | None,
+) -> ExampleSet:
+    """The second half of `load_examples`, once it is known whether the run has vision. Collective."""
+    encoder = ExampleEncoder(config, tokenizer, options, store.processor if store else None)
+    if read is None:
         return ExampleSet(encoder)
-    rows = tokenize_rows(paths, encoder, mesh, reading or ReadOptions())
+    if store and read.images:
+        store.add_source(read.images)
+    rows = encode_rows(read, encoder)
     report_rows(rows, encoder)
     examples = ExampleSet(encoder, rows)
     if examples.undeclared_stop_id is not None:

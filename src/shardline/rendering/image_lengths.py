@@ -22,7 +22,7 @@ class LengthMeter:
         self.encoder = encoder
         self.processor: ImageProcessor = encoder.images
         self.limit = limit
-        self._can_count = False
+        self._can_count = all(self._counts_correctly(*size) for size in TRIAL_SIZES)
 
     def length(self, text: str) -> int:
         """The result is exact near the limit. Elsewhere it is close, and on the right side of the limit."""

@@ -15,6 +15,7 @@ mapped:
   data.reward_fn_key: data.source_key
   data.seed: seed
   data.apply_chat_template_kwargs: data.template_args
+  data.mm_processor_kwargs: data.image_args
   data.train_batch_size: {to: train.prompts_per_step, default: 1024}
   data.gen_batch_size: {to: algorithm.filter_prompts, when: &filter {algorithm.filter_groups.enable: true}}
   data.max_prompt_length: {to: data.max_prompt_tokens, default: 512}
@@ -357,5 +358,6 @@ ignored:
     data.ignore_input_ids_mismatch
   they belong to features that are off: >-
     *model.lora.* *.mtp *.mtp.*
-    *.router_replay.* algorithm.pf_ppo.* *.rollout_rs_* *.sandbox_fusion.* actor.freeze_vision_tower
-    data.image_* data.video_*
+    *.router_replay.* algorithm.pf_ppo.* *.rollout_rs_* *.sandbox_fusion.* data.video_*
+  the model's own processor sizes the images: data.image_*
+  verl no longer reads it, and here the tower is frozen unless model.train_vision is true: actor.freeze_vision_tower
