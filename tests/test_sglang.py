@@ -56,7 +56,7 @@ def family_follows_updates(config):
     layout = engine.backend.weight_loader.layout
     if model.config.model_type != "deepseek_v3":
         assert not layout.whole, "a known layout gets slices"
-        local_names = {shard.name for shard in engine.text_model.to_checkpoint_format(shards_of(model))}
+        local_names = {shard.name for shard in engine.served_model.to_checkpoint_format(shards_of(model))}
         remote_bytes = sum(
             target.tensor.nbytes for target in layout.targets if target.name not in local_names
         )

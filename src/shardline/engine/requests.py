@@ -42,6 +42,11 @@ class RequestState:
         self.cancelled = False
 
     @property
+    def length(self) -> int:
+        """The number of tokens so far, prompt included."""
+        return len(self.request.ids) + len(self.ids)
+
+    @property
     def done(self) -> bool:
         return self.stopped or self.cancelled or len(self.ids) >= self.limit
 

@@ -12,8 +12,11 @@ from shardline.config.checks import TORCH_ENGINE_NEEDS_ONE_RANK
 from shardline.config.engines import NAMES, why_missing, why_vllm_cannot_run
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, RolloutConfig
+from shardline.data.image_store import ImageStore
 from shardline.engine.builtin.engine import TorchEngine
+from shardline.engine.images import EngineVision
 from shardline.engine.interface import Engine
+from shardline.engine.serving.image_text_model import why_no_images
 from shardline.engine.serving.quantization import refuse_quantization_arguments
 from shardline.engine.serving.settings import EngineSettings
 from shardline.engine.serving.text_model import supports_model
@@ -21,6 +24,8 @@ from shardline.engine.sglang.engine import SglangEngine
 from shardline.engine.sglang.in_process import InProcessBackend
 from shardline.engine.vllm.engine import VllmEngine
 from shardline.errors import UserError
+from shardline.model.probe.images import probe_with_images
+from shardline.model.vision.vision import Vision
 from shardline.parallel.mesh import Mesh
 from shardline.weights.building import model_config
 
@@ -51,14 +56,18 @@ def prepare_environment(rollout: RolloutConfig) -> None:
         os.environ.setdefault(name, str(value))
 
 
-def with_chosen_engine(config: Config, mesh: Mesh, previous_engine: str | None = None) -> Config:
+def with_chosen_engine(
+    config: Config, mesh: Mesh, previous_engine: str | None = None, images: ImageStore | None = None
+) -> Config:
     """Return `config` with `rollout.engine=auto` resolved, and check the chosen engine's arguments.
 
     `previous_engine` is the engine that a resumed run has used. The run keeps that engine if it can.
+    `images` is None in a text-only run.
     """
     rollout = config.rollout
     if rollout.engine == "auto":
-        rollout = replace(rollout, engine=_choose_engine(config, mesh, previous_engine))  # type: ignore[arg-type]
+        engine = _choose_engine(config, mesh, previous_engine, images)
+        rollout = replace(rollout, engine=engine)  # type: ignore[arg-type]
         config = replace(config, rollout=rollout)
     if rollout.engine == "sglang":
         refuse_quantization_arguments("sglang", rollout.sglang)
@@ -68,21 +77,28 @@ def with_chosen_engine(config: Config, mesh: Mesh, previous_engine: str | None =
 
 
 def start_engine(
-    config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
+    config: Config,
+    mesh: Mesh,
+    tokenizer: PreTrainedTokenizerBase,
+    resources: Resources,
+    vision: Vision | None = None,
 ) -> Engine:
     """Start the engine. This is a collective. The engine has no weights until its first `update_weights`."""
-    config = with_chosen_engine(config, mesh)
+    if config.model.uses_vision and vision is None:
+        raise ValueError("In a run with images, start_engine needs the rank's Vision.")
+    images = vision.store if vision else None
+    config = with_chosen_engine(config, mesh, images=images)
     engine = config.rollout.engine
-    reason = _why_unusable(engine, config, mesh.device)
+    reason = _why_unusable(engine, config, mesh.device, images)
     if reason:
         raise UserError(f"rollout.engine={engine} cannot run: {reason}. Or set rollout.engine=torch.")
-    if engine == "sglang":
-        return SglangEngine(engine_settings(config, mesh, resources), mesh, tokenizer)
-    if engine == "vllm":
-        return VllmEngine(engine_settings(config, mesh, resources), mesh, tokenizer)
+    if engine != "torch":
+        engine_class = SglangEngine if engine == "sglang" else VllmEngine
+        engine_vision = EngineVision(vision, config, mesh) if vision else None
+        return engine_class(engine_settings(config, mesh, resources), mesh, tokenizer, engine_vision)
     if config.rollout.tensor_parallel > 1:
         raise UserError(TORCH_ENGINE_NEEDS_ONE_RANK)
-    return TorchEngine(config, mesh, tokenizer, resources)
+    return TorchEngine(config, mesh, tokenizer, resources, vision)
 
 
 def engine_settings(config: Config, mesh: Mesh, resources: Resources) -> EngineSettings:
@@ -98,7 +114,7 @@ def engine_settings(config: Config, mesh: Mesh, resources: Resources) -> EngineS
     )
 
 
-def _choose_engine(config: Config, mesh: Mesh, previous_engine: str | None) -> str:
+def _choose_engine(config: Config, mesh: Mesh, previous_engine: str | None, images: ImageStore | None) -> str:
     """Return the first engine that can run, and warn if the choice may surprise the user."""
     on_gpu = mesh.device.type == "cuda"
     candidates = [*NAMES, "torch"] if on_gpu else ["torch"]
@@ -111,7 +127,7 @@ def _choose_engine(config: Config, mesh: Mesh, previous_engine: str | None) -> s
 
     reasons = []
     for engine in candidates:  # this always ends with a break, since the torch engine can run anywhere
-        reason = _why_unusable(engine, config, mesh.device)
+        reason = _why_unusable(engine, config, mesh.device, images)
         if reason is None:
             break
         reasons.append(reason)
@@ -127,7 +143,7 @@ def _choose_engine(config: Config, mesh: Mesh, previous_engine: str | None) -> s
     return engine
 
 
-def _why_unusable(engine: str, config: Config, device: torch.device) -> str | None:
+def _why_unusable(engine: str, config: Config, device: torch.device, images: ImageStore | None) -> str | None:
     """Return why `engine` cannot sample for this run, or None if it can."""
     if engine == "torch":
         return None
@@ -138,11 +154,25 @@ def _why_unusable(engine: str, config: Config, device: torch.device) -> str | No
     reason = why_vllm_cannot_run(config) if engine == "vllm" else _why_sglang_cannot_restart(config.rollout)
     if reason:
         return reason
-    if not supports_model(engine, config.model.path):
+    if images is not None:
+        reason = _why_no_images(engine, config, images)
+        if reason:
+            return reason
+    elif not supports_model(engine, config.model.path):
         return f"{NAMES[engine]} has no text model like {config.model.path}"
     if on_gpu and config.model.dtype == "float32":
         return _why_no_float32(engine, config.model.path, config.rollout)
     return None
+
+
+def _why_no_images(engine: str, config: Config, images: ImageStore) -> str | None:
+    if engine == "sglang" and config.rollout.sglang_process == "child":
+        return "SGLang takes images only with rollout.sglang_process=same"
+    path = config.model.path
+    reason = why_no_images(engine, path)
+    if reason is None and not probe_with_images(model_config(path), images.processor).supports_packing:
+        return f"{NAMES[engine]} needs image features, and the vision tower of {path} cannot run on its own"
+    return reason
 
 
 def _why_sglang_cannot_restart(rollout: RolloutConfig) -> str | None:

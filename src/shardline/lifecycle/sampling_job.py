@@ -67,7 +67,7 @@ class SamplingJob:
             raise Interrupted
 
         side_config = with_working_fusion(sampler_config(config), mesh)
-        side_config = with_chosen_engine(side_config, mesh, history.engine)
+        side_config = with_chosen_engine(side_config, mesh, history.engine, inputs.images)
         loaded = load_models(side_config, mesh, training=True, images=inputs.images, only_samples=True)
         self._stream = PromptStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
         with launcher_variables(self.link.side):

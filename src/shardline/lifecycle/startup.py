@@ -181,7 +181,9 @@ def start_components(
     """
     mesh = inputs.mesh
     training = stream is not None
-    config = with_chosen_engine(with_working_fusion(inputs.config, mesh), mesh, previous_engine)
+    config = with_chosen_engine(
+        with_working_fusion(inputs.config, mesh), mesh, previous_engine, inputs.images
+    )
     loaded = load_models(config, mesh, training, inputs.images)
     components = start_sampling(inputs, config, loaded, cleanup, stream)
     prepare_kernels(mesh, list(loaded.models.values()), config.rollout.engine)
@@ -198,7 +200,10 @@ def start_sampling(
         inputs.scorer.rewards.insert(0, ModelReward(reward_model, inputs.tokenizer))
         if inputs.images:
             warn_rank0("reward.model reads only text. It gets <image> in the place of each image.")
-    engine = cleanup.enter_context(closing(start_engine(config, mesh, inputs.tokenizer, loaded.resources)))
+    if stream is None:  # Without training, the actor's tower is frozen too, and the engine must share it.
+        config = replace(config, model=replace(config.model, train_vision=False))
+    engine = start_engine(config, mesh, inputs.tokenizer, loaded.resources, loaded.vision)
+    cleanup.enter_context(closing(engine))
     rollouts = RolloutManager(
         inputs.config,
         mesh,

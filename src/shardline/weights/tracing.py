@@ -15,6 +15,7 @@ with NaN, and afterwards none may be left.
 """
 
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -64,9 +65,19 @@ class WeightLoader:
         mesh: All ranks of the run.
         dtype: The dtype of the engine's weights.
         bucket_bytes: About the most that a rank receives at once.
+        unused: Matches the names of the engine's weights that are never read, and so need not be written.
     """
 
-    def __init__(self, engine: str, model: Any, mesh: Mesh, dtype: torch.dtype, bucket_bytes: int) -> None:
+    def __init__(
+        self,
+        engine: str,
+        model: Any,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        bucket_bytes: int,
+        unused: re.Pattern[str] | None = None,
+    ) -> None:
+        self.unused = unused
         self.engine = engine
         self.model = model
         self.mesh = mesh
@@ -99,7 +110,7 @@ class WeightLoader:
             self.model.load_weights(whole_weights(to_gather, self.mesh, self.dtype, self.bucket_bytes))
 
         if needs_trace:
-            require_written(self.engine, self.model)
+            require_written(self.engine, self.model, self.unused)
         return self.mesh.traffic.bytes.get("reshard", 0) - bytes_before
 
     def _trace_on_all_ranks(self, shards: list[Shard]) -> EngineLayout:
@@ -146,10 +157,12 @@ def mark_unwritten(model: nn.Module) -> None:
         weight.fill_(torch.nan)
 
 
-def require_written(engine: str, model: nn.Module) -> None:
+def require_written(engine: str, model: nn.Module, unused: re.Pattern[str] | None = None) -> None:
     """Raises an error if a weight still holds a NaN, or has a dtype that this check cannot cover."""
     _refuse_quantized(engine, model)
     unwritten = [name for name, weight in _float_weights(model).items() if weight.amax().isnan()]
+    if unused:
+        unwritten = [name for name in unwritten if not unused.search(name)]
     if unwritten:
         raise UserError(
             f"The actor's weights did not fill {engine}'s {_list_names(unwritten)}. Either they hold NaN, or "

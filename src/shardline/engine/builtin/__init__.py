@@ -12,8 +12,9 @@ decode_runner.py   the inputs and outputs of decode steps, and speculative decod
 ngram_proposer.py  the draft tokens for speculative decoding
 graphs.py          CUDA graphs of the decode step
 token_sampler.py   from logits to tokens
-forward_mode.py          `ForwardMode`, through which the model's attention layers reach the KV cache
+forward_mode.py    `ForwardMode`, through which the model's attention layers reach the KV cache
 prefill.py         attention for prefill and extend
 decode.py          attention for decode, over the index tables of `page_layout.py`
 hf_generate.py     the fallback to transformers' `generate`, for models that cannot use the paged cache
+generate_images.py how that fallback passes images to the model
 """

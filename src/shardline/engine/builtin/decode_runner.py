@@ -31,7 +31,7 @@ from shardline.engine.builtin.ngram_proposer import NgramProposer
 from shardline.engine.builtin.page_layout import Array, IndexArray, PageLayout, build_page_layout
 from shardline.engine.builtin.scheduler import Scheduler
 from shardline.engine.builtin.sequence import Sequence
-from shardline.engine.builtin.token_sampler import sample_tokens, sampler_key
+from shardline.engine.builtin.token_sampler import BannedTokens, sample_tokens, sampler_key
 from shardline.engine.interface import SamplingParams
 from shardline.model.probe.capabilities import plain_head
 from shardline.model.routing_replay import RoutingRecorder
@@ -50,6 +50,7 @@ class RowInputs(NamedTuple, Generic[Array]):
     max_suffix_lens: Array  # where `suffix_lens` stops growing, because the row has reached its limit
     seeds: Array  # the request's seed
     token_indices: Array  # the index in the response of the token that the row samples
+    position_shifts: Array  # the input token's position minus its index in the sequence
 
 
 class StepOutputs(NamedTuple):
@@ -83,6 +84,7 @@ class DecodeRunner:
         burst: The number of steps that the device runs before the host reads the tokens.
         max_speculative_rows: Draft tokens may fill a step up to this many rows. 0 turns them off.
         recorder: Records the routed experts of each forward pass, if they are needed.
+        banned: The tokens that are never sampled.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class DecodeRunner:
         burst: int,
         max_speculative_rows: int,
         recorder: RoutingRecorder | None,
+        banned: BannedTokens,
     ) -> None:
         self.parts = parts
         self.logit_transform = plain_head(parts.config)  # the model's scale and soft cap of the logits
@@ -99,6 +102,7 @@ class DecodeRunner:
         self.kv_cache = scheduler.kv_cache
         self.device = scheduler.kv_cache.device
         self.recorder = recorder
+        self.banned = banned
         self.burst = burst
         self.max_speculative_rows = max_speculative_rows if burst == 1 else 0
         self.proposer = NgramProposer()
@@ -175,9 +179,10 @@ class DecodeRunner:
             tokens_left = sequence.tokens_left
             max_suffix_len = suffix_len + tokens_left - 1
             token_index = state.request.offset + len(state.ids)
+            shift = sequence.position_shift
             last_token = state.ids[-1] if state.ids else state.request.ids[-1]
             first_row = index * rows_per_sequence
-            table[first_row] = (last_token, prefix_len, suffix_len, max_suffix_len, seed, token_index)
+            table[first_row] = (last_token, prefix_len, suffix_len, max_suffix_len, seed, token_index, shift)
             if rows_per_sequence == 1:
                 continue
 
@@ -186,7 +191,7 @@ class DecodeRunner:
                 row = first_row + ahead
                 if ahead < tokens_left:
                     length = suffix_len + ahead
-                    table[row] = (token, prefix_len, length, length, seed, token_index + ahead)
+                    table[row] = (token, prefix_len, length, length, seed, token_index + ahead, shift)
                 else:
                     # A row past the sequence's limit has no page to write to. It repeats the row before.
                     table[row] = table[row - 1]
@@ -218,14 +223,15 @@ class DecodeRunner:
         rows = buffers.rows
         hidden_states = self.parts.backbone(
             input_ids=rows.input_ids[None],
-            position_ids=(rows.prefix_lens + rows.suffix_lens)[None],
+            # A text token has the same position on all axes, so one row serves a model with M-RoPE too.
+            position_ids=(rows.prefix_lens + rows.suffix_lens + rows.position_shifts)[None],
             use_cache=False,
             forward_mode=DecodeMode(
                 self.kv_cache, widths, buffers.layout, rows.prefix_lens, rows.suffix_lens
             ),
         ).last_hidden_state[0]
         logits = self.logit_transform.logits(self.parts.head(hidden_states))
-        sampled = sample_tokens(logits, rows.seeds, rows.token_indices, sampling)
+        sampled = sample_tokens(self.banned.exclude(logits), rows.seeds, rows.token_indices, sampling)
         routed_experts = None
         if self.recorder and sampling.return_routed_experts:
             routed_experts = self.recorder.routed_experts()

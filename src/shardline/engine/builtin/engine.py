@@ -14,16 +14,20 @@ from shardline.config.models import engine_shares_base
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
 from shardline.engine.builtin.forward_mode import ATTENTION_NAME, ShapeProbeMode
+from shardline.engine.builtin.generate_images import BatchImages, FeatureImages, PixelImages
 from shardline.engine.builtin.hf_generate import GenerateRunner, probe_batching
 from shardline.engine.builtin.kv_cache import KVCacheManager, LayerShape, PagePool
 from shardline.engine.builtin.model_runner import ModelRunner
 from shardline.engine.builtin.scheduler import Scheduler
+from shardline.engine.builtin.token_sampler import BannedTokens
+from shardline.engine.images import EngineVision
 from shardline.engine.interface import RequestSource
 from shardline.engine.requests import RequestState, RequestTracker
 from shardline.errors import UserError
 from shardline.model.flops import heads_of
 from shardline.model.probe.capabilities import probe_model
 from shardline.model.routing_replay import RoutingRecorder
+from shardline.model.vision.vision import Vision
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard, local_shards
 from shardline.runtime import cpu
@@ -47,7 +51,12 @@ class TorchEngine:
     ranks = 1
 
     def __init__(
-        self, config: Config, mesh: Mesh, tokenizer: PreTrainedTokenizerBase, resources: Resources
+        self,
+        config: Config,
+        mesh: Mesh,
+        tokenizer: PreTrainedTokenizerBase,
+        resources: Resources,
+        vision: Vision | None = None,
     ) -> None:
         self.config = config.rollout
         self.mesh = mesh
@@ -61,7 +70,7 @@ class TorchEngine:
         self.shares_base_weights = engine_shares_base(config, mesh.size)
 
         stored = StoredModel(config.model.path)
-        capabilities = probe_model(stored.config)
+        capabilities = vision.capabilities(config.model.path) if vision else probe_model(stored.config)
         self.paged = capabilities.supports_packing and not capabilities.recurrent
         if not self.paged:
             if capabilities.supports_packing:
@@ -70,13 +79,30 @@ class TorchEngine:
                 capabilities = replace(capabilities, attention=None)
             self.batching = probe_batching(capabilities)
 
-        self.parts = stored.empty(self.dtype, ATTENTION_NAME if self.paged else capabilities.attention)
+        # A model that does not pass the probe with images keeps its tower, and is given pixels.
+        takes_pixels = vision is not None and not capabilities.supports_packing
+        attention = ATTENTION_NAME if self.paged else capabilities.attention
+        self.parts = stored.empty(self.dtype, attention, vision=takes_pixels)
         if capabilities.plain_head:  # the logits need no weights besides the backbone's and the head's
             self.parts.keep_only(self.parts.backbone_name, self.parts.head_name)
         self.model: Any = self.parts.model.requires_grad_(False)
         self.parameter_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self._empty_parameters()  # first, so that `materialize` allocates no weights yet
         materialize(self.model, mesh.device)
+
+        self.vision = None
+        self.batch_images = BatchImages()  # for `generate`
+        if vision and takes_pixels:
+            self.batch_images = PixelImages(vision)
+        elif vision:
+            if not self.paged and capabilities.two_way != "none":
+                raise UserError(
+                    "The torch engine cannot sample from a recurrent model whose images attend both ways."
+                )
+            self.vision = EngineVision(vision, config, mesh)
+            self.batch_images = FeatureImages(self.vision, self.parts)
+        excluded_ids = vision.excluded_ids if vision else ()
+        self.banned = BannedTokens((id_ for id_ in excluded_ids if id_ < self.parts.vocab_size), mesh.device)
 
         self.context = _max_model_len(self.parts)  # the most tokens that a sequence may have
         self.resharder = Resharder(mesh, int(self.config.bucket_mb * 2**20))
@@ -96,6 +122,9 @@ class TorchEngine:
         copied = {name: tensor for name, tensor in stored_tensors(self.model).items() if name not in shared}
         self.weight_bytes = sum(tensor.nbytes for tensor in copied.values())
         received_bytes = self.resharder.fill(local_shards(copied.items()), shards)
+        if self.vision:
+            received_bytes += self.vision.update_weights(shards)
+            self.weight_bytes += self.vision.weight_bytes
 
         embedding = next(self.parts.embedding.parameters())
         cpu.use_decoding_kernels(self.model, self.parts.head, embedding, exclusive=self.paged)
@@ -153,6 +182,8 @@ class TorchEngine:
             burst=self.burst,
             max_speculative_rows=self.mesh.device_kind.max_speculative_rows if self.config.drafting else 0,
             recorder=self.recorder,
+            vision=self.vision,
+            banned=self.banned,
         )
 
         new_groups = self._poll(tracker, [])
@@ -178,6 +209,8 @@ class TorchEngine:
             poll=partial(self._poll, tracker),
             max_batch_size=partial(self._max_batch_size, kv_bytes_per_token=kv_bytes_per_token),
             recorder=self.recorder,
+            images=self.batch_images,
+            banned=self.banned,
         )
         runner.run()
 
@@ -199,6 +232,8 @@ class TorchEngine:
     def _free_weights(self) -> None:
         cpu.drop_kernels(self.model)
         self._empty_parameters()
+        if self.vision:
+            self.vision.sleep()
         self.awake = False
         empty_cache(self.mesh.device)
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from shardline.engine.builtin.token_sampler import can_sample_together, sample_tokens
+from shardline.engine.builtin.generate_images import BatchImages
+from shardline.engine.builtin.token_sampler import BannedTokens, can_sample_together, sample_tokens
 from shardline.engine.interface import Request, SamplingParams
 from shardline.engine.requests import RequestState
 from shardline.model.probe.capabilities import TOLERANCE, Capabilities
@@ -60,7 +61,16 @@ def _generates_correctly(model: Any, batching: Batching) -> bool:
         request = Request(key=0, ids=prompt, seed=0, sampling=SamplingParams(max_new_tokens=10))
         states.append(RequestState(request, context=UNLIMITED, decode=str))
     try:
-        _StaticBatch(model, states, batching, should_stop=lambda: False, recorder=None).generate()
+        batch = _StaticBatch(
+            model,
+            states,
+            batching,
+            should_stop=lambda: False,
+            recorder=None,
+            images=BatchImages(),
+            banned=BannedTokens(),
+        )
+        batch.generate()
     except Exception:  # a model that does not support this batching may fail in any way
         return False
     return all(_matches_plain_forward(model, state) for state in states)
@@ -85,6 +95,8 @@ class GenerateRunner:
         poll: Delivers the finished requests among its argument, and returns groups of new ones.
         max_batch_size: Returns how many sequences of a given length fit in memory.
         recorder: Records the routed experts of each forward pass, if they are needed.
+        images: How the model takes images.
+        banned: The tokens that are never sampled.
     """
 
     def __init__(
@@ -94,9 +106,13 @@ class GenerateRunner:
         poll: Callable[[list[RequestState]], list[list[RequestState]]],
         max_batch_size: Callable[[int], int],
         recorder: RoutingRecorder | None,
+        images: BatchImages,
+        banned: BannedTokens,
     ) -> None:
         self.model = model
         self.batching = batching
+        self.images = images
+        self.banned = banned
         self.poll = poll
         self.max_batch_size = max_batch_size
         self.recorder = recorder
@@ -112,7 +128,16 @@ class GenerateRunner:
                 return
             self.running = self._choose_batch()
             self.waiting = deque(state for state in self.waiting if state not in self.running)
-            _StaticBatch(self.model, self.running, self.batching, self._after_token, self.recorder).generate()
+            batch = _StaticBatch(
+                self.model,
+                self.running,
+                self.batching,
+                should_stop=self._after_token,
+                recorder=self.recorder,
+                images=self.images,
+                banned=self.banned,
+            )
+            batch.generate()
 
     def _receive_requests(self) -> None:
         for group in self.poll(self.running):
@@ -122,6 +147,8 @@ class GenerateRunner:
         """Polls for requests, and returns whether to stop the batch so that the waiting ones can join."""
         self._receive_requests()
         if not self.waiting or not self.batching.left_padding:
+            return False
+        if not self.images.can_share_batch(self.running[0], self.waiting[0]):
             return False
         num_done = sum(state.done for state in self.running)
         return 2 * num_done >= len(self.running)
@@ -133,15 +160,12 @@ class GenerateRunner:
         candidates = [
             state for state in self.waiting if can_sample_together(state.request.sampling, sampling)
         ]
+        candidates = [state for state in candidates if self.images.can_share_batch(first, state)]
         if not self.batching.left_padding:
-            candidates = [state for state in candidates if _length(state) == _length(first)]
+            candidates = [state for state in candidates if state.length == first.length]
         max_length = max(len(state.request.ids) + state.limit for state in candidates)
         batch_size = min(self.batching.max_batch_size, self.max_batch_size(max_length))
         return candidates[:batch_size]
-
-
-def _length(state: RequestState) -> int:
-    return len(state.request.ids) + len(state.ids)
 
 
 class _StaticBatch:
@@ -154,9 +178,13 @@ class _StaticBatch:
         batching: Batching,
         should_stop: Callable[[], bool],
         recorder: RoutingRecorder | None,
+        images: BatchImages,
+        banned: BannedTokens,
     ) -> None:
         self.model = model
         self.states = states
+        self.images = images
+        self.banned = banned
         self.batching = batching
         self.should_stop = should_stop
         self.recorder = recorder
@@ -166,32 +194,38 @@ class _StaticBatch:
 
     def generate(self) -> None:
         input_ids, attention_mask = self._left_padded_inputs()
+        padding = [input_ids.shape[1] - state.length for state in self.states]
         if not self.batching.use_cache:
-            self._generate_without_cache(input_ids)
+            self._generate_without_cache(input_ids, padding)
             return
 
         self.model.generation_config = GenerationConfig()  # the model's own would force and forbid tokens
         max_new_tokens = max(state.limit - len(state.ids) for state in self.states)
-        self.model.generate(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            generation_config=GenerationConfig(
-                max_new_tokens=max_new_tokens, use_cache=True, do_sample=False
-            ),
-            logits_processor=[self._logits_processor],
-            stopping_criteria=[self._stopping_criterion],
-        )
+        with self.images.hooked(self.states, input_ids, padding):
+            self.model.generate(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                generation_config=GenerationConfig(
+                    max_new_tokens=max_new_tokens, use_cache=True, do_sample=False
+                ),
+                logits_processor=[self._logits_processor],
+                stopping_criteria=[self._stopping_criterion],
+                **self.images.model_inputs(self.states, input_ids),
+            )
 
-    def _generate_without_cache(self, input_ids: Tensor) -> None:
+    def _generate_without_cache(self, input_ids: Tensor, padding: list[int]) -> None:
         while True:
-            new_ids = self._sample(self.model(input_ids=input_ids, use_cache=False).logits[:, -1])
+            image_inputs = self.images.model_inputs(self.states, input_ids)
+            with self.images.hooked(self.states, input_ids, padding):
+                logits = self.model(input_ids=input_ids, use_cache=False, **image_inputs).logits
+            new_ids = self._sample(logits[:, -1])
             input_ids = torch.cat([input_ids, new_ids], 1)
             if self._is_over():
                 return
 
     def _left_padded_inputs(self) -> tuple[Tensor, Tensor]:
         """Returns the ids and the attention mask. A row is padded with its own first token."""
-        width = max(_length(state) for state in self.states)
+        width = max(state.length for state in self.states)
         id_rows = []
         mask_rows = []
         for state in self.states:
@@ -213,6 +247,7 @@ class _StaticBatch:
     def _sample(self, logits: Tensor) -> Tensor:
         """Samples a token for each row, appends it to the row's request, and returns them as [rows, 1]."""
         token_indices = [state.request.offset + len(state.ids) for state in self.states]
+        logits = self.banned.exclude(logits)
         sampled = sample_tokens(
             logits, self.seeds, torch.tensor(token_indices, device=self.device), self.sampling
         )
@@ -230,7 +265,7 @@ class _StaticBatch:
             if state.done:
                 continue
             if routed_experts is not None:
-                length = _length(state)
+                length = state.length
                 first_position = max(0, length - routed_experts.shape[1])
                 state.routed.append((first_position, routed_experts[row, -length:].copy()))
             sampling_mask = None if sampling_masks is None else sampling_masks[row]

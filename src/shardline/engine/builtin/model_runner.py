@@ -1,7 +1,7 @@
 """One step of continuous batching: finished sequences leave, waiting ones join, and all decode."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -10,8 +10,11 @@ from shardline.engine.builtin.decode_runner import DecodeRunner
 from shardline.engine.builtin.prefill import ExtendInput, ExtendMode, PrefillMode
 from shardline.engine.builtin.scheduler import Scheduler
 from shardline.engine.builtin.sequence import Prefix, Sequence
+from shardline.engine.builtin.token_sampler import BannedTokens
+from shardline.engine.images import EngineVision
 from shardline.engine.requests import RequestState
 from shardline.model.routing_replay import RoutingRecorder
+from shardline.model.vision.features import decoder_inputs
 from shardline.weights.building import ModelParts
 
 T = TypeVar("T")
@@ -30,6 +33,8 @@ class ModelRunner:
         burst: The number of decode steps that the device runs before the host reads the tokens.
         max_speculative_rows: Draft tokens may fill a decode step up to this many rows. 0 turns them off.
         recorder: Records the routed experts of each forward pass, if they are needed.
+        vision: Encodes the images. It is None in a text-only run.
+        banned: The tokens that are never sampled.
     """
 
     def __init__(
@@ -40,13 +45,16 @@ class ModelRunner:
         burst: int,
         max_speculative_rows: int,
         recorder: RoutingRecorder | None,
+        vision: EngineVision | None,
+        banned: BannedTokens,
     ) -> None:
         self.parts = parts
         self.scheduler = scheduler
         self.kv_cache = scheduler.kv_cache
         self.max_prefill_tokens = max_prefill_tokens
         self.recorder = recorder
-        self.decoder = DecodeRunner(parts, scheduler, burst, max_speculative_rows, recorder)
+        self.vision = vision
+        self.decoder = DecodeRunner(parts, scheduler, burst, max_speculative_rows, recorder, banned)
 
     def step(self) -> list[RequestState]:
         """Gives every running sequence at least one new token, and returns their requests."""
@@ -72,7 +80,7 @@ class ModelRunner:
 
     def _prefill(self, prefixes: list[Prefix]) -> None:
         for batch in _split_by_budget(prefixes, _prefill_cost, self.max_prefill_tokens):
-            mode = PrefillMode(self.kv_cache.prefix_pool, batch)
+            mode = PrefillMode(self.kv_cache.prefix_pool, batch, self.vision)
             self._forward(mode)
             if self.recorder:
                 lengths = [len(prefix.ids) for prefix in batch]
@@ -85,6 +93,9 @@ class ModelRunner:
         """Fills the suffix pages of sequences that have just started, from a saved copy or by computing."""
         inputs = []
         for sequence in sequences:
+            request = sequence.state.request
+            if self.vision and request.images:
+                sequence.position_shift = self.vision.layout.position_shift(request.ids, request.images)
             if sequence.saved_pages:
                 self.kv_cache.suffix_pool.restore(sequence.pages, sequence.saved_pages)
                 sequence.saved_pages = []
@@ -94,7 +105,7 @@ class ModelRunner:
             sequence.num_cached = sequence.suffix_len
 
         for batch in _split_by_budget(inputs, _extend_cost, self.max_prefill_tokens):
-            self._forward(ExtendMode(self.kv_cache, batch))
+            self._forward(ExtendMode(self.kv_cache, batch, self.vision))
             if self.recorder:
                 routed_experts = _split_on_host(
                     self.recorder.routed_experts(), [len(entry.ids) for entry in batch]
@@ -105,12 +116,12 @@ class ModelRunner:
 
     def _forward(self, mode: PrefillMode | ExtendMode) -> None:
         """Runs the model only to fill the KV cache. Tokens are sampled in decode steps alone."""
-        self.parts.backbone(
-            input_ids=mode.input_ids[None],
-            position_ids=mode.position_ids[None],
-            use_cache=False,
-            forward_mode=mode,
-        )
+        inputs: dict[str, Any] = {"input_ids": mode.input_ids[None]}
+        if mode.images:
+            inputs = decoder_inputs(
+                self.parts.embedding, mode.input_ids[None], mode.images.indices, mode.images.features
+            )
+        self.parts.backbone(**inputs, position_ids=mode.position_ids, use_cache=False, forward_mode=mode)
 
 
 def _prefill_cost(prefix: Prefix) -> int:

@@ -38,7 +38,9 @@ class NgramProposer:
     def _table_of(self, prefix: Prefix) -> NgramTable:
         if prefix not in self.tables:
             table: NgramTable = {}
-            _index_ngrams(table, prefix.ids.tolist(), start=0)
+            # Only the text after the last image is indexed, because a placeholder must not become a draft.
+            text_start = prefix.images[-1].end if prefix.images else 0
+            _index_ngrams(table, prefix.ids.tolist(), start=text_start)
             for state in prefix.requests:
                 _index_ngrams(table, state.ids, start=0)
             self.tables[prefix] = table

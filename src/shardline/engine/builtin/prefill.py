@@ -9,13 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardline.data.packed_images import TwoWaySpans
 from shardline.data.packing import Pack
 from shardline.data.sequences import TokenSequence
 from shardline.engine.builtin.forward_mode import AttentionOptions, ForwardMode
 from shardline.engine.builtin.kv_cache import KVCacheManager, PagePool, TokenSpan
+from shardline.engine.builtin.page_layout import IndexArray
 from shardline.engine.builtin.sequence import Prefix, Sequence
+from shardline.engine.images import EngineVision, join_positions
 from shardline.model.kernels.attention import attend_pack
 from shardline.rendering.types import TokenIds
+
+
+class ImageInputs(NamedTuple):
+    """The images among the tokens of a forward pass."""
+
+    indices: Tensor  # [placeholders], in ascending order
+    features: Tensor  # [levels, placeholders, hidden size]
 
 
 class PrefillMode(ForwardMode):
@@ -25,11 +35,15 @@ class PrefillMode(ForwardMode):
     computed once. Their keys and values are then copied to the pages of each prefix.
     """
 
-    def __init__(self, pool: PagePool, prefixes: list[Prefix]) -> None:
+    def __init__(self, pool: PagePool, prefixes: list[Prefix], vision: EngineVision | None) -> None:
         self.pool = pool
-        self.pack = Pack([TokenSequence(prefix.ids) for prefix in prefixes], pool.device)
+        sequences = [TokenSequence(prefix.ids, images=prefix.images) for prefix in prefixes]
+        self.pack = Pack(sequences, pool.device, layout=vision.layout if vision else None)
         self.input_ids = self.pack.ids
-        self.position_ids = self.pack.positions
+        self.position_ids = self.pack.position_ids
+        self.images = None
+        if vision and self.pack.images:
+            self.images = ImageInputs(self.pack.images.indices, self.pack.images.features(vision.features))
         # For every token of every prefix, in order: its index in the pack, and its slot in the pool.
         self.pack_indices = _indices_in_pack(self.pack, pool.device)
         self.slots = pool.slot_mapping(TokenSpan(prefix.pages, 0, len(prefix.ids)) for prefix in prefixes)
@@ -65,6 +79,11 @@ class ExtendInput(NamedTuple):
     num_cached: int  # the number of suffix tokens before `ids`
     ids: TokenIds
 
+    @property
+    def start(self) -> int:
+        """The index of the first of `ids` in the whole sequence. It never lies within an image."""
+        return self.sequence.prefix_len + self.num_cached
+
 
 @dataclass
 class _VarlenBatch:
@@ -75,6 +94,7 @@ class _VarlenBatch:
     key_indices: Tensor  # puts the keys in the order of the sequences
     cu_seqlens_q: Tensor  # the running sums of `seqlens_q`, from 0
     cu_seqlens_k: Tensor  # the running sums of `seqlens_k`, from 0
+    two_way: TwoWaySpans | None = None  # the new tokens that also attend to later ones of their image
 
 
 class ExtendMode(ForwardMode):
@@ -85,7 +105,9 @@ class ExtendMode(ForwardMode):
     pools for the attention kernel.
     """
 
-    def __init__(self, kv_cache: KVCacheManager, inputs: list[ExtendInput]) -> None:
+    def __init__(
+        self, kv_cache: KVCacheManager, inputs: list[ExtendInput], vision: EngineVision | None
+    ) -> None:
         self.prefix_pool, self.suffix_pool = kv_cache.pools
         prefix_spans = []
         suffix_spans = []
@@ -105,7 +127,7 @@ class ExtendMode(ForwardMode):
             return torch.as_tensor(array).to(kv_cache.device, dtype)
 
         self.input_ids = to_device(np.concatenate([entry.ids for entry in inputs]))
-        self.position_ids = to_device(np.concatenate(positions))
+        self.position_ids = to_device(np.concatenate(positions))[None]
 
         prefix_lens = np.array([span.stop for span in prefix_spans])
         suffix_lens = np.array([span.stop for span in suffix_spans])
@@ -114,13 +136,45 @@ class ExtendMode(ForwardMode):
         # `attend` gathers all prefixes and then all suffixes. A stable sort by sequence interleaves them.
         numbers = np.arange(len(inputs))
         sequence_of_key = np.concatenate([numbers.repeat(prefix_lens), numbers.repeat(suffix_lens)])
+        key_indices = sequence_of_key.argsort(kind="stable")
         self.batch = _VarlenBatch(
             seqlens_q=seqlens_q,
             seqlens_k=seqlens_k,
-            key_indices=to_device(sequence_of_key.argsort(kind="stable")),
+            key_indices=to_device(key_indices),
             cu_seqlens_q=to_device(np.cumsum([0, *seqlens_q]), torch.int32),
             cu_seqlens_k=to_device(np.cumsum([0, *seqlens_k]), torch.int32),
         )
+
+        self.images = None
+        if vision and any(entry.sequence.state.request.images for entry in inputs):
+            self._add_images(vision, inputs, np.split(key_indices, np.cumsum(seqlens_k)[:-1]))
+
+    def _add_images(self, vision: EngineVision, inputs: list[ExtendInput], keys: list[IndexArray]) -> None:
+        """Sets the features, positions and two-way spans. `keys` has each sequence's indices in all keys."""
+        layout = vision.layout
+        device = self.input_ids.device
+        positions = []
+        features = []
+        spans = []
+        first_query = 0
+        for entry, sequence_keys in zip(inputs, keys, strict=True):
+            ids = entry.sequence.ids
+            images = entry.sequence.state.request.images
+            positions.append(layout.sequence_positions(ids, images)[:, entry.start : -1])
+            features += [vision.features(image) for image in images if image.start >= entry.start]
+            for run in layout.two_way_runs(ids, images):
+                if run.start >= entry.start:
+                    queries = np.arange(run.start, run.stop) - entry.start + first_query
+                    spans.append((queries, sequence_keys[: run.stop]))
+            first_query += len(entry.ids)
+
+        position_ids = join_positions(positions).to(device)  # [axes, tokens]
+        self.position_ids = position_ids[:, None] if len(position_ids) > 1 else position_ids
+        if features:
+            indices = (self.input_ids == vision.placeholder_id).nonzero()[:, 0]
+            self.images = ImageInputs(indices, torch.cat(features, 1))
+        if spans:
+            self.batch.two_way = layout.two_way_spans(spans, device)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -144,4 +198,4 @@ def _packed_attention(
     # The fast kernels need keys and values of one size, and some models have smaller values.
     value_dim = value.shape[-1]
     value = F.pad(value, (0, max(0, key.shape[-1] - value_dim)))
-    return attend_pack(query, key, value, pack, *options)[..., :value_dim]
+    return attend_pack(query, key, value, pack, *options, two_way=pack.two_way)[..., :value_dim]

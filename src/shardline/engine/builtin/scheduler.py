@@ -12,6 +12,7 @@ tokens and recomputes their keys and values when it runs again.
 """
 
 from collections import deque
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from shardline.engine.builtin.kv_cache import KVCacheManager
 from shardline.engine.builtin.sequence import Prefix, Sequence
 from shardline.engine.builtin.token_sampler import can_sample_together
 from shardline.engine.requests import RequestState
+from shardline.errors import UserError
+from shardline.rendering.types import ImageRef
 
 
 class SchedulerOutput(NamedTuple):
@@ -56,15 +59,21 @@ class Scheduler:
         self.batch_changed = True
 
     def add(self, groups: list[list[RequestState]]) -> None:
-        """Queues new requests. The requests of a group have the same ids, and share a prefix."""
-        resumed_prefixes: dict[bytes, Prefix] = {}
+        """Queues new requests. The requests of a group have the same ids and images, and share a prefix."""
+        resumed_prefixes: dict[tuple[bytes, tuple[ImageRef, ...]], Prefix] = {}
         for group in groups:
             request = group[0].request
             prompt_len = len(request.ids) - request.offset
-            prefix = Prefix(request.ids[: prompt_len - 1])
+            if request.images and request.images[-1].end == prompt_len:
+                # A decode step reads the prompt's last token, and takes no image features.
+                raise UserError(
+                    "A prompt ends with an image's placeholder. Put some text after the image, or use the "
+                    "model's chat template."
+                )
+            prefix = Prefix(request.ids[: prompt_len - 1], request.images)
             if request.offset:
                 # Paused samples of one prompt come in separate groups, because their responses differ.
-                prefix = resumed_prefixes.setdefault(prefix.ids.tobytes(), prefix)
+                prefix = resumed_prefixes.setdefault((prefix.ids.tobytes(), prefix.images), prefix)
 
             for state in group:
                 previous_turn = self.idle.pop(state.request.key, None)
@@ -205,12 +214,17 @@ class Scheduler:
 
 
 def _continue_sequence(previous_turn: Sequence, state: RequestState) -> Sequence:
-    """Makes the sequence of a new turn. It reuses the previous turn's cache as far as their tokens agree."""
+    """Makes the sequence of a new turn. It reuses the previous turn's cache as far as the two agree."""
     new_ids = state.request.ids
     num_reusable = min(previous_turn.prefix_len + previous_turn.num_cached, len(new_ids) - 1)
     cached_ids = previous_turn.ids[:num_reusable]
     differs = cached_ids != new_ids[: len(cached_ids)]
     num_common = int(np.append(differs, True).argmax())  # the index of the first difference, or the length
+    # Different images have the same placeholders.
+    for cached, new in zip_longest(previous_turn.state.request.images, state.request.images):
+        if cached != new:
+            num_common = min(num_common, *(image.start for image in (cached, new) if image))
+            break
 
     prefix_len = min(num_common, previous_turn.prefix_len)
     return Sequence(

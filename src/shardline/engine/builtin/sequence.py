@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from shardline.engine.requests import RequestState
-from shardline.rendering.types import TokenIds
+from shardline.rendering.types import ImageRef, TokenIds
 
 
 @dataclass(eq=False)
@@ -24,6 +24,8 @@ class Prefix:
     """A prompt without its last token. It is prefilled and stored once for all of its samples."""
 
     ids: TokenIds
+    # The images in `ids`. Two prefixes with equal ids are the same only if these are equal too.
+    images: tuple[ImageRef, ...] = ()
     # Its pages in the prefix pool, in order. The list is empty while the prefix is not cached.
     pages: list[int] = field(default_factory=list)
     # The requests that have this prompt.
@@ -45,6 +47,8 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     # What `PagePool.save` copied out of its pages, which it holds between two turns.
     saved_pages: list[Tensor] = field(default_factory=list)
+    # The position of a sampled token minus its index. With M-RoPE, an image has fewer positions than tokens.
+    position_shift: int = 0
 
     @property
     def ids(self) -> TokenIds:

@@ -11,6 +11,7 @@ three more choose a token within that block.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,17 @@ class SamplerOutput(NamedTuple):
     token_ids: Tensor  # [rows]
     log_probs: Tensor  # [rows], before top-k and top-p, or after them if there is a sampling mask
     sampling_mask: Tensor | None  # [rows, top_k], the ids that were allowed, padded with the sampled id
+
+
+class BannedTokens:
+    """Tokens that get a probability of zero, such as the placeholders of images."""
+
+    def __init__(self, ids: Iterable[int] = (), device: torch.device | None = None) -> None:
+        self.ids = torch.tensor(list(ids), dtype=torch.long, device=device)
+
+    def exclude(self, logits: Tensor) -> Tensor:
+        """Changes `logits` [rows, vocabulary] in place, and returns them."""
+        return logits.index_fill_(1, self.ids, -math.inf) if len(self.ids) else logits
 
 
 def sampler_key(sampling: SamplingParams) -> tuple[float, ...]:

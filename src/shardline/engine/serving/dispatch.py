@@ -28,9 +28,10 @@ import torch.distributed as dist
 from shardline.data.sequences import TokenRows
 from shardline.engine.interface import SamplingParams
 from shardline.engine.requests import RequestState, RequestTracker
+from shardline.engine.serving.job_images import JobImages, JobVision
 from shardline.engine.serving.settings import KV_CACHE_ADVICE
 from shardline.errors import UserError
-from shardline.rendering.types import TokenIds
+from shardline.rendering.types import ImageRef, TokenIds
 from shardline.runtime.heartbeat import Interrupted
 
 # A busy backend calls the dispatcher once in this many steps of its library. An idle one calls it at once.
@@ -44,6 +45,7 @@ class Job(NamedTuple):
     input_ids: TokenIds
     seed: int
     sampling: SamplingParams  # `max_new_tokens` counts from the end of `input_ids`
+    vision: JobVision | None = None  # None in a text-only run
 
 
 class JobOutput(NamedTuple):
@@ -68,8 +70,15 @@ class Commands(NamedTuple):
 class Dispatcher:
     """Keeps track of which job serves which request, for the length of one `Engine.run`."""
 
-    def __init__(self, tracker: RequestTracker, engine_name: str, prefill_shared_prompts: bool) -> None:
+    def __init__(
+        self,
+        tracker: RequestTracker,
+        engine_name: str,
+        prefill_shared_prompts: bool,
+        images: JobImages | None,
+    ) -> None:
         self._tracker = tracker
+        self._images = images
         self._engine_name = engine_name
         self._prefill_shared_prompts = prefill_shared_prompts
         self._num_jobs = 0
@@ -160,7 +169,9 @@ class Dispatcher:
     def _start_prefill_job(self, same_prompt: list[RequestState]) -> Job:
         job_id = self._next_job_id()
         self._awaiting_prefill[job_id] = same_prompt
-        return Job(job_id, same_prompt[0].request.ids, seed=0, sampling=SamplingParams(max_new_tokens=0))
+        request = same_prompt[0].request
+        vision = self._job_vision(request.ids, request.images)
+        return Job(job_id, request.ids, seed=0, sampling=SamplingParams(max_new_tokens=0), vision=vision)
 
     def _start_job(self, state: RequestState) -> Job:
         job_id = self._next_job_id()
@@ -168,7 +179,10 @@ class Dispatcher:
         request = state.request
         input_ids = np.append(request.ids, state.ids) if state.ids else request.ids
         sampling = replace(request.sampling, max_new_tokens=state.limit - len(state.ids))
-        return Job(job_id, input_ids, request.seed, sampling)
+        return Job(job_id, input_ids, request.seed, sampling, self._job_vision(input_ids, request.images))
+
+    def _job_vision(self, input_ids: TokenIds, images: tuple[ImageRef, ...]) -> JobVision | None:
+        return self._images.for_job(input_ids, images) if self._images else None
 
     def _next_job_id(self) -> str:
         """Return an id of fixed length, because SGLang aborts every job whose id starts with a given one."""

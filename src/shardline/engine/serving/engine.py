@@ -17,9 +17,12 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from shardline.config.schema import RolloutConfig
+from shardline.engine.images import EngineVision
 from shardline.engine.interface import RequestSource
 from shardline.engine.requests import RequestTracker
 from shardline.engine.serving.dispatch import Dispatcher
+from shardline.engine.serving.image_text_model import ImageTextModel
+from shardline.engine.serving.job_images import JobImages
 from shardline.engine.serving.model_folder import ModelFolder
 from shardline.engine.serving.settings import EngineSettings
 from shardline.engine.serving.text_model import TextModel
@@ -51,7 +54,7 @@ class Backend(Protocol):
         """Overwrite all weights and return the bytes received. This is a collective of the whole run."""
 
     def reset_prefix_cache(self) -> None:
-        """Discard the cached keys and values, which were computed with older weights."""
+        """Discard the cached keys, values and image features, which were computed with older weights."""
 
     def sleep(self) -> None:
         """Free the weights and the KV cache. This also empties the prefix cache."""
@@ -70,17 +73,29 @@ class ServingEngine(ABC):
     sleep_advice: str  # what the user can do if sleeping frees no memory
     prefill_shared_prompts: bool  # whether the library shares a prompt only once it is in the prefix cache
 
-    def __init__(self, settings: EngineSettings, mesh: Mesh, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        mesh: Mesh,
+        tokenizer: PreTrainedTokenizerBase,
+        vision: EngineVision | None = None,
+    ) -> None:
         self.settings = settings
         self.mesh = mesh
         self.tokenizer = tokenizer
         self.ranks = settings.rollout.tensor_parallel
-        self.text_model = TextModel(settings.model_path, self.name)
-        _check_tensor_parallel(self.text_model.config, self.ranks, mesh.size)
-        _check_expert_parallel(self.text_model.config, settings.rollout)
+        self.vision = vision
+        self.served_model: TextModel | ImageTextModel
+        if vision:
+            self.served_model = ImageTextModel(settings.model_path)
+        else:
+            self.served_model = TextModel(settings.model_path, self.name)
+        self.text_config = self.served_model.config
+        _check_tensor_parallel(self.text_config, self.ranks, mesh.size)
+        _check_expert_parallel(self.text_config, settings.rollout)
 
         # `_start_backend` may change these two limits.
-        self.max_model_len: int = getattr(self.text_model.config, "max_position_embeddings", UNLIMITED_LENGTH)
+        self.max_model_len: int = getattr(self.text_config, "max_position_embeddings", UNLIMITED_LENGTH)
         self.max_active_requests = settings.rollout.max_sequences
         self._sleeping_tags: set[MemoryTag] = set()
         self._has_weights = False
@@ -105,7 +120,9 @@ class ServingEngine(ABC):
     def update_weights(self, shards: list[Shard]) -> int:
         """Wake the weights and overwrite them with the actor's shards. Return the bytes received."""
         self._wake_up(MemoryTag.WEIGHTS)
-        received_bytes = self.backend.load_weights(self.text_model.to_checkpoint_format(shards))
+        received_bytes = self.backend.load_weights(self.served_model.to_checkpoint_format(shards))
+        if self.vision:
+            received_bytes += self.vision.update_weights(shards)
         if MemoryTag.KV_CACHE not in self._sleeping_tags:  # otherwise sleeping has emptied the cache
             self.backend.reset_prefix_cache()
         self._has_weights = True
@@ -117,12 +134,15 @@ class ServingEngine(ABC):
             raise RuntimeError("The engine has no weights. Call update_weights before it generates.")
         self._wake_up(MemoryTag.KV_CACHE)
         tracker = RequestTracker(feed, self.max_active_requests, self.max_model_len, self.tokenizer)
-        self.backend.generate(Dispatcher(tracker, self.name, self.prefill_shared_prompts))
+        images = JobImages(self.vision, self.text_config.vocab_size) if self.vision else None
+        self.backend.generate(Dispatcher(tracker, self.name, self.prefill_shared_prompts, images))
 
     def sleep(self) -> None:
         """Free the weights and the KV cache, unless `rollout.release` is off."""
         if self.settings.rollout.release:
             self.backend.sleep()
+            if self.vision:
+                self.vision.sleep()
             self._sleeping_tags = set(MemoryTag)
             self._has_weights = False
 

@@ -1,8 +1,8 @@
 """The folder that an engine is given as its model path.
 
-The folder holds a `config.json` and sometimes a tokenizer, but no weights. vLLM's compile cache and
-SGLang's autotuning cache are both keyed by the model path, so the same files must have the same path at
-every start and on every rank. The folder is therefore named after a hash of its files:
+The folder holds a `config.json` and sometimes a tokenizer or a processor, but no weights. vLLM's compile
+cache and SGLang's autotuning cache are both keyed by the model path, so the same files must have the same
+path at every start and on every rank. The folder is therefore named after a hash of its files:
 
     ~/.cache/shardline/engine-configs/5f1d0c9a7be24e31/config.json
 """
@@ -16,15 +16,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 log = logging.getLogger(__name__)
 
 
 class ModelFolder:
-    """Writes a model config, and optionally a tokenizer, to the folder at `path`."""
+    """Writes a model config, and optionally a tokenizer or a processor, to the folder at `path`."""
 
-    def __init__(self, config: dict[str, Any], tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+    def __init__(
+        self, config: dict[str, Any], tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None
+    ) -> None:
         self._staging = TemporaryDirectory(prefix="engine-model-")
         self.path = Path(self._staging.name)
         (self.path / "config.json").write_text(json.dumps(config))

@@ -48,12 +48,12 @@ class TextModel:
         }
         self._format = CheckpointFormat(text_parts.model)
 
-    def config_json(self) -> dict[str, Any]:
-        """Return the contents of the text-only model's `config.json`."""
+    def config_json(self, text_entries: dict[str, Any]) -> dict[str, Any]:
+        """Return the contents of the text-only model's `config.json`, with `text_entries` added."""
         entries = json.loads(self.config.to_json_string(use_diff=False))
         entries.pop("quantization_config", None)  # the actor's weights are dequantized when they are loaded
         entries.pop("_name_or_path", None)  # so that checkpoints of one model share the engine's caches
-        return entries
+        return entries | text_entries
 
     def to_checkpoint_format(self, shards: list[Shard]) -> list[Shard]:
         """Rename and split the actor's shards to match the tensors in a checkpoint of the text-only model."""
@@ -73,13 +73,18 @@ class TextModel:
 
 
 def supports_model(engine: str, model_path: str) -> bool:
-    """Return whether the library implements the text-only architecture of this model.
+    """Return whether the library implements the text-only architecture of this model."""
+    architecture = _text_architecture(model_config(model_path))
+    return architecture is not None and implements_architecture(engine, architecture)
+
+
+def implements_architecture(engine: str, architecture: str) -> bool:
+    """Return whether the library has a model class of this name.
 
     This searches the library's source, because importing it takes many seconds and changes the process.
     """
-    architecture = _text_architecture(model_config(model_path))
     spec = find_spec(engine)
-    if architecture is None or spec is None or spec.origin is None:
+    if spec is None or spec.origin is None:
         return False
     package_folder = Path(spec.origin).parent
     for pattern in ARCHITECTURE_SOURCES[engine]:

@@ -6,6 +6,8 @@ from shardline.engine.serving.dispatch import Job
 from shardline.engine.serving.engine import MemoryTag
 
 SGLANG_MEMORY_TAGS = {MemoryTag.WEIGHTS: ["weights"], MemoryTag.KV_CACHE: ["kv_cache", "cuda_graph"]}
+# The logit bias that keeps a token from being sampled. SGLang accepts no infinite one.
+BANNED_BIAS = -1e30
 
 
 def all_memory_tags() -> list[str]:
@@ -22,7 +24,7 @@ def to_sampling_params(job: Job, has_tokenizer: bool) -> dict[str, Any]:
         # A tiny top-p selects the same token.
         top_k = 2
         top_p = 1e-9
-    return {
+    arguments: dict[str, Any] = {
         "sampling_seed": job.seed,
         "max_new_tokens": sampling.max_new_tokens,
         "temperature": sampling.temperature,
@@ -34,6 +36,9 @@ def to_sampling_params(job: Job, has_tokenizer: bool) -> dict[str, Any]:
         "ignore_eos": not sampling.stop_ids,
         "stop": list(sampling.stop) if sampling.stop and has_tokenizer else None,
     }
+    if job.vision:
+        arguments["logit_bias"] = {str(token): BANNED_BIAS for token in job.vision.banned_ids}
+    return arguments
 
 
 def parse_finish_reason(reason: dict[str, Any] | None) -> tuple[str | None, str | None]:

@@ -41,20 +41,22 @@ class SglangEngine(ServingEngine):
     prefill_shared_prompts = True
 
     def _create_model_folder(self) -> ModelFolder:
-        config_json = self.text_model.config_json() | _legacy_config_entries(self.text_model.config)
+        config_json = self.served_model.config_json(_legacy_config_entries(self.text_config))
         # SGLang reports tokens only now and then, or in a child process only at the end. With a tokenizer
         # it finds the stop strings itself, and wastes no steps after them.
-        has_stop_strings = bool(self.settings.rollout.stop)
-        return ModelFolder(config_json, self.tokenizer if has_stop_strings else None)
+        if not self.settings.rollout.stop:
+            return ModelFolder(config_json)
+        # For an image-text model, SGLang takes the tokenizer from the processor.
+        return ModelFolder(config_json, self.vision.processor if self.vision else self.tokenizer)
 
     def _start_backend(self, free_bytes: int) -> InProcessBackend | ChildProcessBackend:
         settings = self.settings
         refuse_managed_arguments("rollout.sglang", settings.rollout.sglang, MANAGED_ARGUMENTS)
-        _check_sliding_window(self.text_model.config, settings.max_sequence_length)
+        _check_sliding_window(self.text_config, settings.max_sequence_length)
         arguments = server_arguments(settings, self.mesh.device, free_bytes)
         arguments["model_path"] = str(self.model_folder.path)
         self.max_model_len = arguments.get("context_length") or self.max_model_len
-        if "linear_attention" in (getattr(self.text_model.config, "layer_types", None) or ()):
+        if "linear_attention" in (getattr(self.text_config, "layer_types", None) or ()):
             self._configure_linear_attention(arguments)
 
         os.environ.pop("SGLANG_RETURN_ORIGINAL_LOGPROB", None)  # it would leave out the temperature
@@ -68,7 +70,9 @@ class SglangEngine(ServingEngine):
             self.sleep_advice = "Reinstall torch-memory-saver"
             backend = ChildProcessBackend(arguments, self.mesh, settings.bucket_bytes)
         else:
-            backend = InProcessBackend(arguments, self.mesh, settings.bucket_bytes)
+            backend = InProcessBackend(
+                arguments, self.mesh, settings.bucket_bytes, with_images=bool(self.vision)
+            )
 
         # SGLang would wait for ever to admit a request that barely fits into its KV cache.
         longest_sequence = min(settings.max_sequence_length, self.max_model_len)

@@ -1,4 +1,4 @@
-"""Drives SGLang's scheduler inside the rank's own process. Every use of SGLang's internals is in this file.
+"""Drives SGLang's scheduler inside the rank's own process. Only this file and images.py use its internals.
 
 SGLang normally runs its scheduler in a process of its own, which talks to a front end over sockets. Here
 the scheduler's methods for receiving and sending are replaced with plain function calls. SGLang is
@@ -20,6 +20,7 @@ import torch.distributed as dist
 from shardline.config.engines import VERSIONS
 from shardline.engine.serving.dispatch import STEPS_PER_DISPATCH, Commands, Dispatcher, Job, JobOutput
 from shardline.engine.serving.engine import MemoryTag
+from shardline.engine.serving.image_text_model import TOWER_WEIGHTS
 from shardline.engine.serving.isolation import engine_context, patch_attribute, preserve_process_state
 from shardline.engine.serving.quantization import require_unquantized
 from shardline.engine.sglang.convert import (
@@ -28,6 +29,7 @@ from shardline.engine.sglang.convert import (
     parse_finish_reason,
     to_sampling_params,
 )
+from shardline.engine.sglang.images import to_mm_inputs
 from shardline.engine.sglang.memory_saver import install_memory_saver
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
@@ -44,7 +46,7 @@ class InProcessBackend:
     # SGLang keeps its settings and process groups in global variables, and can start only once in a process.
     has_started: ClassVar[bool] = False
 
-    def __init__(self, arguments: dict[str, Any], mesh: Mesh, bucket_bytes: int) -> None:
+    def __init__(self, arguments: dict[str, Any], mesh: Mesh, bucket_bytes: int, with_images: bool) -> None:
         _check_version()
         if arguments.get("enable_memory_saver"):
             install_memory_saver()
@@ -67,7 +69,10 @@ class InProcessBackend:
         self.model = self.scheduler.tp_worker.model_runner.model
         model_config = self.scheduler.model_config
         require_unquantized("SGLang", self.model, model_config.quantization)
-        self.weight_loader = WeightLoader("SGLang", self.model, mesh, model_config.dtype, bucket_bytes)
+        unused = TOWER_WEIGHTS if with_images else None
+        self.weight_loader = WeightLoader(
+            "SGLang", self.model, mesh, model_config.dtype, bucket_bytes, unused
+        )
 
     def generate(self, dispatcher: Dispatcher) -> None:
         """Run SGLang's own event loop, which on a GPU brings overlapped scheduling and CUDA graphs."""
@@ -148,7 +153,7 @@ class InProcessBackend:
             stream=False,
             input_text=None,
             input_embeds=None,
-            mm_inputs=None,
+            mm_inputs=to_mm_inputs(job),
             token_type_ids=None,
             token_ids_logprob=None,
         )

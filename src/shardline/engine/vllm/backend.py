@@ -1,4 +1,4 @@
-"""Drives vLLM's scheduler and worker inside the rank's own process. No other file imports vLLM.
+"""Drives vLLM's scheduler and worker inside the rank's own process.
 
 This uses vLLM's `EngineCore` directly, without the front end that tokenizes and detokenizes. vLLM is
 imported inside the functions, because it is optional and its environment variables must be set first.
@@ -7,6 +7,7 @@ imported inside the functions, because it is optional and its environment variab
 import gc
 import itertools
 import logging
+import math
 import os
 import time
 from collections import defaultdict
@@ -17,9 +18,11 @@ import numpy as np
 
 from shardline.engine.serving.dispatch import STEPS_PER_DISPATCH, Commands, Dispatcher, Job, JobOutput
 from shardline.engine.serving.engine import MemoryTag
+from shardline.engine.serving.image_text_model import TOWER_WEIGHTS
 from shardline.engine.serving.isolation import engine_context, keep_alive_forever, preserve_process_state
 from shardline.engine.serving.quantization import require_unquantized
 from shardline.engine.serving.settings import KV_CACHE_ADVICE
+from shardline.engine.vllm.images import allow_any_image_size, bypass_tower, to_mm_features
 from shardline.engine.vllm.sampler import patch_sampler
 from shardline.errors import UserError
 from shardline.parallel.mesh import Mesh
@@ -34,14 +37,14 @@ class VllmBackend:
     so a process can use only one backend at a time.
     """
 
-    def __init__(self, arguments: dict[str, Any], mesh: Mesh, bucket_bytes: int) -> None:
+    def __init__(self, arguments: dict[str, Any], mesh: Mesh, bucket_bytes: int, with_images: bool) -> None:
         self._device = mesh.device
         self._heartbeat = mesh.heartbeat
         # vLLM expects torchrun's variables, but a single rank may have been started without torchrun.
         os.environ.setdefault("RANK", str(mesh.rank))
         os.environ.setdefault("LOCAL_RANK", str(mesh.device.index or 0))
         with preserve_process_state(mesh.device), engine_context(mesh.device):
-            self.core = _start_engine_core(arguments)
+            self.core = _start_engine_core(arguments, with_images)
         from vllm.distributed import get_tp_group
 
         self.config = self.core.vllm_config
@@ -51,7 +54,10 @@ class VllmBackend:
         self.model = model_runner.get_model()
         model_config = self.config.model_config
         require_unquantized("vLLM", self.model, model_config.quantization)
-        self.weight_loader = WeightLoader("vLLM", self.model, mesh, model_config.dtype, bucket_bytes)
+        if with_images:
+            bypass_tower(self.model)
+        unused = TOWER_WEIGHTS if with_images else None
+        self.weight_loader = WeightLoader("vLLM", self.model, mesh, model_config.dtype, bucket_bytes, unused)
 
     def generate(self, dispatcher: Dispatcher) -> None:
         undispatched: dict[str, list[Any]] = defaultdict(list)  # vLLM's outputs, by job id
@@ -104,6 +110,7 @@ class VllmBackend:
     def reset_prefix_cache(self) -> None:
         if not self.core.reset_prefix_cache():
             raise RuntimeError("vLLM's prefix cache still holds keys and values from the old weights.")
+        self.core.reset_encoder_cache()
 
     def sleep(self) -> None:
         with engine_context(self._device):
@@ -139,7 +146,7 @@ def _close_message_queue(tp_group: Any) -> None:
                 Path(address.removeprefix("ipc://")).unlink(missing_ok=True)
 
 
-def _start_engine_core(arguments: dict[str, Any]) -> Any:
+def _start_engine_core(arguments: dict[str, Any], with_images: bool) -> Any:
     # Setting the level first also quiets what vLLM logs while it is being imported.
     logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
     from vllm.engine.arg_utils import EngineArgs
@@ -152,6 +159,8 @@ def _start_engine_core(arguments: dict[str, Any]) -> Any:
         config = EngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
     except (TypeError, ValueError, AssertionError) as error:
         raise UserError(f"vLLM refused the model or its arguments (see rollout.vllm): {error}") from error
+    if with_images:
+        allow_any_image_size(config)
     try:
         return EngineCore(config, Executor.get_class(config), collect_stats=False)
     except ValueError as error:
@@ -176,12 +185,16 @@ def _to_vllm_request(job: Job) -> Any:
         detokenize=False,
     )
     sampling_params.temperature = sampling.temperature  # the constructor would raise a low one to 0.01
+    mm_features = None
+    if job.vision:
+        sampling_params.logit_bias = dict.fromkeys(job.vision.banned_ids, -math.inf)
+        mm_features = to_mm_features(job.vision.images)
     return EngineCoreRequest(
         request_id=job.id,
         prompt_token_ids=job.input_ids.tolist(),
         sampling_params=sampling_params,
         arrival_time=time.time(),
-        mm_features=None,
+        mm_features=mm_features,
         pooling_params=None,
         lora_request=None,
         cache_salt=None,

@@ -9,6 +9,7 @@ from shardline.engine.serving.engine import ServingEngine
 from shardline.engine.serving.model_folder import ModelFolder
 from shardline.engine.serving.settings import KV_CACHE_MARGIN, EngineSettings, refuse_managed_arguments
 from shardline.engine.vllm.backend import VllmBackend
+from shardline.engine.vllm.images import vision_arguments
 from shardline.runtime.device import capacity, local_world_size
 
 CPU_BLOCK_SIZE = 16  # tokens in a block of the KV cache
@@ -36,7 +37,8 @@ class VllmEngine(ServingEngine):
 
     def _create_model_folder(self) -> ModelFolder:
         # The logits are computed in float32, as the trainer's are.
-        return ModelFolder(self.text_model.config_json() | {"head_dtype": "float32"})
+        config_json = self.served_model.config_json({"head_dtype": "float32"})
+        return ModelFolder(config_json, self.vision.processor if self.vision else None)
 
     def _start_backend(self, free_bytes: int) -> VllmBackend:
         settings = self.settings
@@ -47,8 +49,10 @@ class VllmEngine(ServingEngine):
             "max_model_len": min(self.max_model_len, settings.max_sequence_length + KV_CACHE_MARGIN),
             **engine_arguments(settings, self.mesh.device, free_bytes),
         }
+        if self.vision:
+            arguments |= vision_arguments()
         os.environ.update(environment(self.mesh.device, self.ranks))
-        backend = VllmBackend(arguments, self.mesh, settings.bucket_bytes)
+        backend = VllmBackend(arguments, self.mesh, settings.bucket_bytes, with_images=bool(self.vision))
         self.max_model_len = backend.config.model_config.max_model_len
         return backend
 

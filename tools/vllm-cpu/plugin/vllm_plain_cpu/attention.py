@@ -1,4 +1,4 @@
-"""Causal attention over vLLM's paged cache, which is [blocks, KV heads, block size, key and value]."""
+"""Attention over vLLM's paged cache, which is [blocks, KV heads, block size, key and value]."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ class Rows(NamedTuple):
     tokens: torch.Tensor  # [sequences, new]: places in the batch
     blocks: torch.Tensor  # [sequences, blocks]
     behind: torch.Tensor  # [sequences, new, keys]: how far each key lies behind each query
+    same_image: torch.Tensor  # [sequences, new, keys]: in a model whose images attend both ways
 
 
 class PlainBuilder(AttentionMetadataBuilder):
@@ -27,7 +28,13 @@ class PlainBuilder(AttentionMetadataBuilder):
             lengths, index = batch.seq_lens[rows, None], torch.arange(new)
             blocks = batch.block_table_tensor[rows, : -(-int(lengths.max()) // size)].long()
             behind = (lengths - new + index)[..., None] - torch.arange(blocks.shape[1] * size)
-            groups.append(Rows(batch.query_start_loc[rows, None] + index, blocks, behind))
+            same_image = torch.zeros_like(behind, dtype=torch.bool)
+            for place, row in enumerate(rows.tolist()):
+                cached = int(batch.seq_lens[row]) - new
+                for first, last in (batch.mm_req_doc_ranges or {}).get(row, ()):
+                    queries = slice(max(first - cached, 0), max(last + 1 - cached, 0))
+                    same_image[place, queries, first : last + 1] = True
+            groups.append(Rows(batch.query_start_loc[rows, None] + index, blocks, behind, same_image))
         return groups
 
 
@@ -57,13 +64,13 @@ class PlainAttention(AttentionImpl):
         kv_cache[slot_mapping // size, :, slot_mapping % size] = torch.cat([key, value], -1)
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_):
-        for tokens, blocks, behind in attn_metadata or ():
+        for tokens, blocks, behind, same_image in attn_metadata or ():
             keys, values = kv_cache[blocks].transpose(1, 2).flatten(2, 3).float().chunk(2, -1)
             queries = query[tokens].unflatten(2, (self.num_kv_heads, -1)).float()
             scores = torch.einsum("sqhgd,shkd->shgqk", queries, keys) * self.scale
             if self.cap:
                 scores = (scores / self.cap).tanh() * self.cap
-            hidden = (behind < 0) | (behind >= (self.sliding_window or 1 << 30))
+            hidden = ((behind < 0) & ~same_image) | (behind >= (self.sliding_window or 1 << 30))
             scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
             total = scores.logsumexp(-1, keepdim=True)
             if self.sinks is not None:
@@ -81,6 +88,10 @@ class PlainBackend(CPUAttentionBackend):
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return []  # any
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @staticmethod
     def get_impl_cls():

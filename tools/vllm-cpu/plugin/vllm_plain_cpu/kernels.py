@@ -23,6 +23,22 @@ def prepare_pos_seq_lens(slots, starts, computed, positions, lengths):
     lengths.zero_()[: len(slots)] = computed[slots] + starts[: len(slots) + 1].diff()
 
 
+def prepare_mrope_positions(positions, prefill_positions, deltas, slots, starts, prefill_lengths, computed):
+    """A prompt's positions are listed for each axis. A later token's are its index plus the row's delta."""
+    owner, index = _owners(starts, len(slots))
+    slot = slots[owner].long()
+    at = computed[slot] + index
+    listed = prefill_positions.unflatten(0, (-1, len(positions)))[slot, :, at].T
+    positions[:, : len(slot)] = torch.where(at < prefill_lengths[slot], listed, at + deltas[slot])
+
+
+def apply_logit_bias(logits, slots, positions, num_allowed, allowed, num_biases, token_ids, biases, *_):
+    """The real kernel also serves `allowed_token_ids` and `min_tokens`, which nothing here sets."""
+    for row, slot in zip(logits, slots.tolist(), strict=True):
+        count = num_biases[slot]
+        row[token_ids[slot, :count].long()] += biases[slot, :count]
+
+
 def combine_sampled_and_draft_tokens(input_ids, slots, last_sampled, starts, lengths, prefill_lengths, *_):
     """Without drafts, a row's one logit is that of its last token."""
     last, decoding = starts[1 : len(slots) + 1].long() - 1, lengths > prefill_lengths[slots]
@@ -67,6 +83,8 @@ def gumbel_sample(logits, slots, temperatures, seeds, positions, apply_temperatu
 ALL = (
     prepare_prefill_inputs,
     prepare_pos_seq_lens,
+    prepare_mrope_positions,
+    apply_logit_bias,
     combine_sampled_and_draft_tokens,
     gather_block_table,
     compute_slot_mapping,
