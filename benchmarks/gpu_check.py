@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from kit import correctness, engine_checks, job_checks, step_timing
+from kit import correctness, engine_checks, image_checks, job_checks, step_timing
 from kit.checker import Checker
 from kit.report import Report
 from kit.synthetic import save_model
@@ -19,7 +19,7 @@ from kit.system_info import describe_system
 from shardline.config.engines import NAMES, why_missing
 
 ENGINES = ["torch", *NAMES]
-PARTS = ["trainer", "engines", "jobs", "speed"]
+PARTS = ["trainer", "engines", "jobs", "images", "speed"]
 SHAPES = ["Qwen2.5-0.5B", "Qwen2.5-1.5B", "Qwen2.5-7B"]
 
 # Changes to the first shape, for the trainer's checks. The last two layers have a sliding window.
@@ -91,6 +91,18 @@ def check_engines(checker: Checker, shape: str, engines: list[str], parts: list[
             job_checks.check_jobs(checker, path, engine)
 
 
+def check_images(checker: Checker, engines: list[str]) -> None:
+    reason = image_checks.why_no_images()
+    if reason:
+        checker.report.skip("images", reason)
+        return
+    folder = checker.call("saving a model", 1, image_checks.save_model_and_rows, checker.folder / "images")
+    if folder is None:
+        return
+    for engine in engines:
+        image_checks.check_image_job(checker, folder, engine)
+
+
 def main() -> None:
     options = parse_arguments()
     shapes = ["small"] if options.small else SHAPES
@@ -104,6 +116,8 @@ def main() -> None:
             check_trainer(checker, shapes[0])
         if "engines" in options.only or "jobs" in options.only:
             check_engines(checker, shapes[0], engines, options.only)
+        if "images" in options.only:
+            check_images(checker, engines)
         if "speed" in options.only:
             for shape in shapes:
                 with checker.isolated(f"timing {shape}"):

@@ -43,14 +43,14 @@ def check_jobs(checker: Checker, model_path: str, engine: str) -> None:
     resumed = folder / "resumed"
 
     with checker.isolated(f"{engine}, job") as log:
-        status = _run_job(checker, config, unbroken, log)
+        status = run_job(checker, config, unbroken, log)
         checker.report.add(Finding(f"{engine}, job: exit status", status == 0, str(status)))
         for finding in _check_run(unbroken, f"{engine}, job"):
             checker.report.add(finding)
 
     with checker.isolated(f"{engine}, resume") as log:
         _copy_until_checkpoint(unbroken, resumed)
-        status = _run_job(checker, config, resumed, log)
+        status = run_job(checker, config, resumed, log)
         checker.report.add(Finding(f"{engine}, resume: exit status", status == 0, str(status)))
         for finding in _check_resumed_run(resumed, unbroken, f"{engine}, resume", checker.num_gpus > 0):
             checker.report.add(finding)
@@ -91,7 +91,7 @@ def _logit_spread(model_path: str) -> float:
     return model["initializer_range"] * model["hidden_size"] ** 0.5
 
 
-def _run_job(checker: Checker, config: Path, run: Path, log: Path) -> int:
+def run_job(checker: Checker, config: Path, run: Path, log: Path) -> int:
     """Returns torchrun's exit status."""
     seconds = checker.time_limit()
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={checker.num_ranks}"]
@@ -132,7 +132,7 @@ def _copy_until_checkpoint(run: Path, copy: Path) -> None:
 
 
 def _check_run(run: Path, name: str) -> Iterator[Finding]:
-    steps = _read_lines(run / "metrics.jsonl")
+    steps = read_lines(run / "metrics.jsonl")
 
     def highest(metric: str) -> float:
         return max(step[metric] for step in steps)
@@ -149,8 +149,8 @@ def _check_run(run: Path, name: str) -> Iterator[Finding]:
 
 
 def _check_resumed_run(resumed: Path, unbroken: Path, name: str, on_gpu: bool) -> Iterator[Finding]:
-    resumed_steps = _read_lines(resumed / "metrics.jsonl")
-    unbroken_steps = _read_lines(unbroken / "metrics.jsonl")
+    resumed_steps = read_lines(resumed / "metrics.jsonl")
+    unbroken_steps = read_lines(unbroken / "metrics.jsonl")
     # The metrics include timings, so a step that ran again differs from its first run.
     rerun = [step["step"] for step in resumed_steps if step not in unbroken_steps]
     expected = list(range(RESUME_AFTER + 1, STEPS + 1))
@@ -166,11 +166,11 @@ def _check_resumed_run(resumed: Path, unbroken: Path, name: str, on_gpu: bool) -
 
 
 def _read_samples(run: Path, step: int) -> list[tuple[int, list[int]]]:
-    samples = _read_lines(run / "samples" / f"step-{step:06d}.jsonl")
+    samples = read_lines(run / "samples" / f"step-{step:06d}.jsonl")
     return [(sample["row"], sample["response_ids"]) for sample in samples]
 
 
-def _read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[dict[str, Any]]:
     if not path.exists():
         raise Failed(f"the job wrote no {path.name}")
     return [json.loads(line) for line in path.read_text().splitlines()]

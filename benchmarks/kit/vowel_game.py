@@ -1,4 +1,10 @@
-"""The environment of the GPU check's jobs."""
+"""The environment and the reward of the GPU check's jobs."""
+
+from typing import Any
+
+
+def count_vowels(solution_str: str, **_: Any) -> float:
+    return float(sum(letter in "aeiou" for letter in solution_str))
 
 
 class VowelGame:
@@ -12,5 +18,4 @@ class VowelGame:
 
     def step(self, response: str) -> tuple[str, float, bool]:
         self.turns_left -= 1
-        vowels = sum(letter in "aeiou" for letter in response)
-        return "more", float(vowels), self.turns_left == 0
+        return "more", count_vowels(response), self.turns_left == 0

@@ -20,6 +20,8 @@ ENGINE_CHECKS = [
     "job: KL by which LoRA",
     "resume: exit status",
     "resume: share of episodes",
+    "images: exit status",
+    "images: engine against trainer",
 ]
 # Stands in for the real checks, to show what becomes of each way to fail.
 FAILING_CHECKS = """
@@ -90,15 +92,16 @@ def assert_lines(report, *patterns):
 
 def without_optional_packages(folder):
     """Returns an import path with which Python finds none of them."""
-    hide = "import sys\nsys.modules.update(dict.fromkeys(['pydantic', 'pytest', 'sglang', 'vllm']))\n"
+    hidden = ["pydantic", "pytest", "sglang", "vllm", "PIL", "torchvision"]
+    hide = f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n"
     (folder / "sitecustomize.py").write_text(hide)
     return str(folder)
 
 
 def test_the_quick_parts_pass_without_optional_packages(tmp_path):
-    parts = ["--only", "trainer", "engines", "speed"]
+    parts = ["--only", "trainer", "engines", "images", "speed"]
     report = gpu_check(tmp_path, *parts, "--minutes", "30", PYTHONPATH=without_optional_packages(tmp_path))
-    assert_lines(report, "Every check passed", "skip sglang", "skip vllm")
+    assert_lines(report, "Every check passed", "skip sglang", "skip vllm", "skip images.*pillow")
     assert_lines(report, f"- Packages: .*torch {re.escape(torch.__version__)}")
     trainer_checks = [
         "packed attention",
@@ -119,7 +122,8 @@ def test_the_quick_parts_pass_without_optional_packages(tmp_path):
     "engine", ["torch", pytest.param("sglang", marks=needs_sglang), pytest.param("vllm", marks=needs_vllm)]
 )
 def test_each_engine_passes_with_its_jobs(tmp_path, engine):
-    report = gpu_check(tmp_path, "--engines", engine, "--only", "engines", "jobs", "speed", "--minutes", "30")
+    parts = ["--only", "engines", "jobs", "images", "speed"]
+    report = gpu_check(tmp_path, "--engines", engine, *parts, "--minutes", "30")
     assert_lines(report, *(f"ok +{engine}, {check}" for check in ENGINE_CHECKS))
     assert_lines(report, f"ok +small, shardline with {engine}")
     assert set(re.findall(r"(\w+), job:", report)) == {engine}
