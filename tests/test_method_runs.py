@@ -12,7 +12,12 @@ from torch.testing import assert_close
 from shardline import UserError
 from shardline.algorithm import advantages, losses
 from shardline.algorithm.ragged import on_last_token
+from shardline.config.load import from_dict
 from shardline.model.probe import capabilities
+from shardline.plan.anatomy import model_sizes
+from shardline.plan.estimate import MemoryEstimate
+from shardline.plan.planner import plan_resources
+from shardline.runtime.device import kind_of
 from shardline.training import teacher
 from support.agents import APPENDING, save_agent_model
 from support.engines import needs_sglang, needs_vllm, on_engine_ranks
@@ -186,6 +191,26 @@ def test_a_training_row_needs_a_teacher_and_a_validation_row_does_not(tiny, tmp_
     assert first["teacher/sources/code/kl"] == pytest.approx(0, abs=1e-5)
     assert first["teacher/sources/math/kl"] > 0.05
     assert 0 < last["val-core/teacher/top_k_kl"] < before["val-core/teacher/top_k_kl"]
+
+
+def test_the_memory_plan_counts_each_teacher_once(tiny):
+    paths = {"math": tiny("qwen2"), "code": tiny("qwen3", hidden_size=480), "v1.5": tiny("qwen2")}
+    plans = {}
+    for top_k in (0, 32):
+        config = from_dict({"model.path": tiny(), "teacher.path": paths, "teacher.top_k": top_k})
+        estimate = MemoryEstimate(config, model_sizes(config), 1, 1e10, kind_of(torch.device("cpu")))
+        resources = plan_resources(config, 1, int(1e10), estimate.kind, True)
+        plans[top_k] = (estimate.phases(resources)["teacher"], estimate.host_bytes(resources))
+    usage, host_bytes = plans[0]
+    weights = {
+        owner: size for (owner, purpose), size in usage.items() if purpose == "weights" and "teacher" in owner
+    }
+    assert sorted(weights.values()) == pytest.approx(
+        [4 * plain_model(paths[source]).num_parameters() for source in ("math", "code")]
+    )
+    step_tokens = 256 * 512
+    assert plans[32][1] - host_bytes == 8 * 32 * step_tokens
+    assert plans[32][0]["teacher 2", "activations"] > usage["teacher 2", "activations"]
 
 
 # ReMax

@@ -27,7 +27,13 @@ SUPERVISED_SETTINGS = ("dpo.", "data.max_tokens", "data.min_score")
 # Of the settings above, each method reads only these.
 SETTINGS_BY_METHOD = {
     "rl": RL_SETTINGS,
-    "sft": ("data.max_tokens", "data.min_score", "algorithm.aggregation", "algorithm.loss_scale"),
+    "sft": (
+        "data.max_tokens",
+        "data.answer_key",
+        "data.min_score",
+        "algorithm.aggregation",
+        "algorithm.loss_scale",
+    ),
     "dpo": ("data.max_tokens", "dpo.", "kl.reference"),
     "reward_model": ("data.max_tokens",),
 }

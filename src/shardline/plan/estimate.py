@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from shardline.config.models import engine_shares_base, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, Role
+from shardline.model.extra_outputs import MAX_TOP_K_NUMBERS
 from shardline.plan.activations import FLOAT32_BYTES, GroupShape
 from shardline.plan.anatomy import ModelSizes
 from shardline.plan.footprint import Footprint, PassMemory, TrainerSetup
@@ -17,7 +18,7 @@ from shardline.runtime.device import DeviceKind
 
 Usage = dict[tuple[str, str], float]  # bytes by owner (a role, "tower" or "engine") and purpose
 Phases = dict[str, Usage]
-Stage = dict[Role, Footprint]  # the models on a rank of one pipeline stage
+Stage = dict[str, Footprint]  # the models on a rank of one pipeline stage
 
 # The phase in which each model scores the samples, without gradients.
 SCORING_PHASES: dict[Role, str] = {
@@ -66,7 +67,7 @@ class MemoryEstimate:
     def __init__(
         self,
         config: Config,
-        models: dict[Role, ModelSizes],
+        models: dict[str, ModelSizes],
         ranks: int,
         device_bytes: float,
         kind: DeviceKind,
@@ -164,10 +165,15 @@ class MemoryEstimate:
         return resources.engine_fraction * self.device_bytes - self.engine.weight_bytes
 
     def host_bytes(self, resources: Resources) -> float:
-        """Returns a rank's host memory for offloaded models and for writing a checkpoint."""
-        return max(
+        """Returns a rank's host memory for offloaded models, a teacher's top k, and writing a checkpoint."""
+        return FLOAT32_BYTES * self._top_k_numbers() + max(
             sum(self._host_bytes(model, resources) for model in stage.values()) for stage in self.stages
         )
+
+    def _top_k_numbers(self) -> int:
+        """Returns how many ids and log-probs `teacher.top_k` adds to a step's batch."""
+        num_samples = self.config.train.prompts_per_step * self.group.samples_per_prompt
+        return 2 * self.config.teacher.top_k * num_samples * self.group.response_tokens
 
     def _host_bytes(self, model: Footprint, resources: Resources) -> float:
         # A checkpoint is written from a copy of the trained weights and of their two moments. The moments
@@ -190,7 +196,7 @@ class MemoryEstimate:
         return resources.offload and self.kind.has_own_memory
 
     def _at_rest(
-        self, stage: Stage, resources: Resources, active: Role | None = None, updating: bool = False
+        self, stage: Stage, resources: Resources, active: str | None = None, updating: bool = False
     ) -> Usage:
         """Returns the weights and optimizer states on the device during the phase of the `active` model."""
         needed_role = None
@@ -255,18 +261,26 @@ class MemoryEstimate:
 
     def _scoring(self, stage: Stage, resources: Resources) -> Phases:
         phases = {}
-        for role, name in SCORING_PHASES.items():
-            if role in stage:
-                at_rest = self._at_rest(stage, resources, role)
-                if self.config.is_supervised and role == "actor":
-                    name = "testing"  # Its only pass without gradients is the validation.
-                phases[name] = at_rest | self._scoring_pass(stage, role, resources)
+        for role, phase in SCORING_PHASES.items():
+            if role not in stage:
+                continue
+            if self.config.is_supervised and role == "actor":
+                phase = "testing"  # Its only pass without gradients is the validation.
+            usages = [  # Several teachers take turns in one phase.
+                self._at_rest(stage, resources, name) | self._scoring_pass(stage, name, resources)
+                for name, model in self.models.items()
+                if model.spec.role == role
+            ]
+            phases[phase] = max(usages, key=total)
         return phases
 
-    def _scoring_pass(self, stage: Stage, role: Role, resources: Resources) -> Usage:
+    def _scoring_pass(self, stage: Stage, name: str, resources: Resources) -> Usage:
         # A sequence that is longer than the budget gets a pack of its own.
         tokens = max(self.sequence_tokens, min(resources.max_tokens_no_grad, self.step_tokens))
-        return _as_usage(role, stage[role].inference_peak(tokens, resources))
+        usage = _as_usage(name, stage[name].inference_peak(tokens, resources))
+        if self.models[name].spec.role == "teacher":
+            usage[name, "activations"] += FLOAT32_BYTES * min(self._top_k_numbers(), MAX_TOP_K_NUMBERS)
+        return usage
 
     def _updating(self, stage: Stage, resources: Resources, tokens: int) -> Phases:
         phases = {}
@@ -300,7 +314,7 @@ def _cached_elements_per_token(actor: ModelSizes, engine_ranks: int, caches_late
     return sum(2 * max(1, heads.num_kv_heads // engine_ranks) * heads.head_dim for heads in heads_by_layer)
 
 
-def _as_usage(role: Role, memory: PassMemory) -> Usage:
+def _as_usage(role: str, memory: PassMemory) -> Usage:
     return {
         (role, "gradients"): memory.gradients,
         (role, "gathered"): memory.gathered,

@@ -23,6 +23,8 @@ def heading(estimate: MemoryEstimate) -> list[str]:
     lines = [f"Plan for {devices}, with {lengths}"]
     for role, model in estimate.models.items():
         line = f"  {role}: {model.spec.path}, {model.parameters / 1e9:.3g}B parameters"
+        if model.spec.sources:
+            line += f", for {' and '.join(model.spec.sources)}"
         if model.spec.shares_base_with:
             line += f", shared with the {model.spec.shares_base_with}"
         if model.adapter_parameters:
