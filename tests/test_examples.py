@@ -23,6 +23,7 @@ from shardline.monitor.samples import SampleWriter
 from shardline.parallel.mesh import Mesh
 from shardline.rendering.scoring import CONFIG_KEY
 from shardline.reward.model import ModelReward
+from shardline.trials import preview
 from support.chat_formats import (
     FIND,
     FORMATS,
@@ -34,7 +35,7 @@ from support.chat_formats import (
 )
 from support.examples import all_samples, assistant, load, random_conversation, texts_of, turns_of, user
 from support.ranks import on_ranks
-from support.runs import read_samples, tiny_config, train
+from support.runs import read_metrics, read_samples, tiny_config, train
 from support.supervised import supervised_config
 from support.tiny import tiny_tokenizer
 
@@ -277,6 +278,11 @@ def test_rows_that_are_not_used_whole_are_counted_and_reported(caplog):
         load([{"chosen": CHAT, "rejected": CHAT}], TOKENIZER, "pairs")
 
 
+def test_a_misspelt_role_is_reported(caplog):
+    assert texts([{"messages": [*CHAT[:3], {"role": "assistent", "content": "Two"}]}]) == [[FIRST]]
+    assert "1 of 1 rows have a message with an unknown role" in caplog.text
+
+
 def test_a_cut_pair_keeps_one_prompt():
     row = {"prompt": "Question", "chosen": "Long", "rejected": "N"}
     assert texts([row], "pairs", max_tokens=8, overlong="cut_left") == [
@@ -349,6 +355,9 @@ def test_min_score_keeps_the_samples_that_scored_at_least_that(run_folder):
     assert [len(load(folder, TOKENIZER, min_score=score)) for score in (0, 0.7, 1)] == [3, 2, 1]
     with pytest.raises(UserError, match=r"3 of 3 rows score less than data\.min_score=2"):
         load(folder, TOKENIZER, min_score=2)
+    unscored = {"prompt_ids": [1], "response_ids": [2], "score": None}
+    kept = load([{"text": "Hi"}, {"text": "Low", "score": "-1"}, unscored], TOKENIZER, min_score=0)
+    assert [sample.prompt.row for sample in all_samples(kept)] == [0]
 
 
 def test_the_samples_of_another_tokenizer_are_refused(run_folder):
@@ -387,6 +396,40 @@ def test_ranks_share_the_tokenizing_and_all_see_its_result_and_its_errors():
     assert 0 < len(alone) < len(good)
     expected = (alone.fingerprint, alone.counts, list(map(turns_of, all_samples(alone))))
     assert on_ranks(3, load_on_two_nodes, good, faulty) == [expected] * 3
+
+
+def test_rejection_sampling_trains_on_the_best_samples_of_a_real_run(tiny, tmp_path):
+    model = tiny()
+    on_ranks(1, train, tiny_config(model, tmp_path / "rl", {"algorithm.advantage": "grpo", "train.steps": 1}))
+    lines = read_samples(tmp_path / "rl/run")[0]
+    min_score = sorted(line["score"] for line in lines)[-3]
+    best = [line for line in lines if line["score"] >= min_score]
+    assert len(best) < len(lines)
+    settings = {
+        "data.train": str(tmp_path / "rl/run"),
+        "data.validation": str(tmp_path / "sft/rows.jsonl"),  # These rows have no scores.
+        "data.min_score": min_score,
+        "train.prompts_per_step": len(best),
+    }
+    config = supervised_config("sft", model, tmp_path / "sft", settings)
+    [text] = on_ranks(1, preview, config)
+    assert f"{len(best)} of {len(lines)} rows to train on" in text and "⟦" in text
+    on_ranks(1, train, config)
+
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    losses = []
+    for line in best:
+        ids = torch.tensor(line["prompt_ids"] + line["response_ids"])
+        token_losses = torch.nn.functional.cross_entropy(
+            plain(ids[None]).logits[0, :-1], ids[1:], reduction="none"
+        )
+        losses.append(token_losses[len(line["prompt_ids"]) - 1 :])
+    [loss] = [step["train/loss"] for step in read_metrics(tmp_path / "sft/run") if "train/loss" in step]
+    assert loss == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
+
+    without_scores = supervised_config("sft", model, tmp_path / "other", {"data.min_score": 0.5})
+    with pytest.raises(Exception, match=r"no row of data\.train has a score"):
+        on_ranks(1, preview, without_scores)
 
 
 def test_an_rl_run_gives_a_reward_model_the_plain_text_on_which_it_was_trained(tiny, tmp_path):

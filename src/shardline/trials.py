@@ -10,7 +10,8 @@ from shardline.config.schema import Config, ParallelConfig
 from shardline.config.sides import without_split
 from shardline.config.user_objects import NO_USER_OBJECTS
 from shardline.data.batch import Batch
-from shardline.data.stream import PromptStream
+from shardline.data.example_preview import describe_examples
+from shardline.data.stream import IndexStream, PromptStream
 from shardline.engine.start import prepare_environment
 from shardline.lifecycle.startup import Inputs, start_components
 from shardline.lifecycle.supervised_inputs import SupervisedInputs
@@ -60,8 +61,13 @@ def _validate_responses(config: Config, mesh: Mesh, cleanup: ExitStack) -> dict[
 
 
 def preview(config: Config) -> str:
-    """Shows the first prompts as the model will read them, and the score of a stand-in response to each."""
+    """Shows the first prompts as the model will read them, and the score of a stand-in response to each.
+
+    For a supervised method, it shows the first rows, and which of their tokens get a loss.
+    """
     config = replace(without_split(config), parallel=ParallelConfig())
+    if config.is_supervised:
+        return _preview_rows(config)
     group_size = config.rollout.samples_per_prompt
     with supervised(config) as supervisor:
         mesh = Mesh(config.parallel, supervisor.heartbeat)
@@ -83,6 +89,15 @@ def preview(config: Config) -> str:
     if config.reward.model:
         lines += ["", f"The reward model {config.reward.model} is not loaded for a preview."]
     return escape_control_codes("\n".join(lines))
+
+
+def _preview_rows(config: Config) -> str:
+    with supervised(config) as supervisor:
+        mesh = Mesh(config.parallel, supervisor.heartbeat)
+        inputs = SupervisedInputs(check_models(config), mesh, NO_USER_OBJECTS, training=True)
+        stream = IndexStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
+        indices = stream.take_indices(min(PREVIEWED_PROMPTS, len(inputs.train)))
+        return describe_examples(inputs.train, inputs.validation, indices)
 
 
 def _describe_sample(batch: Batch, index: int) -> list[str]:

@@ -20,6 +20,8 @@ from shardline.rendering.scoring import plain_text_for_scoring, render_for_scori
 from shardline.rendering.transcripts import TranscriptEncoder, encode_after, with_stop
 from shardline.rendering.types import Message, as_messages
 
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+
 
 class ExampleOptions(NamedTuple):
     """What decides a row's tokens, besides the `data` settings and the tokenizer."""
@@ -42,8 +44,11 @@ class Finding(IntFlag):
     UNFINISHED = auto()
     LOST_THINKING = auto()
     LOST_CALLS = auto()
+    UNKNOWN_ROLE = auto()
     PLAIN_TEXT = auto()  # No chat template was applied.
+    PLAIN_PROMPT = auto()  # The same, in a row whose prompt could have been a user's message.
     HAS_TOOLS = auto()
+    HAS_SCORE = auto()
 
 
 class Example(NamedTuple):
@@ -109,7 +114,10 @@ class ExampleEncoder:
             return Example((row.stored.masked_tokens(),), findings)
         if self._is_chat(row):
             return self._tokenize_chat(row)
-        return Example(self._tokenize_plain(row), Finding.PLAIN_TEXT)
+        findings = Finding.PLAIN_TEXT
+        if row.prompt and not row.has_implicit_prompt:
+            findings |= Finding.PLAIN_PROMPT
+        return Example(self._tokenize_plain(row), findings)
 
     def _is_chat(self, row: ExampleRow) -> bool:
         if not isinstance(row.prompt, str) or not isinstance(row.answers[0], str):
@@ -126,6 +134,8 @@ class ExampleEncoder:
         answers = [as_answer_messages(answer) for answer in row.answers]
         prompt = self._prompt_with_instructions(row, answers[0])
         findings = Finding.HAS_TOOLS if row.tools else Finding(0)
+        if any(message["role"] not in KNOWN_ROLES for part in (prompt, *answers) for message in part):
+            findings |= Finding.UNKNOWN_ROLE
         if not self.prompt_encoder.uses_chat_template:
             findings |= Finding.PLAIN_TEXT
         if self.options.kind == "scored_pairs":

@@ -6,6 +6,7 @@ step only has to look its tokens up.
 
 import hashlib
 import json
+import math
 import tempfile
 import zlib
 from array import array
@@ -41,7 +42,7 @@ class LocatedRow(NamedTuple):
     row: ExampleRow
     location: str  # the file and the line, for messages
     source: str  # the column data.source_key
-    has_low_score: bool
+    score: float | None  # None without data.min_score, and in rows to which it does not apply
 
 
 class RowSummary(NamedTuple):
@@ -136,14 +137,18 @@ def encode_rows(rows: ReadRows, encoder: ExampleEncoder) -> TokenizedRows:
 
 
 def _encode(located: LocatedRow, encoder: ExampleEncoder) -> Example:
-    if located.has_low_score:
+    # A run's scores are float32, in which a reward of 0.7 is a little less than 0.7.
+    if located.score is not None and np.float32(located.score) < np.float32(encoder.options.min_score):
         return Example((), Finding.LOW_SCORE)
     if located.row.is_undesirable:
         return Example((), Finding.UNDESIRABLE)
     try:
-        return encoder.encode(located.row)
+        example = encoder.encode(located.row)
     except UserError as error:
         raise UserError(f"{located.location}: {error}") from None
+    if located.score is None:
+        return example
+    return example._replace(findings=example.findings | Finding.HAS_SCORE)
 
 
 def _without_samples_with_images(table: Table) -> NumberedRows:
@@ -195,25 +200,25 @@ class _RowReader:
                 row = read_example_row(cells, self.options.kind, self.config, table.padded)
                 if row is None:
                     continue
-                has_low_score = self._has_low_score(cells)
+                score = self._read_score(cells)
                 source = get_column(cells, self.config.source_key)
                 _refuse_half_characters(row)
                 self._add_to_fingerprint(row)
             except UserError as error:
                 raise UserError(f"{location}: {error}") from None
             source_name = "" if source is ABSENT or source is None else str(source).strip()
-            yield LocatedRow(row, location, source_name, has_low_score)
+            yield LocatedRow(row, location, source_name, score)
         if len(self.checksums) == num_earlier_rows:
             raise UserError(f"{table.name} holds no rows.")
 
-    def _has_low_score(self, cells: Any) -> bool:
+    def _read_score(self, cells: Any) -> float | None:
         if self.options.min_score is None:
-            return False
+            return None
         score = get_column(cells, "score")
-        if score is ABSENT or score is None:
-            raise UserError("data.min_score is set, but the row has no score.")
-        # A run's scores are float32, in which a reward of 0.7 is a little less than 0.7.
-        return bool(np.float32(read_number(score, "score")) < np.float32(self.options.min_score))
+        if score is ABSENT or score in (None, ""):
+            is_sample = get_column(cells, "response_ids") not in (ABSENT, None, "")
+            return -math.inf if is_sample else None  # A sample that was not scored has not earned its place.
+        return read_number(score, "score")
 
     def _add_to_fingerprint(self, row: ExampleRow) -> None:
         # Checkpoints hold these sums. Fields at their defaults are left out, so that new ones can be added.

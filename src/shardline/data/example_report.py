@@ -55,12 +55,13 @@ def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> list[str]:
         Finding.NOTHING_TO_TRAIN: "have no answer to train on, or lose it in the cut, and are left out",
         Finding.SAME_ANSWERS: "have the same tokens in chosen and rejected, and are left out",
         Finding.UNFINISHED: "are samples that a length limit cut off, so they train no stop token",
+        Finding.UNKNOWN_ROLE: "have a message with an unknown role, which gets no loss",
         Finding.LOST_THINKING: "have thinking that the chat template leaves out, so it is not trained",
         Finding.LOST_CALLS: "have tool calls that the chat template does not write, and are left out",
     }
     if encoder.prompt_encoder.uses_chat_template:
-        descriptions[Finding.PLAIN_TEXT] = (
-            "are plain text, and get no chat template; data.template=chat makes a prompt a user's message"
+        descriptions[Finding.PLAIN_PROMPT] = (
+            "are plain text, which gets no chat template unless you set data.template=chat"
         )
     warnings = [
         _describe(rows, finding, description)

@@ -8,7 +8,7 @@ from typing import Any
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
-from shardline.data.example_encoder import ExampleOptions
+from shardline.data.example_encoder import ExampleOptions, Finding
 from shardline.data.example_rows import ExampleKind
 from shardline.data.examples import ExampleSet, load_examples
 from shardline.data.image_store import ImageStore
@@ -52,6 +52,8 @@ class SupervisedInputs:
 
         self.train = load(config.data.train if training else ())
         self.validation = load(config.data.validation)
+        if training and config.data.min_score is not None and not self.train.share_with(Finding.HAS_SCORE):
+            raise UserError("data.min_score is set, but no row of data.train has a score that reaches it.")
         if training:
             self.config = with_steps_for_data_passes(config, len(self.train))
 
