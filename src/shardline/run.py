@@ -1,7 +1,7 @@
 """`Run`: the object from which a training loop gets its models, its engine and its steps."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import TracebackType
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from shardline.config.arguments import resolve_arguments
 from shardline.config.load import Source
 from shardline.config.schema import Config
+from shardline.config.sides import num_training_ranks
 from shardline.config.user_objects import Callback, Result, UserObjects, named_rows
 from shardline.data.batch import Batch
 from shardline.engine.start import prepare_environment
@@ -18,9 +19,13 @@ from shardline.lifecycle.failures import keeping_finished_steps
 from shardline.lifecycle.job import TrainingJob
 from shardline.lifecycle.reshard import RolloutEngine
 from shardline.lifecycle.rl_job import RLJob
+from shardline.lifecycle.sampling_job import SamplingJob, serving_at_the_latest
+from shardline.lifecycle.split_job import SplitJob, ending_samplers
+from shardline.lifecycle.stand_ins import not_a_training_rank, stand_in
 from shardline.lifecycle.steps import StepLoop
 from shardline.lifecycle.supervised_job import SupervisedJob
 from shardline.runtime.supervisor import Supervisor, supervised
+from shardline.split.link import TrainerLink
 from shardline.training.actor import Actor
 from shardline.training.advantage import AdvantageEstimator
 from shardline.training.critic import Critic
@@ -70,21 +75,32 @@ class Run:
         self._user_objects = user_objects
         self._built_in_loop = built_in_loop
         self._loop: StepLoop | None = None
+        self._sampling_job: SamplingJob | None = None  # A rank that only samples has this and no loop.
 
     def __enter__(self) -> "Run":
         if not self._config.is_supervised:
             prepare_environment(self._config.rollout)
         with ExitStack() as stack:
             supervisor = stack.enter_context(supervised(self._config))
-            self._loop = StepLoop(self._start_job(supervisor))
-            stack.enter_context(keeping_finished_steps(self._loop))
-            self._exit_stack = stack.pop_all()  # Start-up has succeeded, so both stay open until __exit__.
+            watchdog = supervisor.watchdog
+            if watchdog.rank < num_training_ranks(self._config.rollout, watchdog.world_size):
+                self._loop = StepLoop(self._start_job(supervisor, stack))
+                stack.enter_context(keeping_finished_steps(self._loop))
+            else:
+                job = SamplingJob(self._config, self._user_objects, supervisor, self._built_in_loop)
+                self._sampling_job = job
+                stack.enter_context(serving_at_the_latest(job))
+            self._exit_stack = stack.pop_all()  # Start-up has succeeded, so all stay open until __exit__.
         return self
 
-    def _start_job(self, supervisor: Supervisor) -> TrainingJob:
+    def _start_job(self, supervisor: Supervisor, stack: ExitStack) -> TrainingJob:
         if self._config.is_supervised:
             return SupervisedJob(self._config, self._user_objects, supervisor)
-        return RLJob(self._config, self._user_objects, supervisor, self._built_in_loop)
+        if not self._config.rollout.ranks:
+            return RLJob(self._config, self._user_objects, supervisor, self._built_in_loop)
+        link = TrainerLink(supervisor, self._config.rollout.ranks)
+        stack.enter_context(ending_samplers(link, supervisor, lambda: self._step_loop.result))
+        return SplitJob(self._config, self._user_objects, supervisor, self._built_in_loop, link)
 
     def __exit__(
         self,
@@ -105,6 +121,8 @@ class Run:
         return self._step_loop.job
 
     def _rl_job(self, name: str) -> RLJob:
+        if self._sampling_job:
+            raise not_a_training_rank(name)
         if not isinstance(self._job, RLJob):
             raise UserError(
                 f"{name} needs train.method=rl, and this run's method is {self.config.train.method}. "
@@ -115,56 +133,76 @@ class Run:
     @property
     def config(self) -> Config:
         """The run's settings. Inside the `with` block, `train.data_passes` has become `train.steps`."""
+        if self._sampling_job:
+            return self._sampling_job.config
         return self._job.config if self._loop else self._config
 
     @property
     def rank(self) -> int:
-        return self._job.mesh.rank
+        return self._sampling_job.link.job.rank if self._sampling_job else self._job.mesh.rank
+
+    @property
+    def trains(self) -> bool:
+        """False on the ranks that `rollout.ranks` sets aside for sampling, which skip the loop's body."""
+        return self._sampling_job is None
 
     @property
     def tokenizer(self) -> Any:
-        return self._job.inputs.tokenizer
+        return (self._sampling_job or self._job).inputs.tokenizer
 
     @property
     def actor(self) -> Actor:
+        if self._sampling_job:
+            return stand_in("run.actor")
         return self._job.roles.actor
 
     @property
     def engine(self) -> RolloutEngine | None:
         """None for the supervised methods, which do not sample."""
+        if self._sampling_job:
+            return stand_in("run.engine")
         return self._job.engine if isinstance(self._job, RLJob) else None
 
     @property
     def critic(self) -> Critic | None:
         """None unless `algorithm.advantage` is `gae` or `algorithm.critic` is true."""
+        if self._sampling_job:
+            return stand_in("run.critic") if self.config.uses_critic else None
         return self._job.roles.critic
 
     @property
     def reference(self) -> FrozenModel | None:
         """In RL, None if `kl.coef` is 0. Of the supervised methods, only DPO has a reference."""
+        if self._sampling_job:
+            return stand_in("run.reference") if self.config.uses_reference else None
         return self._job.roles.reference
 
     @property
     def teacher(self) -> Teacher | None:
         """None unless `teacher.path` is set."""
+        if self._sampling_job:
+            return stand_in("run.teacher") if self.config.teacher.path else None
         return self._job.roles.teacher
 
     @property
     def kl_coef(self) -> float:
         """The weight of the KL in this step. It starts at `kl.coef`, and adapts if `kl.target` is set."""
-        return self._job.roles.kl.coef
+        return self.config.kl.coef if self._sampling_job else self._job.roles.kl.coef
 
     @property
     def advantage(self) -> AdvantageEstimator:
         """`run.advantage(batch)` applies `algorithm.advantage` to the batch's columns."""
+        if self._sampling_job:
+            return stand_in("run.advantage")
         return self._rl_job("run.advantage").advantage
 
     @property
     def result(self) -> Result:
         """The final model's folder and the last metrics. It exists once the run has finished."""
-        if self._step_loop.result is None:
+        result = (self._sampling_job or self._step_loop).result
+        if result is None:
             raise UserError("The run has no result until its loop over run.steps() has finished.")
-        return self._step_loop.result
+        return result
 
     def steps(self, state: Mapping[str, Any] | None = None) -> Iterator[int]:
         """Yields the numbers of the remaining steps, counted from 1.
@@ -174,7 +212,11 @@ class Run:
 
         `state` names objects of your own that have `state_dict` and `load_state_dict`. They are saved with
         each checkpoint and restored when the iteration starts, and must be the same on all ranks.
+
+        A rank that only samples gets no step. It serves the training ranks here, until their run ends.
         """
+        if self._sampling_job:
+            return self._sampling_job.steps()
         return self._step_loop.steps({} if state is None else state)
 
     def rollout(self, rows: Iterable[Any] | None = None) -> Batch:
@@ -183,24 +225,12 @@ class Run:
         Without `rows`, it takes the next `train.prompts_per_step` prompts of `data.train`. `rows` are prompts
         of your own, in any form that the argument `data` takes. They are all sampled to their end, without
         carry-over or group filtering.
+
+        With `rollout.lag`, it returns the batch that an earlier step has sampled and scored, and starts the
+        batch of a later step. It then takes no `rows`, and a step may call it only once.
         """
         job = self._rl_job("run.rollout()")
-        if not job.engine.is_awake:
-            raise UserError(
-                "The engine is asleep. Call shardline.reshard(run.actor, run.engine) before run.rollout()."
-            )
-        own_prompts = None
-        with job.phases.enter("gen"):
-            job.components.offloader.offload_all()  # The memory plan gives the device to the engine now.
-            if rows is not None:
-                tables = named_rows("run.rollout", rows)
-                own_prompts = job.inputs.load_prompts(tuple(tables), tables)
-                for reward in job.inputs.scorer.functions:
-                    reward.function.add_columns(own_prompts.columns)
-        batch = job.components.rollouts.rollout(own_prompts)
-        batch.policy_version = job.engine.policy_version
-        job.phases.step.rollouts.append(batch)
-        return batch
+        return job.rollout(None if rows is None else named_rows("run.rollout", rows))
 
     def next_batch(self) -> Batch:
         """For the supervised methods: returns the next `train.prompts_per_step` rows of `data.train`.
@@ -220,10 +250,10 @@ class Run:
         the passes that need no scores, so that those overlap with slow rewards.
         """
         job = self._rl_job("run.score()")
-        if not job.inputs.scorer.rewards and job.config.algorithm.advantage != "none":
+        if not job.has_rewards and job.config.algorithm.advantage != "none":
             raise StepFailed("There is no reward for run.score(): set reward.function or reward.model.")
         with job.phases.enter("reward"):
-            self.log(job.components.rollouts.score(batch))
+            self.log(job.sampler.score(batch))
         return batch["scores"]
 
     def log(self, metrics: Mapping[str, Any]) -> None:
@@ -236,8 +266,9 @@ class Run:
                 raise UserError(
                     f"run.log() takes one number for each name, but {name!r} is {value!r}."
                 ) from None
-        self._job.phases.step.log(numbers)
+        if self.trains:
+            self._job.phases.step.log(numbers)
 
     def timer(self, name: str) -> AbstractContextManager[None]:
         """`with run.timer(name):` logs the time of a block of your own as `timing_s/<name>`."""
-        return self._job.components.timer.phase(name)
+        return self._job.components.timer.phase(name) if self.trains else nullcontext()

@@ -9,8 +9,7 @@ from shardline.data.batch import Batch
 from shardline.data.image_store import ImageStore
 from shardline.data.stream import PromptStream
 from shardline.lifecycle.sampler import BatchOrder, Tables, detach_images
-from shardline.monitor.timer import GIB
-from shardline.parallel.mesh import Mesh
+from shardline.monitor.timer import GIB, PhaseTimer
 from shardline.parallel.shards import Shard
 from shardline.rollout.batch_file import ScoredBatch
 from shardline.split import messages
@@ -32,13 +31,14 @@ class RemoteSampler:
     def __init__(
         self,
         link: TrainerLink,
-        mesh: Mesh,
+        timer: PhaseTimer,
         stream: PromptStream,
         images: ImageStore | None,
         bucket_bytes: int,
     ) -> None:
         self._link = link
-        self._mesh = mesh
+        self._timer = timer
+        self._mesh = timer.mesh
         self._stream = stream
         self._images = images
         self._weight_sender = WeightSender(link.job, bucket_bytes)
@@ -112,7 +112,7 @@ class RemoteSampler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The stream must have been restored before."""
         self._send(messages.Restore(messages.SamplerState(self._stream.state_dict(), state)))
-        self.receive()
+        self.receive_at_start_up()
 
     def metrics(self, step_seconds: float) -> Metrics:
         """Returns how long each side has worked and waited since the last call. Collective."""
@@ -126,27 +126,31 @@ class RemoteSampler:
             "perf/sampler_max_memory_allocated_gb": self._sampler_peak_bytes / GIB,
         }
         metrics |= {f"perf/sampler_s/{phase}": seconds for phase, seconds in self._sampler_seconds.items()}
-        self.reset_metrics()
-        return metrics
-
-    def reset_metrics(self) -> None:
         self._wait_seconds = 0.0
         self._sampler_seconds = Counter()
         self._sampler_peak_bytes = 0.0
+        return metrics
 
     # Commands and replies
 
-    def receive(self) -> Any:
-        """Waits for the next reply, and returns its result."""
+    def receive_at_start_up(self) -> Any:
+        """Waits for the next reply, and returns its result. The time counts toward no step."""
+        return self._accept(receive_reply(self._link))
+
+    def _receive(self) -> Any:
         start = time.perf_counter()
-        reply = receive_reply(self._link)
+        with self._timer.phase("wait_for_rollout"):
+            reply = receive_reply(self._link)
         self._wait_seconds += time.perf_counter() - start
-        if reply.state:
-            self._stream.load_state_dict(reply.state.stream)
-            self._in_flight = reply.state.in_flight
         if reply.usage:
             self._sampler_seconds.update(reply.usage.seconds)
             self._sampler_peak_bytes = max(self._sampler_peak_bytes, reply.usage.peak_bytes)
+        return self._accept(reply)
+
+    def _accept(self, reply: messages.Reply) -> Any:
+        if reply.state:
+            self._stream.load_state_dict(reply.state.stream)
+            self._in_flight = reply.state.in_flight
         return reply.result
 
     def _send(self, task: messages.Task) -> None:
@@ -155,12 +159,12 @@ class RemoteSampler:
 
     def _wait_until_idle(self) -> None:
         if self._is_sampling_ahead:
-            self._batch_ahead = self.receive()
+            self._batch_ahead = self._receive()
             self._is_sampling_ahead = False
 
     def _request_batch(self, task: messages.Task) -> ScoredBatch:
         self._send(task)
-        scored: ScoredBatch = self.receive()
+        scored: ScoredBatch = self._receive()
         if self._images:
             scored.add_images_to(self._images)
         return scored

@@ -1,16 +1,26 @@
 """The engine as a training loop sees it, and the call that gives it the actor's weights."""
 
-from shardline.engine.interface import Engine
+from typing import Protocol
+
 from shardline.errors import UserError
 from shardline.model.offload import Offloader
+from shardline.parallel.shards import Shard
 from shardline.training.actor import Actor
 from shardline.training.step import Phases
+
+
+class Resharded(Protocol):
+    """What a reshard needs of an `Engine`. With `rollout.ranks`, the sampling ranks stand in its place."""
+
+    def update_weights(self, shards: list[Shard]) -> int: ...
+
+    def sleep(self) -> None: ...
 
 
 class RolloutEngine:
     """`run.engine`. It is asleep at the start of every step, and `shardline.reshard` wakes it."""
 
-    def __init__(self, backend: Engine, offloader: Offloader, phases: Phases) -> None:
+    def __init__(self, backend: Resharded, offloader: Offloader, phases: Phases) -> None:
         self.backend = backend  # The SGLang, vLLM or torch engine. This attribute is not a public interface.
         self.policy_version: int | None = None  # The actor's version in the engine, or None while it sleeps.
         self._offloader = offloader

@@ -54,6 +54,7 @@ class SamplingJob:
         config = check_models(config)
         side_config = sampler_config(config)
         self.mesh = mesh = Mesh(side_config.parallel, self.supervisor.heartbeat)
+        self.link.job.traffic = mesh.traffic  # The timer clears its records.
         self._log = _collect_log(cleanup) if mesh.is_rank0 else _LogCollector()
         history = run_on_rank0(lambda: read_run_history(Path(config.output.dir)))
         self.inputs = inputs = Inputs(config, mesh, cleanup, user_objects, training=True, history=history)
@@ -80,6 +81,13 @@ class SamplingJob:
             mesh.device_kind.compute_dtype(config.model.dtype),
         )
         self._reply(messages.EngineFacts(side_config.rollout, inputs.scorer.weights))
+
+    def steps(self) -> Iterator[int]:
+        """This is `run.steps()`, which yields no step here."""
+        if self.has_served:
+            raise UserError("run.steps() can be called only once. Make a new Run to train again.")
+        self.serve()
+        yield from ()
 
     def serve(self) -> None:
         """Carries out commands until the training ranks end the run, and then ends it in the same way."""
@@ -153,25 +161,6 @@ class SamplingJob:
         if outcome.crashed:
             raise OtherSideFailed
         self.result = outcome.result
-
-
-class OnlyOnTrainingRanks:
-    """Stands in for `run.actor` and the like on a sampling rank, so that a script can name them anywhere."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> object:
-        if attribute.startswith("_"):
-            raise AttributeError(attribute)
-        raise not_a_training_rank(f"{self._name}.{attribute}")
-
-
-def not_a_training_rank(name: str) -> UserError:
-    return UserError(
-        f"With rollout.ranks, only the training ranks can use {name}. Move it into the loop over "
-        "run.steps(), whose body the sampling ranks skip, or put it under `if run.trains:`."
-    )
 
 
 class _LogCollector(logging.Handler):

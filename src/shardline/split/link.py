@@ -98,8 +98,13 @@ class Link:
 class TrainerLink(Link):
     """The training ranks' end. Its methods are collective among them."""
 
+    # Set once a reply has failed to come. The sampling ranks then take no further command.
+    _error: Exception | None = None
+
     def send(self, command: Any) -> None:
         """Gives rank 0's command to the sampling ranks, which must be idle."""
+        if self._error:
+            raise self._error
         self._increment(COMMANDS)
         _broadcast(pickle.dumps(command) if self.job.is_rank0 else b"", self.job.group, sender=0)
 
@@ -110,10 +115,13 @@ class TrainerLink(Link):
             Interrupted: The job is about to be killed.
             Exception: A sampling rank has failed, and this is its error.
         """
+        if self._error:
+            raise self._error
         self._num_replies += 1
         is_ready = self._wait_for(REPLIES, self._num_replies, lambda: self.heartbeat.shutdown_requested)
         if not all(run_on_all_ranks(lambda: is_ready)):
-            raise self.sampler_failure() or Interrupted()
+            self._error = self.sampler_failure() or Interrupted()
+            raise self._error
         self._increment(FETCHES)
         return pickle.loads(_broadcast(b"", self._reply_group, self._first_sampler))
 
