@@ -56,7 +56,7 @@ class RemoteSampler:
     # The engine
 
     def update_weights(self, shards: list[Shard]) -> int:
-        """Sends the weights. The training ranks themselves receive no bytes."""
+        """Sends the weights. The bytes that the sampling ranks receive come with their next reply."""
         self._send(messages.ReceiveWeights())
         self._weight_sender.send(shards)
         return 0
@@ -145,6 +145,7 @@ class RemoteSampler:
         if reply.usage:
             self._sampler_seconds.update(reply.usage.seconds)
             self._sampler_peak_bytes = max(self._sampler_peak_bytes, reply.usage.peak_bytes)
+            self._timer.count("perf/reshard_bytes", reply.usage.reshard_bytes)
         return self._accept(reply)
 
     def _accept(self, reply: messages.Reply) -> Any:

@@ -101,7 +101,7 @@ class SamplingJob:
             if isinstance(command.task, messages.ReceiveWeights):
                 # The training ranks take part in this. They could not save, so an error ends the job at once.
                 with self._components.timer.phase("update_weights"):
-                    self._weights.receive()
+                    self._components.timer.count("perf/reshard_bytes", self._weights.receive())
                 self._has_new_weights = True
                 continue
             try:
@@ -128,7 +128,8 @@ class SamplingJob:
 
         if self._has_new_weights:
             with self._components.timer.phase("update_weights"):
-                self._components.engine.update_weights(self._weights.shards)
+                received_bytes = self._components.engine.update_weights(self._weights.shards)
+                self._components.timer.count("perf/reshard_bytes", received_bytes)
             self._has_new_weights = False
         if isinstance(task, messages.SampleAhead):
             sampler.start_batch(BatchOrder(task.step, task.version))

@@ -23,6 +23,10 @@ CHART_TITLES = {
     "agent/failures": "Failed episodes",
     "agent/exceptions": "Episodes that raised an exception",
     "training/rollout_logprob_gap/mean": "Gap between engine and trainer",
+    "training/off_policy/trajectory_staleness_worst/mean": "Age of the samples, in steps",
+    "training/off_policy/logprob_gap/mean": "Gap to the older weights that sampled",
+    "perf/trainer_wait_s": "Training ranks wait, in seconds",
+    "perf/sampler_wait_s": "Sampling ranks wait, in seconds",
     "actor/pg_loss": "Policy loss",
     "critic/vf_loss": "Value loss",
 }

@@ -75,6 +75,9 @@ class SampleWriter:
             "finished": sample.finish_reason == "stop",
             "extras": batch.reward_extras[index] if batch.reward_extras else {},
         }
+        if "policy_versions" in batch:
+            tokens = batch.token_slice(range(index, index + 1))
+            line["policy_versions"] = batch["policy_versions"][tokens].tolist()
         if sample.prompt.images:
             line["images"] = [image.digest for image in sample.prompt.images]
         if sample.images:

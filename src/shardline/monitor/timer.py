@@ -69,6 +69,7 @@ class RankMeasurements:
 class PhaseUsage(NamedTuple):
     seconds: dict[str, float]  # By phase, as the mean over the ranks.
     peak_bytes: float  # On the fullest rank.
+    reshard_bytes: float  # The most that any rank has received.
 
 
 class PhaseTimer:
@@ -174,6 +175,7 @@ class PhaseTimer:
         return PhaseUsage(
             seconds=_reduce([rank.phase_seconds for rank in ranks], fmean),
             peak_bytes=max(max(rank.peak_bytes.values(), default=0) for rank in ranks),
+            reshard_bytes=max(rank.counters.get("perf/reshard_bytes", 0) for rank in ranks),
         )
 
     def _gather_and_reset(self, models: Collection[ShardedModel]) -> list[RankMeasurements]:
