@@ -29,6 +29,7 @@ from support.runs import PROMPTS, read_metrics, read_samples, tiny_config, train
 from support.steps import Watcher, assert_same_gradients, start_run, take_step, whole_gradients
 from support.survival import assert_same_run
 from support.tiny import tiny_tokenizer
+from support.tiny_vision import random_picture
 
 SOURCES = ["math", "code", "v1.5"]
 K = 6
@@ -287,3 +288,23 @@ def test_remax_with_carried_episodes_resumes_on_another_layout(tmp_path):
         line["rollout/carried_groups"] and line["rollout/greedy_score"]
         for line in read_metrics(unbroken.output.dir)
     )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_remax_and_top_k_teachers_with_images_from_an_environment(tiny_vision, tmp_path, dtype):
+    """The teacher of one source is the actor itself, so it must see the same images to have a KL of 0."""
+    random_picture(0).save(tmp_path / "picture.png")
+    rows = [
+        {"prompt": "Go <image>", "images": ["picture.png"], "data_source": name} for name in ("same", "other")
+    ]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = REMAX | GAME | {"agent.environment": "support.image_agents:Gallery", "model.dtype": dtype}
+    keys |= {"teacher.path": {"same": tiny_vision(), "other": tiny_vision(seed=1)}, "teacher.top_k": 128}
+    keys |= {"data.train": str(tmp_path / "rows.jsonl"), "data.max_prompt_tokens": 128}
+    batch, metrics = on_ranks(2, one_step, tiny_config(tiny_vision(), tmp_path, keys))[0]
+
+    assert any(sample.images for sample in batch.samples)
+    assert metrics["teacher/sources/same/kl"] == pytest.approx(0, abs=1e-5 if dtype == "float32" else 0.02)
+    assert metrics["teacher/mass"] == pytest.approx(1, abs=1e-4)
+    assert 0.01 < metrics["actor/distillation_loss"] < 10 and 0 < metrics["actor/grad_norm"] < 100

@@ -97,3 +97,26 @@ def test_a_verl_command_line_logs_the_numbers_of_its_native_twin(tiny, tmp_path,
     assert read_samples(tmp_path / "verl") == read_samples(tmp_path / "native")
     assert first["actor/grad_norm"] > 0 and "val-core/letters/acc/mean@1" in last
     assert ("critic/vf_loss" in last, "actor/kl_loss" in last) == (algorithm == "ppo", algorithm == "grpo")
+
+
+def test_a_command_line_of_the_sft_trainer_logs_the_numbers_of_its_native_twin(tiny, tmp_path):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    turns = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": text[::-1]}] for text in PROMPTS
+    ]
+    pq.write_table(pa.table({"turns": turns}), tmp_path / "turns.parquet")
+    pq.write_table(pa.table({"messages": turns}), tmp_path / "messages.parquet")
+    verl = f"""data.train_files={tmp_path}/turns.parquet data.messages_key=turns data.train_batch_size=4
+        data.micro_batch_size_per_gpu=4 data.max_length=48 data.truncation=right optim.lr=1e-2 engine=fsdp
+        model.use_remove_padding=true trainer.total_epochs=1 trainer.default_local_dir={tmp_path}/verl"""
+    native = f"""train.method=sft data.train={tmp_path}/messages.parquet train.prompts_per_step=4 seed=1
+        data.max_tokens=48 data.overlong=cut_right actor.lr=1e-2 train.steps=2 output.dir={tmp_path}/native"""
+    for words in (verl, native):
+        on_engine_ranks("torch", 1, main, [f"model.path={model}", *words.split()])
+
+    losses = [[step["train/loss"] for step in read_metrics(tmp_path / name)] for name in ("verl", "native")]
+    assert losses[0] == losses[1] and len(losses[0]) == 2 and min(losses[0]) > 1
