@@ -187,6 +187,20 @@ def test_the_trained_tokens_are_those_that_trls_generation_tags_mark(name, templ
             assert renderer.decode(turn.context).rstrip().endswith(marked.removesuffix(ours).rstrip())
 
 
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"deepseekv3_v2"}))  # It needs arguments as text.
+def test_a_reward_model_reads_the_templates_whole_text(name, templates):
+    family = FAMILIES[name]
+    renderer = renderer_of(templates / f"{name}.jinja", family.stops)
+    tools = tools_of(family)
+    chosen = conversations(renderer, family)[0]
+    rejected = [*chosen[:-1], assistant("No")]
+    rows = [{"chosen": chosen, "rejected": rejected, "tools": tools}]
+    samples = all_samples(load(rows, renderer.tokenizer, "scored_pairs", stop_ids=renderer.stop_ids))
+    for sample, messages in zip(samples, (chosen, rejected), strict=True):
+        expected = renderer.tokenizer.apply_chat_template(messages, tools=tools or None, return_dict=False)
+        assert [*sample.prompt.ids, *sample.ids] == expected
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_window_of_a_long_history_gives_the_same_tokens(name, templates, monkeypatch):
     family = FAMILIES[name]

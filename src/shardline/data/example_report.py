@@ -35,8 +35,8 @@ def count_rows(rows: TokenizedRows) -> RowCounts:
     )
 
 
-def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> list[str]:
-    """Warns of each kind of finding, and returns the warnings. Raises UserError if the run cannot start."""
+def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> None:
+    """Warns of each kind of finding. Raises UserError if the run cannot start."""
     config = encoder.config
     options = encoder.options
     longest = int(rows.facts["uncut_length"].max())
@@ -73,7 +73,6 @@ def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> list[str]:
         raise UserError(f"No row of {names} can be used. {' '.join(warnings)}")
     for warning in warnings:
         warn_rank0(warning)
-    return warnings
 
 
 def _has(rows: TokenizedRows, findings: Finding) -> np.ndarray:

@@ -12,8 +12,7 @@ from shardline.config.schema import DataConfig
 from shardline.data.columns import ABSENT, decode_cell, get_column
 from shardline.data.example_messages import read_content
 from shardline.data.nulls import NullRule, without_padding
-from shardline.data.records import _refuse_media as refuse_media
-from shardline.data.records import tool_schemas
+from shardline.data.records import refuse_media, tool_schemas
 from shardline.data.stored_tokens import StoredTokens, read_stored_tokens
 from shardline.errors import UserError
 from shardline.rendering.types import Content, Message, Schema

@@ -160,7 +160,7 @@ def _read_extra(row: dict[str, Any], config: DataConfig, format_1: bool) -> dict
     if format_1:
         return extra
 
-    _refuse_media(row)
+    refuse_media(row)
     # In verl's format, a column of tools is not part of extra_info, and is added to it here.
     tools_key = config.tools_key
     if tools_key and get_column(extra, tools_key) is ABSENT and tool_schemas(row, tools_key):
@@ -188,7 +188,7 @@ def _read_extra_info(row: dict[str, Any]) -> dict[str, Any]:
     return extra
 
 
-def _refuse_media(row: dict[str, Any]) -> None:
+def refuse_media(row: dict[str, Any]) -> None:
     """Refuses videos and audio. Images have become tags by now, and left their column (see image_rows.py)."""
     for name in _media_columns(tuple(row)):
         kind = normalize_name(name).removesuffix("s")
