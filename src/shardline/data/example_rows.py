@@ -105,10 +105,10 @@ def _read_single(columns: _Columns, config: DataConfig) -> ExampleRow:
     if conversation_column and not (names_prompt or names_answer or columns.first_filled("completion")):
         return _whole_conversation(columns, conversation_column)
 
-    answer_columns = (config.answer_key,) if names_answer else ("completion", "response", config.answer_key)
+    answer_columns = [config.answer_key] if names_answer else ["completion", "response", config.answer_key]
     prompt = columns.content(config.prompt_key)
     if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and not names_answer:
-        answer_columns = ("completion", "response")
+        answer_columns = ["completion", "response"]
     answer_column = columns.first_filled(*answer_columns) or columns.first_present(*answer_columns)
     if prompt and answer_column:
         example = _with_answers(prompt, [columns.content(answer_column)], answer_column != "completion")

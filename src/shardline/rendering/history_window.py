@@ -31,6 +31,12 @@ class HistoryWindow:
         self._head_length = roles.index("assistant")  # These messages are always rendered.
         self._show_everything()
 
+    def _show_everything(self) -> None:
+        self._start: int = self._head_length  # the index of the window's first message
+        self._older_text = ""
+        self._num_replaced = 0  # the characters at the start of the short text that `_older_text` replaces
+        self._is_inside_answer: bool = False  # The window has begun after the latest user's message.
+
     def render(self, messages: list[Message], add_generation_prompt: bool) -> str:
         short_text = self._render_from(self._start, messages, add_generation_prompt)
         return self._older_text + short_text[self._num_replaced :]
@@ -55,12 +61,6 @@ class HistoryWindow:
         self._older_text = whole_text[: len(whole_text) - num_common]
         self._num_replaced = len(short_text) - num_common
         self._is_inside_answer = not self._has_question(history[start:])
-
-    def _show_everything(self) -> None:
-        self._start = self._head_length  # the index of the window's first message
-        self._older_text = ""
-        self._num_replaced = 0  # the characters at the start of the short text that `_older_text` replaces
-        self._is_inside_answer = False  # The window has begun after the latest user's message.
 
     def _render_from(self, start: int, messages: list[Message], add_generation_prompt: bool) -> str:
         return self._render(messages[: self._head_length] + messages[start:], add_generation_prompt)
