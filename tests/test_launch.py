@@ -18,6 +18,7 @@ from support.jobs import ROOT, launched, until
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scripts are for Linux")
 
 ONE, MANY = (ROOT / "launch" / f"slurm_{kind}_node.sbatch" for kind in ("one", "multi"))
+SPLIT = ROOT / "launch/slurm_split.sbatch"
 ARGUMENTS = ["--config", "my recipe.yaml", "data.format=say $HOME; '{prompt}' * \"twice\"\n"]
 STUBS = {
     "scontrol": """#!/bin/bash
@@ -53,7 +54,7 @@ def start(tmp_path):
     }
 
     def start(script, **environment):
-        nodes = 2 if script == MANY else 1
+        nodes = {ONE: 1, MANY: 2, SPLIT: 5}.get(script, 1)
         return launched(
             [script, *ARGUMENTS], tmp_path / "log", SLURM_JOB_NUM_NODES=nodes, **job, **environment
         )
@@ -73,6 +74,15 @@ def test_all_nodes_get_one_endpoint_one_id_and_the_arguments_intact(start, tmp_p
     assert {"--rdzv-endpoint=address-of-gpu-3:24567", "--rdzv-id=1234567", "--nnodes=2"} < set(first)
     assert first[-5:] == ["-m", "shardline", *ARGUMENTS]
     assert not (tmp_path / "requests").exists()
+
+
+def test_the_split_gives_whole_nodes_to_the_sampling_ranks(start, tmp_path):
+    with start(SPLIT, LAUNCH_DIR=SPLIT.parent, SLURM_GPUS_ON_NODE=8, SAMPLING_NODES=5) as script:
+        assert script.wait(60) == 1
+    assert "must leave a node for each side" in (tmp_path / "log").read_text()
+    with start(SPLIT, LAUNCH_DIR=SPLIT.parent, SLURM_GPUS_ON_NODE=8) as script:
+        assert script.wait(60) == 0
+    assert [call[-4:] for call in calls(tmp_path)] == [[*ARGUMENTS, "rollout.ranks=16"]] * 5
 
 
 def test_a_failed_look_up_of_the_head_node_starts_nothing(start, tmp_path):
