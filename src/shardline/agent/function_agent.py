@@ -36,7 +36,6 @@ from shardline.rendering.renderer import Renderer
 from shardline.runtime import processes
 from shardline.runtime.worker_pool import WorkerPool
 from shardline.runtime.worker_protocol import CallResult, PoolOptions
-from shardline.text import warn_rank0
 
 if TYPE_CHECKING:
     from shardline.agent.endpoint.server import Endpoint
@@ -105,7 +104,7 @@ class FunctionAgent:
         Afterwards, the rank's own variables and modules are restored.
         """
         if options.sessions_per_worker > 1:
-            warn_rank0(
+            log.warning(
                 "agent.episodes_per_process has no effect, because an agent that builds its own client needs "
                 "a process to itself. Give the function a `client` parameter to share processes."
             )

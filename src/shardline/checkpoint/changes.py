@@ -30,7 +30,7 @@ HALT_LIMITS = {"kl.halt", "train.max_bad_updates"}
 
 # Changing these settings cannot fix what made a run halt.
 UNRELATED_TO_HALT = re.compile(
-    r"(output|parallel|memory)\.|model\.fused|train\.(steps|data_passes|max_tokens)|kl\.warn"
+    r"(output|parallel|memory)\.|model\.fused|train\.(steps|data_passes|max_tokens)|kl\.warn|rollout\.ranks"
 )
 
 # A run may resume on edited data if the changed rows are within the larger of these two limits, and are

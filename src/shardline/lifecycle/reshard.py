@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from shardline.errors import UserError
+from shardline.lifecycle.stand_ins import is_stand_in, not_a_training_rank
 from shardline.model.offload import Offloader
 from shardline.parallel.shards import Shard
 from shardline.training.actor import Actor
@@ -48,6 +49,8 @@ class RolloutEngine:
 
 def reshard(actor: Actor, engine: RolloutEngine | None) -> None:
     """Wakes the engine and gives it the actor's current weights, converted to its layout. Collective."""
+    if is_stand_in(engine):
+        raise not_a_training_rank("shardline.reshard")
     if engine is None:
         raise UserError("This run has no engine to reshard to, because its train.method is not rl.")
     if not (isinstance(actor, Actor) and isinstance(engine, RolloutEngine)):

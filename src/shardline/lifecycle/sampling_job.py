@@ -62,8 +62,8 @@ class SamplingJob:
             inputs.require_reward()
         self.config = config = inputs.config
         code_digests = source_digests(inputs.agent.code if inputs.agent else [])
-        self._log.take()  # The training ranks have read the same data, and have given the same warnings.
-        self.link.reply(messages.Reply(messages.InputFacts(inputs.train.fingerprint, code_digests), log=[]))
+        facts = messages.InputFacts(inputs.train.fingerprint, code_digests)
+        self.link.reply(messages.Reply(facts, self._log.take()))
         if self.link.status.outcome:
             raise Interrupted
 

@@ -10,6 +10,10 @@ def stand_in(name: str) -> Any:
     return _OnlyOnTrainingRanks(name)
 
 
+def is_stand_in(value: object) -> bool:
+    return isinstance(value, _OnlyOnTrainingRanks)
+
+
 def not_a_training_rank(name: str) -> UserError:
     return UserError(
         f"With rollout.ranks, only the training ranks can use {name}. Move it into the loop over "
@@ -25,3 +29,6 @@ class _OnlyOnTrainingRanks:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
         raise not_a_training_rank(f"{self._name}.{attribute}")
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        raise not_a_training_rank(self._name)

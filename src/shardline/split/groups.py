@@ -55,7 +55,11 @@ def launcher_variables(side: range) -> Iterator[None]:
     job_rank = side.start + dist.get_rank()
     node_start = job_rank - int(os.environ.get("LOCAL_RANK", "0"))
     ranks_on_node = [rank for rank in range(node_start, node_start + local_world_size()) if rank in side]
-    variables = {"RANK": dist.get_rank(), "WORLD_SIZE": len(side), "LOCAL_WORLD_SIZE": len(ranks_on_node)}
+    variables = {
+        "RANK": dist.get_rank(),
+        "WORLD_SIZE": len(side),
+        "LOCAL_WORLD_SIZE": max(1, len(ranks_on_node)),  # Another launcher than torchrun may not set it.
+    }
     previous = {name: os.environ.get(name) for name in variables}
     os.environ.update({name: str(value) for name, value in variables.items()})
     try:
