@@ -9,9 +9,10 @@ from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
 from shardline.data.example_encoder import ExampleOptions, Finding
+from shardline.data.example_loading import ReadRows, read_rows
 from shardline.data.example_rows import ExampleKind
-from shardline.data.examples import ExampleSet, load_examples
-from shardline.data.image_store import ImageStore
+from shardline.data.examples import ExampleSet, tokenize_examples
+from shardline.data.image_setup import VisionSwitch
 from shardline.data.scored_samples import scored_at_last_token
 from shardline.data.sources import ReadOptions
 from shardline.errors import UserError
@@ -35,7 +36,7 @@ class SupervisedInputs:
             )
         self.config = config
         self.tokenizer = load_tokenizer(config.model.path, config.data.template)
-        self.images: ImageStore | None = None
+        vision = VisionSwitch(config, self.tokenizer)
         self._text_config = model_config(config.model.path).get_text_config()
         self._stop_ids = stop_ids(config.model.path, self.tokenizer)
         options = ExampleOptions(
@@ -46,12 +47,22 @@ class SupervisedInputs:
             getattr(self._text_config, "vocab_size", None),
         )
 
-        def load(names: Sequence[str]) -> ExampleSet:
+        def read(names: Sequence[str]) -> ReadRows | None:
             reading = ReadOptions(user_objects.rows)
-            return load_examples(names, config.data, self.tokenizer, mesh, options, reading)
+            rows = read_rows(names, config.data, options, mesh, reading, vision.is_allowed)
+            if rows and rows.images:
+                vision.turn_on()
+            return rows
 
-        self.train = load(config.data.train if training else ())
-        self.validation = load(config.data.validation)
+        # Images in either set change the chat template, so both are read before any row is tokenized.
+        train_rows = read(config.data.train if training else ())
+        validation_rows = read(config.data.validation)
+        self.images = vision.store
+        self.config = config = vision.config
+        self.train = tokenize_examples(train_rows, config.data, self.tokenizer, options, self.images)
+        self.validation = tokenize_examples(
+            validation_rows, config.data, self.tokenizer, options, self.images
+        )
         if training and config.data.min_score is not None and not self.train.share_with(Finding.HAS_SCORE):
             raise UserError("data.min_score is set, but no row of data.train has a score that reaches it.")
         if training:
