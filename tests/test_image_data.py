@@ -183,6 +183,8 @@ def test_a_bad_row_is_named(tiny_vision, tmp_path):
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
         with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{message}"):
             load_prompts([str(tmp_path / "a.jsonl")], DataConfig(), tokenizer, ONE_RANK, store=store)
+    with pytest.raises(UserError, match="row 0: the prompt ends with an image"):
+        load(tiny_vision("llava"), [{"prompt": "a<image>", "image": CAT}], template="none")
 
 
 def test_the_fingerprint_covers_the_images_and_an_edit_during_the_run_is_noticed(tiny_vision, tmp_path):

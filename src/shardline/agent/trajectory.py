@@ -169,6 +169,11 @@ class Trajectory:
         self.episode.turns += 1
         context = np.array(self.conversation.context, np.int32)
 
+        if any(image.end == len(context) for image in self.conversation.context_images):
+            raise StepFailed(
+                f"Row {self.prompt.row}: the policy's turn would directly follow an image. Without a chat "
+                "template, an observation must have some text after its images."
+            )
         continues = self.episode.turns < self.config.max_turns
         response = yield GenerateTurn(context, sampling, continues, self.conversation.context_images)
 

@@ -238,6 +238,8 @@ class PromptSet:
                 try:
                     text = self.encoder.render(*self._input_with_instructions(located))
                     lengths.append(meter.length(text))
+                    if text.endswith("@@"):  # This may be the end of a tag.
+                        self._check_last_token(text)
                 except UserError as error:  # The template or the processor may refuse an image.
                     raise UserError(f"{located.location}: {error}") from None
             return np.asarray(lengths)
@@ -246,6 +248,11 @@ class PromptSet:
             texts = [self.encoder.render(*self._input_with_instructions(self._read(row))) for row in batch]
             lengths.extend(map(len, self.encoder.encode(texts)))
         return np.asarray(lengths)
+
+    def _check_last_token(self, text: str) -> None:
+        assert self.encoder.images
+        if self.encoder.encode([text])[0][-1] == self.encoder.images.placeholder_id:
+            raise UserError("the prompt ends with an image. Some text must follow it, or a chat template's.")
 
     def _rows_after_limit(self, overlong: OverlongRows) -> NDArray[np.int32]:
         if self.encoder.config.overlong == "drop":

@@ -151,7 +151,7 @@ class StepLoop:
         job = self.job
         images: ImageStore | None = job.inputs.images
         digests: set[str] = set()
-        if images and batch:
+        if images and batch and not job.config.is_supervised:  # Only sampled responses are written.
             digests = gather_sample_images(job.config.output, batch, images, job.mesh)
         # If rank 0 raises here, the other ranks learn of it in the roll call, and all of them can save.
         if job.mesh.is_rank0:
