@@ -16,7 +16,7 @@ def start_run(config, stack, user_objects=NO_USER_OBJECTS):
     """Returns a started `Run`, which `stack` closes. A failed assertion reaches the test as it is."""
     run = Run._for_built_in_loop(config, user_objects)
     supervisor = SimpleNamespace(cleanup=stack, heartbeat=Heartbeat())
-    run._loop = StepLoop(run._start_job(supervisor))
+    run._loop = StepLoop(run._start_job(supervisor, stack))
     return run
 
 
