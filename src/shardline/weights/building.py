@@ -1,5 +1,6 @@
 """Builds transformers models without weights, and finds their parts."""
 
+import os
 import re
 from collections import defaultdict
 from copy import deepcopy
@@ -27,6 +28,12 @@ GROUPED_MM_ALIGNMENT = 8  # the experts' grouped matrix product needs sizes that
 
 def model_config(path: str) -> Any:
     """Reads the transformers config of a folder or a hub model. It never runs the model's own code."""
+    could_be_hub_name = path.count("/") <= 1 and not path.startswith(("/", "."))
+    if not could_be_hub_name and not os.path.exists(path):
+        raise UserError(
+            f"There is no model folder {os.path.abspath(path)}. "
+            "If another run writes it, finish that run first."
+        )
     try:
         return AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # the hub, the JSON parser and the config's validators raise many types
