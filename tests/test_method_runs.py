@@ -308,3 +308,15 @@ def test_remax_and_top_k_teachers_with_images_from_an_environment(tiny_vision, t
     assert metrics["teacher/sources/same/kl"] == pytest.approx(0, abs=1e-5 if dtype == "float32" else 0.02)
     assert metrics["teacher/mass"] == pytest.approx(1, abs=1e-4)
     assert 0.01 < metrics["actor/distillation_loss"] < 10 and 0 < metrics["actor/grad_norm"] < 100
+
+
+@pytest.mark.sweep
+def test_remax_with_a_lag_is_the_same_on_sampling_ranks_and_after_a_resume(tiny, tmp_path):
+    keys = REMAX | {"rollout.lag": 1, "train.steps": 4, "teacher.path": tiny("qwen2"), "teacher.top_k": K}
+    unbroken = tiny_config(tiny(), tmp_path / "unbroken", keys)
+    broken = tiny_config(tiny(), tmp_path / "broken", keys | {"rollout.ranks": 1})
+    train_on(1, unbroken)
+    on_ranks(2, stop_after, broken, 2)
+    train_on(2, broken)
+    assert_same_run(broken.output.dir, unbroken.output.dir, tolerance=1e-4)
+    assert all(line["rollout/greedy_score"] for line in read_metrics(broken.output.dir))

@@ -1,5 +1,7 @@
 """The metrics that describe a step's batch, under verl's names."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -48,12 +50,14 @@ def batch_metrics(batch: Batch, max_prompt_tokens: int) -> Metrics:
 def _teacher_kl_metrics(batch: Batch, estimates: Tensor) -> Metrics:
     """Averages the per-token estimates over the batch, and over each data source."""
     metrics = {"teacher/kl": mean_or_zero(estimates)}
+    samples_by_source = defaultdict(list)
+    for index, sample in enumerate(batch.samples):
+        if sample.prompt.source:
+            samples_by_source[sample.prompt.source].append(index)
     sums = batch.sum_per_sample(estimates)
-    sources = [sample.prompt.source for sample in batch.samples]
-    for source in filter(None, dict.fromkeys(sources)):
-        is_member = torch.tensor([name == source for name in sources])
-        num_tokens = max(int(batch.lengths[is_member].sum()), 1)
-        metrics[f"teacher/sources/{source}/kl"] = float(sums[is_member].sum()) / num_tokens
+    for source, samples in samples_by_source.items():
+        num_tokens = max(int(batch.lengths[samples].sum()), 1)
+        metrics[f"teacher/sources/{source}/kl"] = float(sums[samples].sum()) / num_tokens
     return metrics
 
 

@@ -295,7 +295,7 @@ class _LogProbs(torch.autograd.Function):
             raw_logits = _raw_logits(hidden, weight, bias, block, head)
             if reader or other_ids is not None:
                 logits = _masked_logits(raw_logits.clone(), allowed_columns, head)
-                if other_ids is not None:
+                if other_ids is not None and other_logits is not None:
                     columns, in_block = _locate_others(other_ids, block, head, logits)
                     other_logits += logits.gather(1, columns) * in_block
                 if reader:
