@@ -97,6 +97,12 @@ def set_next_group_name(number: int) -> None:
     _resolve("torch.distributed.distributed_c10d:_world").group_count = number
 
 
+def label_log_lines(rank: int) -> None:
+    """Sets the rank that torch's C++ warnings start with, such as NCCL's."""
+    with suppress(UserError):
+        _resolve("torch:_C._distributed_c10d._set_global_rank")(rank)
+
+
 def forget_device_meshes() -> None:
     """Clears DTensor's caches, which take two device meshes for the same if their ranks' numbers are."""
     with suppress(UserError):

@@ -151,8 +151,6 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_batch_sizes(config.train)
     yield from _check_kl_limits(config.kl)
     yield from _check_dpo(config.dpo)
-    if config.is_supervised and rollout.ranks:
-        yield f"rollout.ranks needs train.method=rl, because {config.train.method} samples nothing."
     if rollout.engine == "vllm":
         reason = why_vllm_cannot_run(config)
         if reason:

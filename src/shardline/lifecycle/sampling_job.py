@@ -47,6 +47,7 @@ class SamplingJob:
             if self.link.status.outcome:  # The training ranks have failed first.
                 self._leave()
             self.link.status.report_failure(error)
+            self.link.status.close()
             raise
 
     def _start(self, config: Config, user_objects: UserObjects, built_in_loop: bool) -> None:

@@ -29,15 +29,21 @@ GROUP_NAMES_PER_SIDE = 1_000_000
 def as_default_group(side: range, store: dist.Store, device: torch.device) -> Iterator[None]:
     """Joins the ranks of `side`. The job's own default group stays usable, and is restored at the end."""
     job_group = dist.group.WORLD
-    side_rank = dist.get_rank() - side.start
+    job_rank = dist.get_rank()
     next_group_name = private_api.next_group_name()
     exception_hook = sys.excepthook
     try:
         dist.group.WORLD = None
         dist.init_process_group(
-            backend(device), store=store, rank=side_rank, world_size=len(side), timeout=COLLECTIVE_TIMEOUT
+            backend(device),
+            store=store,
+            rank=side.index(job_rank),
+            world_size=len(side),
+            timeout=COLLECTIVE_TIMEOUT,
         )
-        sys.excepthook = exception_hook  # torch's new hook would label tracebacks with the rank in the side.
+        # Tracebacks and warnings must keep naming the rank in the job.
+        sys.excepthook = exception_hook
+        private_api.label_log_lines(job_rank)
         private_api.forget_device_meshes()
         yield
     finally:

@@ -5,11 +5,9 @@ which a thread on every rank reads a few times a second. That thread only sets f
 `Heartbeat.shutdown_requested`, which makes sampling stop and lets the training ranks save.
 """
 
-import math
 import pickle
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +53,6 @@ class SharedStatus:
         self._store = store
         self._supervisor = supervisor
         self._samples = samples
-        self._leave_deadline = math.inf
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -77,6 +74,7 @@ class SharedStatus:
 
     def report_outcome(self, outcome: Outcome) -> None:
         self._set_once(OUTCOME, outcome)
+        self.close()
 
     def _set_once(self, key: str, value: object) -> None:
         """The first report counts, since later ones may only follow from it."""
@@ -94,11 +92,12 @@ class SharedStatus:
             self._supervisor.heartbeat.shutdown_requested = True
 
     def close(self) -> None:
+        """Call it before leaving the run. Rank 0 may exit soon afterwards, and it may host the store."""
         self._closed.set()
         self._thread.join()
 
     def _watch(self) -> None:
-        while self.is_connected and not self._closed.wait(POLL_SECONDS):
+        while self.is_connected and self.outcome is None and not self._closed.wait(POLL_SECONDS):
             with self.using_store():
                 stop_signal, failure, outcome = map(pickle.loads, self._store.multi_get(KEYS))
                 self._share_signal(stop_signal)
@@ -106,7 +105,9 @@ class SharedStatus:
                     self.failure = failure
                     self._supervisor.heartbeat.shutdown_requested = True
                 if outcome is not None and self._samples:
-                    self._follow_outcome(outcome)
+                    self.outcome = outcome
+        if self.outcome is not None:
+            self._stop_sampling(self.outcome)
 
     def _share_signal(self, shared_signal: int | None) -> None:
         """Publishes this rank's signal if it is more urgent than the shared one, and else adopts that."""
@@ -116,17 +117,13 @@ class SharedStatus:
         elif shared_signal:
             self._supervisor.relay_signal(shared_signal)
 
-    def _follow_outcome(self, outcome: Outcome) -> None:
-        if self.outcome is None:
-            self.outcome = outcome
-            self._supervisor.heartbeat.shutdown_requested = True
-            self._supervisor.heartbeat.scores_unwanted = True
-            if outcome.exit_status is not None:  # After a failure, the watchdog sets a deadline itself.
-                self._leave_deadline = time.monotonic() + LEAVE_SECONDS
-        if time.monotonic() > self._leave_deadline:
-            self._leave_deadline = math.inf
+    def _stop_sampling(self, outcome: Outcome) -> None:
+        self._supervisor.heartbeat.shutdown_requested = True
+        self._supervisor.heartbeat.scores_unwanted = True
+        # A stop needs a deadline. After a failure, the watchdog has set one itself.
+        if outcome.exit_status is not None and not self._closed.wait(LEAVE_SECONDS):
             text = "The sampling ranks are still waiting for a call to end, so they are killed."
-            self._supervisor.watchdog.report(Report(outcome.exit_status or 0, text))
+            self._supervisor.watchdog.report(Report(outcome.exit_status, text))
 
 
 def _urgency(stop_signal: int | None) -> int:
