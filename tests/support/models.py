@@ -7,9 +7,9 @@ from shardline.model.sharded import ShardedModel
 
 def sharded(role, path, config, mesh, resources, weights=True):
     head = {"critic": "values", "reward": "classes"}.get(role, "tokens")
-    spec = ModelSpec(
-        role, path, "model.path", head, {"actor": config.actor, "critic": config.critic}.get(role)
-    )
+    optimizer = {"actor": config.actor, "critic": config.critic}.get(role)
+    adapter = optimizer.lora if optimizer and optimizer.lora.enabled else None
+    spec = ModelSpec(role, path, "model.path", head, optimizer, adapter)
     return (Classifier if role == "reward" else ShardedModel)(
         spec, model_settings(config), mesh, resources, weights
     )
