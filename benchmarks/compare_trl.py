@@ -79,13 +79,23 @@ class Side:
     """A trainer in its own process, which waits between steps."""
 
     def __init__(
-        self, name: str, job: dict[str, Any], options: argparse.Namespace, checkout: Path = HERE.parent
+        self,
+        name: str,
+        job: dict[str, Any],
+        options: argparse.Namespace,
+        checkout: Path = HERE.parent,
+        script_suffix: str = "",
     ) -> None:
-        python, script, environment = sys.executable, "run_shardline.py", dict(os.environ)
+        python = sys.executable
+        script = f"run_shardline{script_suffix}.py"
+        environment = dict(os.environ)
         environment["PYTHONPATH"] = str(checkout / "src")
-        if name == "TRL":
-            python, script = str(options.peer / "env/bin/python"), "run_trl.py"
-            environment["PYTHONPATH"] = str(options.peer / f"trl-{TRL[job['algorithm']]}")
+        if name.startswith("TRL"):
+            python = str(options.peer / "env/bin/python")
+            script = f"run_trl{script_suffix}.py"
+            release = TRL.get(job["algorithm"], TRL["grpo"])
+            environment["PYTHONPATH"] = str(options.peer / f"trl-{release}")
+            environment["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each run to the Hub.
         if name == PLAIN:
             environment["SHARDLINE_ONEDNN"] = "0"
         environment |= {"OMP_NUM_THREADS": str(len(options.cores)), "CUDA_VISIBLE_DEVICES": ""}
