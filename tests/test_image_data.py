@@ -15,13 +15,17 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from shardline.config.schema import DataConfig
+from shardline.data.image_file_set import ImageFileWriter
+from shardline.data.image_rows import with_image_tags
 from shardline.data.image_setup import open_image_store
 from shardline.data.image_store import ImageStore
 from shardline.data.prompts import load_prompts
-from shardline.data.sources import ReadOptions
+from shardline.data.sources import ReadOptions, Table
 from shardline.errors import UserError
 from shardline.rendering import pictures
-from shardline.rendering.pictures import decode_image, inspect_image
+from shardline.rendering.image_lengths import LengthMeter
+from shardline.rendering.image_tags import readable, tag_for
+from shardline.rendering.pictures import ImageInfo, decode_image, inspect_image
 from shardline.rendering.tokenizer import load_tokenizer
 from support.tiny_vision import VISION_FAMILIES, random_picture
 
@@ -185,6 +189,34 @@ def test_a_bad_row_is_named(tiny_vision, tmp_path):
             load_prompts([str(tmp_path / "a.jsonl")], DataConfig(), tokenizer, ONE_RANK, store=store)
     with pytest.raises(UserError, match="row 0: the prompt ends with an image"):
         load(tiny_vision("llava"), [{"prompt": "a<image>", "image": CAT}], template="none")
+
+
+def test_text_rows_between_rows_with_images_keep_their_form_and_their_order(tmp_path):
+    texts = ["a line", [{"role": "user", "content": "a list"}], {"prompt": "b", "images": []}]
+    rows = [row for text in texts * 20 for row in ({"prompt": "a", "image": CAT}, text)]
+    with open(tmp_path / "images", "wb") as file:
+        table = Table("<data>", "<data>, row", enumerate(rows), padded=False)
+        tagged = list(with_image_tags(table, ["prompt"], DataConfig(), ImageFileWriter(file, True)).rows)
+    assert tagged[1::2] == list(enumerate(rows))[1::2]
+    assert [(number, readable(row["prompt"])) for number, row in tagged[::2]] == [
+        (number, "<image>a") for number in range(0, 120, 2)
+    ]
+
+
+def test_the_quick_count_of_tokens_decides_as_the_exact_one_does(tiny_vision):
+    random = np.random.default_rng(0)
+    for family in ("qwen3_vl", "smolvlm"):
+        prompts, store = load(tiny_vision(family), [{"prompt": "a"}])
+        encoder = prompts.encoder
+        for width, height, limit in random.integers(8, 200, (30, 3)).tolist():
+            text = encoder.render("a" + tag_for(ImageInfo("0" * 32, width, height)))
+            assert (LengthMeter(encoder, limit).length(text) > limit) == (
+                len(encoder.encode([text])[0]) > limit
+            )
+    prompts, store = load(tiny_vision("qwen3_vl"), [{"prompt": "a", "image": CAT}])
+    sizes = store.processor.expansion.cache_info().currsize
+    LengthMeter(prompts.encoder, 9999).length(tag_for(ImageInfo("0" * 32, 123, 45)))
+    assert store.processor.expansion.cache_info().currsize == sizes
 
 
 def test_the_fingerprint_covers_the_images_and_an_edit_during_the_run_is_noticed(tiny_vision, tmp_path):

@@ -283,7 +283,9 @@ def test_a_supervised_step_has_the_gradient_of_plain_transformers(tiny_vision, t
     loss.backward()
     gradients = [weight.grad for weight in plain.parameters() if weight.grad is not None]
     assert metrics["train/loss"] == pytest.approx(loss.item(), abs=1e-4)
-    assert metrics["actor/grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients), rel=1e-3)
+    assert metrics["actor/grad_norm"] == pytest.approx(
+        torch.nn.utils.get_total_norm(gradients).item(), rel=1e-3
+    )
 
 
 def test_a_reward_model_learns_which_image_goes_with_an_answer(tiny_vision, tmp_path):

@@ -81,8 +81,8 @@ def _tagged_rows(
             if has_media:
                 files.check_allowed(f"{table.location_prefix} {number}")
                 row = threads.submit(_tag_row, columns, text_keys, image_key, folder)
-            else:
-                row = _without_padded_images(columns, image_key)
+            elif isinstance(row, dict):
+                row = _without_padded_images(row, image_key)
             pending.append((number, row))
             while pending and (len(pending) > ROWS_AHEAD or not isinstance(pending[0][1], Future)):
                 yield finish_oldest()
@@ -143,6 +143,8 @@ def _without_padded_images(row: dict[str, Any], image_key: str) -> dict[str, Any
 
 def _is_plain_text(row: Any, text_keys: tuple[str, ...], image_key: str) -> bool:
     """A quick test that most rows without images pass, so that they load as fast as they can."""
+    if type(row) is str:
+        return READABLE not in row and row[:1] != "["
     if type(row) is not dict or "." in image_key or _image_columns(tuple(row), image_key):
         return False
     for key in text_keys:

@@ -6,7 +6,6 @@ that form, so that is what is stored and sent between ranks.
 
 import hashlib
 import io
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -102,8 +101,7 @@ def _open(data: bytes) -> "Image":
     PIL.Image.init()
     formats = [name for name in FORMATS if name in PIL.Image.OPEN]
     try:
-        with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
-            picture = PIL.Image.open(io.BytesIO(data), formats=formats)
+        picture = PIL.Image.open(io.BytesIO(data), formats=formats)
     except PIL.Image.DecompressionBombError:
         raise UserError(f"the image has more pixels than the limit of {MAX_PIXELS:,}.") from None
     except Exception:
