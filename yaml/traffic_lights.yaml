@@ -24,7 +24,7 @@ train:
   steps: 18
   prompts_per_step: 8
 actor:
-  lr: 1.0e-5
+  lr: 2.0e-5
 parallel:
   shard: 1
 output:
