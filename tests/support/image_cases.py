@@ -27,7 +27,8 @@ from support.tiny_vision import random_picture
 
 TEMPERATURE = 0.7
 BOUND = 1e-4
-PICTURES = [random_picture(0), random_picture(1), random_picture(2, 16, 40)]  # The first two have one size.
+PICTURES = [random_picture(0, 72, 48), random_picture(1, 72, 48), random_picture(2, 40, 100)]
+MODALITIES = ("image", "video", "audio")
 TOWER_NAMES = ("vision", "visual", "connector", "projector")
 
 
@@ -85,12 +86,13 @@ def plain_vision_model(path, train_vision=True):
 
 def plain_outputs(model, processor, batch, sources, temperature=TEMPERATURE):
     """Returns the flat log-probs, entropies and last hidden states, from the processor's own inputs."""
-    placeholder_ids = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    placeholder_ids = [getattr(model.config, f"{kind}_token_id", None) for kind in MODALITIES]
     placeholder_ids = torch.tensor([token_id for token_id in placeholder_ids if token_id is not None])
     columns = []
     for sample, (text, pictures) in zip(batch.samples, sources, strict=True):
         images = [pictures] if pictures else None
         inputs = processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
+        inputs = inputs.to(model.dtype)
         assert inputs["input_ids"][0].tolist() == [*sample.prompt.ids, *sample.ids]
         output = model(**inputs, output_hidden_states=True, use_cache=False)
         is_trained = np.ones(len(sample.ids), bool) if sample.loss_mask is None else sample.loss_mask
@@ -109,7 +111,7 @@ class Case(NamedTuple):
     resources: dict | None = None
     rows: list[Row] = ROWS
     roles: tuple[str, ...] = ("actor",)
-    packed: bool = True  # whether the probe is expected to choose the fast path
+    packed: bool | None = True  # whether the probe must choose the fast path; None accepts either
 
 
 class Models:
@@ -135,8 +137,11 @@ class Models:
         return ShardedModel(spec, model_settings(self.config), self.mesh, resources, vision=self.vision)
 
 
-def compare_gradients(model, expected):
-    """The ranks together must train every weight that gets a gradient in `expected`, and no frozen one."""
+def compare_gradients(model, expected, relative=False):
+    """The ranks together must train every weight that gets a gradient in `expected`, and no frozen one.
+
+    Errors are relative to the largest gradient. Unless `relative` is set, they are bounded absolutely too.
+    """
     expected = {name: weight for name, weight in expected.items() if weight.requires_grad}
     trained = set().union(*model.mesh.all_gather_object(set(model.optimizer.named)))
     assert {name for name, weight in expected.items() if weight.grad is not None} <= trained <= set(expected)
@@ -147,22 +152,22 @@ def compare_gradients(model, expected):
     norm = torch.nn.utils.get_total_norm(gradients.values()).item()
     assert model.grad_norm() == pytest.approx(norm, rel=BOUND)
     largest = max(float(gradient.abs().max()) for gradient in gradients.values())
+    scale = largest if relative else min(1, largest)
     worst = 0.0
     for name, parameter in model.optimizer.named.items():
         shard = shard_of(name, parameter.grad)
         if shard.tensor.numel():
-            error = float((shard.tensor - gradients[name][shard.slices]).abs().max())
-            assert error < BOUND * min(1, largest), f"{name} is off by {error}"
+            error = float((shard.tensor - gradients[name][shard.slices]).abs().max()) / scale
+            assert error < BOUND, f"{name} is off by {error}"
             worst = max(worst, error)
     return worst
 
 
-def check_case(case, processor=None):
+def check_case(case, processor=None, relative=False):
     """Returns the largest error of a gradient."""
     models = Models(case, processor)
-    assert models.vision.capabilities(case.path).supports_packing == case.packed, str(
-        models.vision.capabilities(case.path)
-    )
+    capabilities = models.vision.capabilities(case.path)
+    assert case.packed in (None, capabilities.supports_packing), str(capabilities)
     batch, sources = image_batch(models.store, case.rows)
     plain = plain_vision_model(case.path, case.train_vision)
     hf_processor = models.store.processor.processor
@@ -182,7 +187,7 @@ def check_case(case, processor=None):
 
         output = actor.backward(batch, loss, entropy_grad=True)
         assert_close((output.log_probs, output.entropy), (log_probs, entropy), **close)
-        worst = compare_gradients(actor, dict(plain.named_parameters()))
+        worst = compare_gradients(actor, dict(plain.named_parameters()), relative)
         assert_close(actor.forward(batch).log_probs, log_probs, **close)
     if "critic" in case.roles:
         plain.zero_grad()

@@ -18,8 +18,16 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING
 
+from shardline.config.schema import Config, ModelConfig, RolloutConfig
+from shardline.errors import UserError
+from shardline.model.probe.checks import check_models
+from shardline.model.probe.images import probe_with_images
+from shardline.model.probe.tiny_model import TINY_VOCAB_SIZE
 from shardline.model.probe.tiny_tower import shrunken_vision_configs
+from shardline.rendering.image_processor import ImageProcessor
+from shardline.weights.building import _auto_class, model_config
 from support import families
+from support.image_cases import Case, Row, check_case
 from support.tiny import tiny_tokenizer
 from support.tiny_vision import TEMPLATE, TEXT_TOKENS, random_picture
 
@@ -30,7 +38,7 @@ STANDARD_TOKENS = {"bos_token", "eos_token", "pad_token", "unk_token"}
 
 # Where the defaults of a type's config and processor do not fit each other. The keys are "config", "text",
 # "vision", "processor", "images" and "videos" for their settings, "processor_class" and "image_processor" for
-# classes, "tokens" for special tokens, and "tiny_vision" for the tower after it has been shrunk.
+# classes, "tokens" for special tokens, and "tiny" and "tiny_vision" for the shrunken config.
 SQUARE = {"height": 56, "width": 56}
 VIT = {"image_size": 56, "patch_size": 14}
 CLIP = dict(
@@ -71,20 +79,20 @@ GEMMA_3 = dict(
 )
 GEMMA_4 = dict(vision={}, images={"max_soft_tokens": 70})
 TWO_WAY = {"use_bidirectional_attention": "vision"}
-BLIP = dict(vision=VIT, images={"size": SQUARE}, processor={"num_query_tokens": 32})
+OMNI_AUDIO = {
+    "audio_config": dict(encoder_layers=1, d_model=32, encoder_attention_heads=2, encoder_ffn_dim=32)
+}
 MINICPM = dict(images={"patch_size": 16, "scale_resolution": 128})
 SETTINGS = {
-    **dict.fromkeys(["llava", "vipllava"], CLIP),
     **dict.fromkeys(["llava_next", "llava_next_video"], ANY_RESOLUTION),
     **dict.fromkeys(
         ["cosmos3_omni", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen4_exp"], QWEN_3
     ),
-    **dict.fromkeys(["glm46v", "glm4v", "glm4v_moe", "glmga"], GLM),
+    **dict.fromkeys(["glm46v", "glm4v", "glmga"], GLM),
     **dict.fromkeys(["idefics3", "smolvlm"], TILES),
     **dict.fromkeys(["internvl", "qianfan_ocr"], INTERN),
     **dict.fromkeys(["minicpmv4_6", "minicpmv4_7"], MINICPM),
-    **dict.fromkeys(["blip-2", "instructblip"], BLIP),
-    "aria": dict(vision={"image_size": 490, "patch_size": 14}, images={"max_image_size": 490}),
+    "aria": dict(vision={"image_size": 980, "patch_size": 14}),
     "aya_vision": dict(
         vision=VIT, images={"size": SQUARE, "max_patches": 4}, processor={"img_size": 56, "patch_size": 28}
     ),
@@ -99,18 +107,22 @@ SETTINGS = {
     "gemma3": GEMMA_3,
     "gemma4": GEMMA_4 | dict(text=TWO_WAY | {"hidden_size_per_layer_input": 0}),
     "gemma4_unified": GEMMA_4 | dict(vision={"mm_embed_dim": 32, "output_proj_dims": 32}, text=TWO_WAY),
+    "glm4v_moe": GLM | dict(text=GLM["text"] | {"num_attention_heads": 32}),
     "glm5_next": dict(text={"index_kpool": 4}),
     "glm_ocr": GLM | dict(text={"rope_parameters": MROPE}),
     "granite4_vision": ANY_RESOLUTION
     | dict(
         processor=CLIP["processor"] | {"downsample_rate": "1/2"},
+        text={"model_type": "granite4_vision_text"},
         config=GRIDS
         | {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]},
     ),
     "idefics2": dict(
         vision=VIT,
         images={"size": {"longest_edge": 56, "shortest_edge": 28}},
-        config={"perceiver_config": {"resampler_n_latents": 4, "resampler_n_heads": 64}},
+        config={
+            "perceiver_config": {"resampler_n_latents": 4, "resampler_n_heads": 64, "num_key_value_heads": 64}
+        },
         processor={"image_seq_len": 4},
     ),
     "janus": dict(
@@ -125,25 +137,33 @@ SETTINGS = {
         | {"projector_output_dim": 32, "vision_output_dim": 32},
         images={"size": SQUARE, "max_patches": 4},
     ),
+    "llava": CLIP,
     "llava_onevision": dict(
         vision=VIT,
         images={"size": SQUARE} | GRIDS,
         config=GRIDS,
         processor={"num_image_tokens": 16, "vision_feature_select_strategy": "full"},
     ),
-    "minimax_m3_vl": dict(tokens={"image_token": "]<]image[>["}),
+    "minimax_m3_vl": dict(tokens={"image_token": "]<]image[>["}, tiny={"merged_hidden_size": 256}),
     "mistral3": dict(images={"patch_size": 14}, processor={"patch_size": 14, "spatial_merge_size": 2}),
-    "mllama": dict(vision=VIT, images={"size": SQUARE}),
+    "mllama": dict(
+        vision=VIT | {"num_global_layers": 1}, images={"size": SQUARE}, tiny_vision={"vision_output_dim": 960}
+    ),
+    "muse_glimmer": dict(tiny={"out_hidden_size": 768}),
     "ovis2": dict(vision=VIT, images={"size": SQUARE, "max_patches": 4}, processor={"image_seq_length": 16}),
     "paligemma": dict(vision=VIT, images={"size": SQUARE, "image_seq_length": 16}),
     "qwen2_5_omni_thinker": dict(
-        processor_class="Qwen2_5OmniProcessor", image_processor=QWEN["image_processor"]
+        config=OMNI_AUDIO, processor_class="Qwen2_5OmniProcessor", image_processor=QWEN["image_processor"]
     ),
     "qwen2_vl": dict(vision={"hidden_size": 8192}),
-    "qwen3_omni_moe_thinker": QWEN | dict(processor_class="Qwen3OmniMoeProcessor"),
+    "qwen3_omni_moe_thinker": QWEN | dict(config=OMNI_AUDIO, processor_class="Qwen3OmniMoeProcessor"),
     "step3p7": dict(text={"sliding_window": 512}),
     "video_llama_3": dict(images={"patch_size": 16}),
+    "vipllava": CLIP | dict(config={"vision_feature_layers": [-2, -1]}),
 }
+
+
+LEFT_OUT = {}
 
 
 def image_types():
@@ -157,7 +177,11 @@ def _tokenizer(processor_class, settings):
     named |= settings.get("tokens", {})
     special = [token for token in SPECIAL_TOKEN.findall(source) if token not in TEXT_TOKENS]
     special = list(dict.fromkeys([*named.values(), *special]))
-    tokenizer = tiny_tokenizer([*TEXT_TOKENS, *special], extra_special_tokens=named, pad_token="<unk>")
+    # As in a real model, the special ids lie beyond the few that the probe for text uses.
+    unused = [f"<unused{number}>" for number in range(TINY_VOCAB_SIZE - len(TEXT_TOKENS))]
+    tokenizer = tiny_tokenizer(
+        [*TEXT_TOKENS, *unused, *special], extra_special_tokens=named, pad_token="<unk>"
+    )
     tokenizer.add_tokens(special, special_tokens=True)
     return tokenizer
 
@@ -197,7 +221,7 @@ def _processor(config, settings):
     return processor
 
 
-def _token_ids(config_settings, processor):
+def _token_ids(config_settings, processor, placeholder_id):
     """Returns the config's special ids. One that the processor does not know gets an unused id."""
     ids = {}
     for at, key in enumerate(config_settings):
@@ -206,11 +230,11 @@ def _token_ids(config_settings, processor):
             continue
         token = getattr(processor.tokenizer, name, None) or getattr(processor, name, None)
         ids[key] = processor.tokenizer.convert_tokens_to_ids(str(token)) if token else 0
-        ids[key] = ids[key] or VOCAB_SIZE - 1 - at
+        ids[key] = placeholder_id if name == "image_token" else ids[key] or VOCAB_SIZE - 1 - at
     return ids
 
 
-def _configs(kind, processor, settings):
+def _configs(kind, processor, placeholder_id, settings):
     default = AutoConfig.for_model(kind).to_dict()
     for key, section in (("text_config", "text"), ("vision_config", "vision")):
         if section in settings:
@@ -228,7 +252,7 @@ def _configs(kind, processor, settings):
         tiny |= {key: text[key] for key in ("vocab_size", "pad_token_id") if key in tiny}
         if "tiny_vision" in settings:
             tiny["vision_config"] |= settings["tiny_vision"]
-        yield type(default), tiny | _token_ids(tiny, processor)
+        yield type(default), tiny | _token_ids(tiny, processor, placeholder_id) | settings.get("tiny", {})
 
 
 @torch.no_grad()
@@ -241,8 +265,9 @@ def save_small_image_model(folder, kind):
         text = f"a {getattr(processor, 'image_token', '')} b"
         inputs = processor(text=[text], images=[[random_picture(0, 90, 60)]], return_tensors="pt")
         inputs = inputs.to(torch.float32)
-        assert sum(value.numel() for value in inputs.values()) < 3e6, "the image is too large"
-        configs = list(_configs(kind, processor, settings))
+        assert sum(value.numel() for value in inputs.values()) < 5e6, "the image is too large"
+        special_ids = inputs["input_ids"][inputs["input_ids"] >= TINY_VOCAB_SIZE]
+        configs = list(_configs(kind, processor, int(special_ids.mode().values), settings))
     except Exception as error:
         raise LookupError(f"{type(error).__name__}: {error}") from error
     for config_class, tiny in configs:
@@ -267,3 +292,37 @@ def save_small_image_model(folder, kind):
         assert type(AutoProcessor.from_pretrained(folder)) is type(processor)
         return str(Path(folder))
     raise LookupError(f"{type(failures[0]).__name__}: {failures[0]}") from failures[0]
+
+
+ROWS = [
+    Row("look at this one: @ what is it?", [0], ["a cat", "a dog"]),
+    Row("look at this one: @ what is it?", [1], ["a cat"]),
+    Row("look at this text alone", [], ["done"]),
+    Row("see @ and zoom", [2], ["ok|here @ it is|a bird"], (1,)),
+]
+
+
+def try_image_type(kind, folder):
+    """On one rank. Returns how the model ran and its largest error, or else the refusal.
+
+    The actor trains its tower, and the reference runs with the frozen one. A difference raises an error.
+    """
+    path = str(Path(folder) / kind)
+    try:
+        _refuse_early(kind, path)
+        save_small_image_model(path, kind)
+        check_models(Config(model=ModelConfig(path), rollout=RolloutConfig(max_new_tokens=8)))
+        processor = ImageProcessor.load(path)
+        capabilities = probe_with_images(model_config(path), processor)
+    except UserError as error:
+        return {"refused": str(error)}
+    case = Case(path, True, rows=ROWS, roles=("actor", "reference"), packed=None)
+    return {"route": str(capabilities), "errors": {"gradient": check_case(case, processor, relative=True)}}
+
+
+def _refuse_early(kind, path):
+    """Makes the checks of start-up that need no tiny model."""
+    config = AutoConfig.for_model(kind)
+    config.name_or_path = path
+    _auto_class(config, classifier=False)
+    ImageProcessor(_processor(config, SETTINGS.get(kind, {})), config)

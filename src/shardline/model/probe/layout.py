@@ -99,7 +99,7 @@ def _pipeline_problem(parts: ModelParts, capabilities: Capabilities, parallel: P
     if parallel.pipeline > 1 and not capabilities.supports_pipeline:
         return "its blocks pass on more than their hidden states. Use parallel.pipeline=1."
     num_blocks = len(parts.blocks)
-    max_stages = num_blocks - capabilities.deepstack_depth + 1
+    max_stages = max(1, num_blocks - capabilities.deepstack_depth + 1)
     if max_stages < parallel.pipeline <= num_blocks:
         return (
             f"its first {capabilities.deepstack_depth} blocks take features of images and must share a "

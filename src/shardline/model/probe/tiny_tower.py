@@ -22,7 +22,7 @@ DEPTH_KEY = re.compile(r"^(num_hidden_layers|depth|num_layers)$")
 HEADS_KEY = re.compile(r"^(num_attention_heads|num_heads|num_key_value_heads|attention_heads)$")
 MLP_KEY = re.compile(r"^(intermediate_size|mlp_dim)$")
 # Settings that name some of the tower's layers, such as those that give DeepStack features.
-LAYER_INDEX_KEY = re.compile(r"indexes$|indices$|feature_layer$|layer_id$")
+LAYER_INDEX_KEY = re.compile(r"indexes$|indices$|feature_layers?$|layer_id$")
 # A tower's setting that has the language model's hidden size is the size of its output, if its key says so.
 OUTPUT_SIZE_KEY = re.compile(r"out|proj|text|llm")
 
