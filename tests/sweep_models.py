@@ -1,9 +1,11 @@
 """Trains a tiny model of every causal type that the installed transformers has, against plain transformers.
 
     python tests/sweep_models.py [--ranks 2] [--write] [TYPE ...]
+    python tests/sweep_models.py --images [--write] [TYPE ...]
 
-Each type samples, takes a step and is exported. `--write` puts the results into docs/models.md, where
-types that were not run keep theirs.
+Each type samples, takes a step and is exported. With `--images`, each image-text type samples and computes
+gradients on images, on one rank. `--write` puts the results into docs/models.md, where types that were not
+run keep theirs.
 """
 
 import argparse
@@ -13,32 +15,63 @@ import sys
 import tempfile
 import textwrap
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 import transformers
 
-from support.families import LEFT_OUT, all_types, try_type
+from support import families, image_families
 from support.ranks import CONTEXT, on_ranks
 
 BOUND = 1e-4
-PAGE, MARK = Path(__file__).parents[1] / "docs/models.md", "## Every type\n"
+PAGE = Path(__file__).parents[1] / "docs/models.md"
 
 
-def quietly(kind, folder):
+class Sweep(NamedTuple):
+    heading: str  # of its section of the page
+    types: list[str]
+    left_out: dict[str, str]
+    try_type: Callable
+    description: str
+
+
+TEXT = Sweep(
+    "## Every type\n",
+    families.all_types(),
+    families.LEFT_OUT,
+    families.try_type,
+    "`python tests/sweep_models.py --ranks {ranks}` builds a tiny random model of each of {count} types. "
+    "Each samples, takes a step and is exported. The engine's, the trainer's and the export's "
+    "log-probs and the gradient's norm must be within {bound:g} of plain transformers.",
+)
+IMAGES = Sweep(
+    "## Every image-text type\n",
+    image_families.image_types(),
+    image_families.LEFT_OUT,
+    image_families.try_image_type,
+    "`python tests/sweep_models.py --images` tries a tiny random model of each of {count} types, and "
+    "{trained} of them train on images. The log-probs of the torch engine, of a trained tower and of a "
+    "frozen one must be within {bound:g} of plain transformers. So must every weight's gradient, relative to "
+    "the largest.",
+)
+
+
+def quietly(try_type, kind, folder):
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     return try_type(kind, folder)
 
 
-def verdict(kind, ranks):
+def verdict(sweep, kind, ranks):
     """Returns the heading under which a model type is listed, and details for the console."""
-    if kind in LEFT_OUT:
-        return f"Left out, since {LEFT_OUT[kind]}", ""
+    if kind in sweep.left_out:
+        return f"Left out, since {sweep.left_out[kind]}", ""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            result = on_ranks(ranks, quietly, kind, folder, timeout=200)[0]
+            result = on_ranks(ranks, quietly, sweep.try_type, kind, folder, timeout=200)[0]
     except (AssertionError, EOFError) as error:
         return "FAILED", str(error)
     if "refused" in result:
@@ -53,37 +86,55 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("types", nargs="*", default=all_types())
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--images", action="store_true")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--write", action="store_true")
-    options, groups = parser.parse_args(), defaultdict(list)
-    CONTEXT.set_forkserver_preload(["__main__", "support.families"])
-    with ThreadPoolExecutor(max(2, os.cpu_count() // options.ranks)) as pool:
-        results = pool.map(lambda kind: verdict(kind, options.ranks), options.types)
-        for kind, (heading, details) in zip(options.types, results, strict=True):
+    options = parser.parse_args()
+    sweep = IMAGES if options.images else TEXT
+    ranks = 1 if options.images else options.ranks
+    types = options.types or sweep.types
+
+    groups = defaultdict(list)
+    CONTEXT.set_forkserver_preload(["__main__", "support.image_families", "support.warm"])
+    with ThreadPoolExecutor(max(2, os.cpu_count() // ranks)) as pool:
+        results = pool.map(lambda kind: verdict(sweep, kind, ranks), types)
+        for kind, (heading, details) in zip(types, results, strict=True):
             print(f"{kind}: {heading}: {details}", flush=True)
             groups[heading].append(kind)
-    listed = re.findall(
-        r"\*\*(.+?) \(\d+\):\*\* ([^*]+)", " ".join(PAGE.read_text().partition(MARK)[2].split())
-    )
+
+    before, _, rest = PAGE.read_text().partition(sweep.heading)
+    section, next_mark, after = rest.partition("\n## ")
+    listed = re.findall(r"\*\*(.+?) \(\d+\):\*\* ([^*]+)", " ".join(section.split()))
     for heading, names in listed if options.write else ():
-        if not_rerun := set(names.strip().split(", ")) & set(all_types()) - set(options.types):
+        not_rerun = set(names.strip().split(", ")) & set(sweep.types) - set(types)
+        if not_rerun:
             groups[heading] = sorted(not_rerun.union(groups[heading]))
+    text = summary(sweep, groups, ranks)
+    print(text)
+    if options.write:
+        PAGE.write_text(f"{before}{sweep.heading}\n{text}\n{next_mark}{after}")
+    sys.exit("FAILED" in groups or "WRONG" in groups)
+
+
+def summary(sweep, groups, ranks):
+    """Returns the text of the sweep's section."""
     order = sorted(
         groups,
         key=lambda heading: (heading.startswith("Left"), heading.startswith("Ref"), -len(groups[heading])),
     )
+    working = [heading for heading in groups if not heading.startswith(("Left", "Ref", "FAILED", "WRONG"))]
+    description = sweep.description.format(
+        ranks=ranks,
+        count=sum(map(len, groups.values())),
+        trained=sum(len(groups[heading]) for heading in working),
+        bound=BOUND,
+    )
     lines = [
-        f"With transformers {transformers.__version__}, `python tests/sweep_models.py --ranks "
-        f"{options.ranks}` builds a tiny random model of each of {sum(map(len, groups.values()))} types. "
-        "Each samples, takes a step and is exported. The engine's, the trainer's and the export's "
-        f"log-probs and the gradient's norm must be within {BOUND:g} of plain transformers.",
+        f"With transformers {transformers.__version__}, {description}",
         *(f"**{heading} ({len(groups[heading])}):** {', '.join(groups[heading])}" for heading in order),
     ]
-    print(text := "\n\n".join(textwrap.fill(line, 120, break_on_hyphens=False) for line in lines))
-    if options.write:
-        PAGE.write_text(f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n{text}\n")
-    sys.exit("FAILED" in groups or "WRONG" in groups)
+    return "\n\n".join(textwrap.fill(line, 120, break_on_hyphens=False) for line in lines)
 
 
 if __name__ == "__main__":

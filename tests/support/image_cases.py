@@ -149,7 +149,7 @@ def compare_gradients(model, expected, relative=False):
         name: torch.zeros_like(weight) if weight.grad is None else weight.grad
         for name, weight in expected.items()
     }
-    norm = torch.nn.utils.get_total_norm(gradients.values()).item()
+    norm = torch.nn.utils.get_total_norm([gradient.double() for gradient in gradients.values()]).item()
     assert model.grad_norm() == pytest.approx(norm, rel=BOUND)
     largest = max(float(gradient.abs().max()) for gradient in gradients.values())
     scale = largest if relative else min(1, largest)

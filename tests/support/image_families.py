@@ -19,15 +19,18 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING
 
 from shardline.config.schema import Config, ModelConfig, RolloutConfig
+from shardline.engine.interface import Request, SamplingParams
 from shardline.errors import UserError
 from shardline.model.probe.checks import check_models
 from shardline.model.probe.images import probe_with_images
 from shardline.model.probe.tiny_model import TINY_VOCAB_SIZE
 from shardline.model.probe.tiny_tower import shrunken_vision_configs
+from shardline.parallel.shards import local_shards
 from shardline.rendering.image_processor import ImageProcessor
-from shardline.weights.building import _auto_class, model_config
+from shardline.weights.building import _auto_class, model_config, stored_tensors
 from support import families
-from support.image_cases import Case, Row, check_case
+from support.image_cases import PICTURES, Case, Row, check_case
+from support.image_contract import Judge
 from support.tiny import tiny_tokenizer
 from support.tiny_vision import TEMPLATE, TEXT_TOKENS, random_picture
 
@@ -79,8 +82,10 @@ GEMMA_3 = dict(
 )
 GEMMA_4 = dict(vision={}, images={"max_soft_tokens": 70})
 TWO_WAY = {"use_bidirectional_attention": "vision"}
-OMNI_AUDIO = {
-    "audio_config": dict(encoder_layers=1, d_model=32, encoder_attention_heads=2, encoder_ffn_dim=32)
+OMNI = {
+    "vision_start_token_id": VOCAB_SIZE - 100,
+    "position_id_per_seconds": 25,
+    "audio_config": dict(encoder_layers=1, d_model=32, encoder_attention_heads=2, encoder_ffn_dim=32),
 }
 MINICPM = dict(images={"patch_size": 16, "scale_resolution": 128})
 SETTINGS = {
@@ -90,9 +95,11 @@ SETTINGS = {
     ),
     **dict.fromkeys(["glm46v", "glm4v", "glmga"], GLM),
     **dict.fromkeys(["idefics3", "smolvlm"], TILES),
-    **dict.fromkeys(["internvl", "qianfan_ocr"], INTERN),
+    "internvl": INTERN,
     **dict.fromkeys(["minicpmv4_6", "minicpmv4_7"], MINICPM),
-    "aria": dict(vision={"image_size": 980, "patch_size": 14}),
+    "aria": dict(
+        vision={"image_size": 980, "patch_size": 70}, config={"projector_patch_to_query_dict": {196: 256}}
+    ),
     "aya_vision": dict(
         vision=VIT, images={"size": SQUARE, "max_patches": 4}, processor={"img_size": 56, "patch_size": 28}
     ),
@@ -103,26 +110,16 @@ SETTINGS = {
     "cohere_compass": dict(images={"patch_size": 16}, tokens={"image_token": "<|IMAGE_PAD|>"}),
     "deepseek_vl": dict(vision=VIT, images={"size": SQUARE}, processor={"num_image_tokens": 16}),
     "ernie4_5_vl_moe": dict(videos={"draw_on_frames": False}),
-    "fuyu": dict(tokens={"image_token": "|SPEAKER|", "newline_token": "|NEWLINE|"}),
     "gemma3": GEMMA_3,
     "gemma4": GEMMA_4 | dict(text=TWO_WAY | {"hidden_size_per_layer_input": 0}),
     "gemma4_unified": GEMMA_4 | dict(vision={"mm_embed_dim": 32, "output_proj_dims": 32}, text=TWO_WAY),
     "glm4v_moe": GLM | dict(text=GLM["text"] | {"num_attention_heads": 32}),
     "glm5_next": dict(text={"index_kpool": 4}),
     "glm_ocr": GLM | dict(text={"rope_parameters": MROPE}),
-    "granite4_vision": ANY_RESOLUTION
-    | dict(
-        processor=CLIP["processor"] | {"downsample_rate": "1/2"},
-        text={"model_type": "granite4_vision_text"},
-        config=GRIDS
-        | {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]},
-    ),
     "idefics2": dict(
         vision=VIT,
         images={"size": {"longest_edge": 56, "shortest_edge": 28}},
-        config={
-            "perceiver_config": {"resampler_n_latents": 4, "resampler_n_heads": 64, "num_key_value_heads": 64}
-        },
+        tiny={"perceiver_config": {"resampler_n_latents": 4, "resampler_head_dim": 8}},
         processor={"image_seq_len": 4},
     ),
     "janus": dict(
@@ -131,6 +128,8 @@ SETTINGS = {
         config={"vq_config": {"base_channels": 32, "projection_dim": 32, "image_token_embed_dim": 32}},
         processor={"num_image_tokens": 16},
     ),
+    "kosmos-2": dict(processor_class="Kosmos2Processor"),
+    "kosmos-2.5": dict(processor_class="Kosmos2_5Processor"),
     "llama4": dict(
         vision=VIT | {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 128},
         tiny_vision={"intermediate_size": 128, "projector_input_dim": 32}
@@ -150,20 +149,44 @@ SETTINGS = {
         vision=VIT | {"num_global_layers": 1}, images={"size": SQUARE}, tiny_vision={"vision_output_dim": 960}
     ),
     "muse_glimmer": dict(tiny={"out_hidden_size": 768}),
-    "ovis2": dict(vision=VIT, images={"size": SQUARE, "max_patches": 4}, processor={"image_seq_length": 16}),
+    "ovis2": dict(
+        config={"hidden_size": 4096},
+        vision=VIT,
+        images={"size": SQUARE, "max_patches": 4},
+        processor={"image_seq_length": 16},
+    ),
     "paligemma": dict(vision=VIT, images={"size": SQUARE, "image_seq_length": 16}),
     "qwen2_5_omni_thinker": dict(
-        config=OMNI_AUDIO, processor_class="Qwen2_5OmniProcessor", image_processor=QWEN["image_processor"]
+        config=OMNI, processor_class="Qwen2_5OmniProcessor", image_processor=QWEN["image_processor"]
     ),
     "qwen2_vl": dict(vision={"hidden_size": 8192}),
-    "qwen3_omni_moe_thinker": QWEN | dict(config=OMNI_AUDIO, processor_class="Qwen3OmniMoeProcessor"),
-    "step3p7": dict(text={"sliding_window": 512}),
+    "qwen3_omni_moe_thinker": QWEN | dict(config=OMNI, processor_class="Qwen3OmniMoeProcessor"),
+    "step3p7": dict(
+        text={"sliding_window": 512},
+        vision={"image_size": 112},
+        images={"size": {"height": 112, "width": 112}},
+    ),
     "video_llama_3": dict(images={"patch_size": 16}),
     "vipllava": CLIP | dict(config={"vision_feature_layers": [-2, -1]}),
 }
 
 
-LEFT_OUT = {}
+NOT_BUILT = (
+    "cosmos3_edge deepseek_ocr2 deepseek_vl_hybrid emu3 fuyu got_ocr2 granite4_vision hunyuan_vl "
+    "inkling_mm_model qianfan_ocr vision-encoder-decoder"
+)
+LEFT_OUT = {
+    **dict.fromkeys(["fast_vlm", "gemma3n", "perception_lm"], "its vision tower needs timm"),
+    **dict.fromkeys(["diffusion_gemma", "shieldgemma2"], "it does not generate text token by token"),
+    **dict.fromkeys(NOT_BUILT.split(), "the sweep cannot build a tiny one that reads images"),
+}
+# A refusal names the model and its details, so the list groups refusals by these parts of their messages.
+REFUSALS = {
+    "cannot load": "it is no decoder-only language model that transformers' auto classes load",
+    "no placeholder token": "its processor has no placeholder token for images",
+    "do not follow from": "its processor's outputs do not follow from the tokens and each image alone",
+    "depend on the tokens after it": "with images, a token's logits depend on what comes after it",
+}
 
 
 def image_types():
@@ -278,8 +301,10 @@ def save_small_image_model(folder, kind):
                 size = AutoModelForImageTextToText.from_config(deepcopy(config)).num_parameters()
             assert size < 60e6, f"{size} parameters"
             model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
-            for weight in model.parameters():
-                if weight.ndim > 1:
+            for name, weight in model.named_parameters():
+                if "q_norm" in name:  # Without a scale on its scores, attention would magnify all rounding.
+                    weight.mul_(0.2)
+                elif weight.ndim > 1:
                     weight.normal_(std=max(weight[0].numel(), 16) ** -0.5)
                 else:
                     weight.add_(0.1 * torch.randn_like(weight))
@@ -315,9 +340,30 @@ def try_image_type(kind, folder):
         processor = ImageProcessor.load(path)
         capabilities = probe_with_images(model_config(path), processor)
     except UserError as error:
-        return {"refused": str(error)}
+        reasons = [reason for part, reason in REFUSALS.items() if part in str(error)]
+        return {"refused": f"{kind}: {reasons[0] if reasons else error}"}
     case = Case(path, True, rows=ROWS, roles=("actor", "reference"), packed=None)
-    return {"route": str(capabilities), "errors": {"gradient": check_case(case, processor, relative=True)}}
+    errors = {"gradient": check_case(case, processor, relative=True), "engine": _engine_gap(path)}
+    return {"route": str(capabilities), "errors": errors}
+
+
+class _JudgeWithBuffers(Judge):
+    def update_weights(self):
+        self.engine.update_weights(local_shards(stored_tensors(self.model).items()))
+
+
+def _engine_gap(path):
+    """Returns the largest difference between the torch engine's log-probs and plain transformers'."""
+    judge = _JudgeWithBuffers(path, train_vision=True)
+    judge.pictures = {judge.store.add(picture).digest: picture for picture in PICTURES}
+    requests = []
+    for key, row in enumerate(ROWS):
+        text = row.prompt.replace("@", judge.store.processor.marker)
+        ids, images = judge.store.encode(text, [PICTURES[index] for index in row.pictures])
+        requests.append(Request(key, ids, key, SamplingParams(4), images=images))
+    judge.placeholders = [token_id for token_id in judge.store.processor.banned_ids if token_id < VOCAB_SIZE]
+    judge.placeholders.sort(key=lambda token_id: token_id != judge.store.processor.placeholder_id)
+    return float(max(judge.gaps(requests, judge.generate(requests))))
 
 
 def _refuse_early(kind, path):

@@ -31,8 +31,9 @@ from shardline.rendering.types import ImageRef, TokenIds
 
 Indices = NDArray[np.int64]
 # The layers in which the tokens of an image attend to each other both ways. "sliding" means the layers
-# that have a sliding window.
-TwoWayLayers = Literal["none", "all", "sliding"]
+# that have a sliding window. A window still limits how far back a token sees, except with "unwindowed",
+# which is "all" where a token sees the whole of its image.
+TwoWayLayers = Literal["none", "all", "sliding", "unwindowed"]
 
 
 class ImagePositions(NamedTuple):
@@ -50,14 +51,14 @@ class TwoWaySpans:
 
     Args:
         runs: For each run, the indices of its queries and of its keys.
-        only_sliding: Whether layers without a sliding window stay causal.
+        layers: The layers in which the runs attend both ways.
         device: Where the tensors are put.
     """
 
     def __init__(
-        self, runs: Sequence[tuple[Indices, Indices]], only_sliding: bool, device: torch.device
+        self, runs: Sequence[tuple[Indices, Indices]], layers: TwoWayLayers, device: torch.device
     ) -> None:
-        self.only_sliding = only_sliding
+        self.layers = layers
         self.seqlens_q = [len(queries) for queries, _ in runs]
         self.seqlens_k = [len(keys) for _, keys in runs]
         self.query_indices = torch.from_numpy(np.concatenate([queries for queries, _ in runs])).to(device)
@@ -146,7 +147,7 @@ class ImageLayout:
         self, runs: Sequence[tuple[Indices, Indices]], device: torch.device
     ) -> TwoWaySpans | None:
         """Takes the indices of each run's queries and keys, and returns None if there is no run."""
-        return TwoWaySpans(runs, self.two_way == "sliding", device) if runs else None
+        return TwoWaySpans(runs, self.two_way, device) if runs else None
 
     def two_way_spans_of_tree(
         self, ids: TokenIds, images: Sequence[ImageRef], segment_paths: list[Indices], device: torch.device

@@ -119,7 +119,7 @@ def attend_pack(
     """
     settings = _AttentionSettings(scale, window, softcap, sinks)
     output = _attend_causally(query, key, value, pack, settings)
-    if two_way is None or (two_way.only_sliding and not window):
+    if two_way is None or (two_way.layers == "sliding" and not window):
         return output
     # Kernels offer no mask that is causal only in parts, so these tokens are computed a second time.
     return output.index_copy(0, two_way.query_indices, _attend_two_way(query, key, value, two_way, settings))
@@ -187,15 +187,13 @@ def _attend_segment(
 def _attend_two_way(
     query: Tensor, key: Tensor, value: Tensor, spans: TwoWaySpans, settings: _AttentionSettings
 ) -> Tensor:
-    """Returns the outputs of the queries `spans.query_indices`, each of which sees its whole span.
-
-    A window limits only how far back a query sees.
-    """
+    """Returns the outputs of `spans.query_indices`, which also see the later tokens of their run."""
     query = query.index_select(0, spans.query_indices)
     key = key.index_select(0, spans.key_indices)
     value = value.index_select(0, spans.key_indices)
     has_kernel = flash.is_supported(query.device, query.dtype, query.shape[-1], settings.softcap)
-    if has_kernel and settings.sinks is None:
+    lifts_window = spans.layers == "unwindowed" and 0 < (settings.window or 0) < max(spans.seqlens_q)
+    if has_kernel and settings.sinks is None and not lifts_window:
         return flash.attend(query, key, value, spans, settings.scale, settings.window, causal=False)
 
     dtype = query.dtype if is_gpu(query.device) else torch.float32
@@ -210,6 +208,8 @@ def _attend_two_way(
             chunk = slice(start, start + QUERY_CHUNK_SIZE)
             distance = query_positions[chunk, None] - key_positions  # [chunk, keys]
             is_masked = distance >= (settings.window or len(span_key))
+            if lifts_window:
+                is_masked[:, -len(span_query) :] = False
             mask = span_query.new_zeros(is_masked.shape).masked_fill_(is_masked, -torch.inf)
             outputs.append(_attend_chunk(span_query[chunk], span_key, span_value, mask, settings))
     return torch.cat(outputs).to(query.dtype)
