@@ -3,12 +3,13 @@
 import json
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoProcessor
 
 from shardline.engine.builtin import engine as torch_engine
 from shardline.engine.builtin import hf_generate
@@ -34,9 +35,10 @@ from support.ranks import on_ranks
 from support.rehearsed_graphs import RehearsedGraph
 from support.runs import tiny_config
 from support.steps import start_run, take_step
-from support.tiny_vision import VISION_FAMILIES, random_picture
+from support.tiny_vision import VISION_FAMILIES, random_picture, save_tiny_vision_model
 
 sweep = pytest.mark.sweep
+needs_mistral_common = pytest.mark.skipif(not find_spec("mistral_common"), reason="vLLM's LLaVA imports it")
 
 
 def frozen_towers(paths):
@@ -68,7 +70,8 @@ def little_memory(path):
     judge = Judge(path, drafting=False)
     requests = judge.requests(SamplingParams(140), samples=1)
     ample = judge.generate(requests)
-    fraction = (judge.engine.weight_bytes + 300_000) / capacity(judge.mesh.device)
+    cache_bytes = 100_000 * len(judge.engine.parts.blocks)
+    fraction = (judge.engine.weight_bytes + cache_bytes) / capacity(judge.mesh.device)
     judge.engine.resources = replace(judge.engine.resources, engine_fraction=fraction)
     with mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt:
         responses = judge.generate(requests)
@@ -161,6 +164,15 @@ def serving(path, engine, rollout):
     assert judge.store.num_processed == (len(PICTURES) if is_first_rank else 0)
 
 
+def save_gemma_for_vllm(folder):
+    """As in the real model, the window is longer than an image, and runs of newlines are single tokens."""
+    path = save_tiny_vision_model(folder, "gemma3", text={"sliding_window": 24})
+    processor = AutoProcessor.from_pretrained(path)
+    processor.tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+    processor.save_pretrained(path)
+    return path
+
+
 # Without a release, only the weight update can empty the caches. The chunks are shorter than an image.
 VLLM_CHUNKED = {"release": False, "vllm": {"max_num_batched_tokens": 19}, "max_sequences": 16}
 SGLANG_CHUNKED = {"release": False, "sglang": {"chunked_prefill_size": 19}}
@@ -174,7 +186,7 @@ SGLANG_CHUNKED = {"release": False, "sglang": {"chunked_prefill_size": 19}}
         pytest.param("vllm", "qwen2_5_vl", {"tensor_parallel": 2}, marks=[needs_vllm, sweep]),
         pytest.param("vllm", "smolvlm", {}, marks=[needs_vllm, sweep]),
         pytest.param("vllm", "gemma3", {}, marks=[needs_vllm, sweep]),
-        pytest.param("vllm", "llava", {}, marks=[needs_vllm, sweep]),
+        pytest.param("vllm", "llava", {}, marks=[needs_vllm, needs_mistral_common, sweep]),
         pytest.param(
             "sglang", "qwen2_5_vl", {"tensor_parallel": 2, "stop": ("never",)}, marks=[needs_sglang, sweep]
         ),
@@ -182,9 +194,8 @@ SGLANG_CHUNKED = {"release": False, "sglang": {"chunked_prefill_size": 19}}
         pytest.param("sglang", "qwen3_5", {}, marks=[needs_sglang, sweep]),
     ],
 )
-def test_serving_engines_take_features(tiny_vision, engine, family, rollout):
-    # vLLM keeps an image causal if it is longer than the sliding window, which no real one is.
-    path = tiny_vision(family, text={"sliding_window": 24}) if family == "gemma3" else tiny_vision(family)
+def test_serving_engines_take_features(tiny_vision, tmp_path, engine, family, rollout):
+    path = save_gemma_for_vllm(tmp_path) if family == "gemma3" else tiny_vision(family)
     on_engine_ranks(engine, rollout.get("tensor_parallel", 1), serving, path, engine, rollout)
 
 
@@ -220,7 +231,7 @@ def gaps_to_the_trainer(configs):
                 assert {bool(sample.prompt.images) for sample in batch.samples} == {True, False}
                 assert (batch.sampler_log_probs - batch.old_log_probs).abs().max() < TOLERANCE, config.model
             drift = (run.actor.sharded.forward(batch).log_probs - batch.old_log_probs).abs().max()
-            assert drift > 1e-2, "an update is too small to show a stale engine"
+            assert drift > 1e-2, f"an update of {config.model.path} is too small to show a stale engine"
 
 
 @pytest.mark.parametrize(
@@ -246,7 +257,7 @@ def test_after_large_updates_the_engine_agrees_with_the_trainer(
         )
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     keys = keys | {"data.train": str(tmp_path / "rows.jsonl"), "data.max_prompt_tokens": 96}
-    keys |= {"algorithm.advantage": "grpo", "kl.coef": 0, "actor.lr": 1e-2, "rollout.temperature": 0.6}
+    keys |= {"algorithm.advantage": "grpo", "kl.coef": 0, "actor.lr": 1e-2, "rollout.temperature": 1.5}
     keys |= {"rollout.engine": engine, "rollout.bucket_mb": 0.01}
     configs = [tiny_config(tiny_vision(family), tmp_path / family, keys) for family in families]
     on_engine_ranks(engine, 2, gaps_to_the_trainer, configs)

@@ -21,7 +21,7 @@ from shardline.model.kernels.attention import attend_pack
 from shardline.rendering.types import TokenIds
 
 
-class ImageInputs(NamedTuple):
+class ImageFeatures(NamedTuple):
     """The images among the tokens of a forward pass."""
 
     indices: Tensor  # [placeholders], in ascending order
@@ -41,9 +41,9 @@ class PrefillMode(ForwardMode):
         self.pack = Pack(sequences, pool.device, layout=vision.layout if vision else None)
         self.input_ids = self.pack.ids
         self.position_ids = self.pack.position_ids
-        self.images = None
+        self.images: ImageFeatures | None = None
         if vision and self.pack.images:
-            self.images = ImageInputs(self.pack.images.indices, self.pack.images.features(vision.features))
+            self.images = ImageFeatures(self.pack.images.indices, self.pack.images.features(vision.features))
         # For every token of every prefix, in order: its index in the pack, and its slot in the pool.
         self.pack_indices = _indices_in_pack(self.pack, pool.device)
         self.slots = pool.slot_mapping(TokenSpan(prefix.pages, 0, len(prefix.ids)) for prefix in prefixes)
@@ -145,7 +145,7 @@ class ExtendMode(ForwardMode):
             cu_seqlens_k=to_device(np.cumsum([0, *seqlens_k]), torch.int32),
         )
 
-        self.images = None
+        self.images: ImageFeatures | None = None
         if vision and any(entry.sequence.state.request.images for entry in inputs):
             self._add_images(vision, inputs, np.split(key_indices, np.cumsum(seqlens_k)[:-1]))
 
@@ -172,7 +172,7 @@ class ExtendMode(ForwardMode):
         self.position_ids = position_ids[:, None] if len(position_ids) > 1 else position_ids
         if features:
             indices = (self.input_ids == vision.placeholder_id).nonzero()[:, 0]
-            self.images = ImageInputs(indices, torch.cat(features, 1))
+            self.images = ImageFeatures(indices, torch.cat(features, 1))
         if spans:
             self.batch.two_way = layout.two_way_spans(spans, device)
 

@@ -42,6 +42,9 @@ class SglangEngine(ServingEngine):
 
     def _create_model_folder(self) -> ModelFolder:
         config_json = self.served_model.config_json(_legacy_config_entries(self.text_config))
+        if "vision_config" in config_json:
+            # transformers omits this for a model without DeepStack, and SGLang would assume three levels.
+            config_json["vision_config"].setdefault("deepstack_visual_indexes", [])
         # SGLang reports tokens only now and then, or in a child process only at the end. With a tokenizer
         # it finds the stop strings itself, and wastes no steps after them.
         if not self.settings.rollout.stop:
@@ -149,6 +152,9 @@ def _legacy_config_entries(model_config: PreTrainedConfig) -> dict[str, Any]:
         entries["rope_scaling"] = rope
     if "rope_theta" in rope:
         entries["rope_theta"] = rope["rope_theta"]
+    if "partial_rotary_factor" in rope and "partial_rotary_factor" in config:
+        # Where the two differ, transformers uses the inner one, and SGLang the outer one.
+        entries["partial_rotary_factor"] = rope["partial_rotary_factor"]
 
     layer_types = config.get("layer_types") or []
     if "linear_attention" in layer_types and "full_attention" in layer_types:
