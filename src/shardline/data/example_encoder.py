@@ -34,21 +34,21 @@ class ExampleOptions(NamedTuple):
 
 
 class Finding(IntFlag):
-    """What is worth reporting about a row."""
+    """What was noticed about a row. example_report.py turns most of these into warnings."""
 
-    OVERLONG = auto()
-    NOTHING_TO_TRAIN = auto()
-    SAME_ANSWERS = auto()
-    LOW_SCORE = auto()
-    UNDESIRABLE = auto()
-    UNFINISHED = auto()
-    LOST_THINKING = auto()
-    LOST_CALLS = auto()
-    UNKNOWN_ROLE = auto()
+    OVERLONG = auto()  # longer than data.max_tokens, and therefore cut or left out
+    NOTHING_TO_TRAIN = auto()  # Left out: no token gets a loss.
+    SAME_ANSWERS = auto()  # Left out: chosen and rejected have the same tokens.
+    LOW_SCORE = auto()  # Left out by data.min_score.
+    UNDESIRABLE = auto()  # Left out: its KTO label is false.
+    UNFINISHED = auto()  # a run's sample that a length limit cut off
+    LOST_THINKING = auto()  # The chat template omits the thinking of a trained turn.
+    LOST_CALLS = auto()  # Left out: the chat template omits a tool call of a trained turn.
+    UNKNOWN_ROLE = auto()  # A message's role is not in KNOWN_ROLES.
     PLAIN_TEXT = auto()  # No chat template was applied.
     PLAIN_PROMPT = auto()  # The same, in a row whose prompt could have been a user's message.
-    HAS_TOOLS = auto()
-    HAS_SCORE = auto()
+    HAS_TOOLS = auto()  # The row lists tool schemas.
+    HAS_SCORE = auto()  # data.min_score is set, and the row's score reaches it.
 
 
 class Example(NamedTuple):
@@ -77,7 +77,7 @@ class ExampleEncoder:
         self.transcripts = TranscriptEncoder(self.renderer)
         plain_config = replace(config, template="none", template_args={})
         self._plain_encoder = PromptEncoder(plain_config, tokenizer, images=images)
-        self._images = images
+        self._image_processor = images
 
     def encode(self, row: ExampleRow) -> Example:
         example = self._tokenize(row)
@@ -103,10 +103,10 @@ class ExampleEncoder:
         return Example(answers, findings, length)
 
     def _tokenize(self, row: ExampleRow) -> Example:
-        """This is the one place where a row is rendered."""
+        """Tokenizes a row at its full length: from stored ids, as a conversation, or as plain text."""
         if row.stored:
             check_tokenizer(row.stored, self.tokenizer, self.options.vocab_size)
-            if self._images and np.isin(row.stored.ids, self._images.banned_ids).any():
+            if self._image_processor and np.isin(row.stored.ids, self._image_processor.banned_ids).any():
                 raise UserError(
                     "the row's ids have placeholders of images, but a tokenized row has no images."
                 )
@@ -139,9 +139,7 @@ class ExampleEncoder:
         if not self.prompt_encoder.uses_chat_template:
             findings |= Finding.PLAIN_TEXT
         if self.options.kind == "scored_pairs":
-            return Example(
-                tuple(self._whole_conversation(prompt, answer, row) for answer in answers), findings
-            )
+            return Example(tuple(self._chat_for_scoring(prompt, answer, row) for answer in answers), findings)
 
         tokenized = []
         for answer in answers:
@@ -165,16 +163,16 @@ class ExampleEncoder:
             return [{"role": "system", "content": system}, *prompt]
         return prompt
 
-    def _whole_conversation(
+    def _chat_for_scoring(
         self, prompt: list[Message], answer: list[Message], row: ExampleRow
     ) -> MaskedTokens:
         """Returns what a reward model reads."""
         if not answer:
-            return MaskedTokens.trained_from([], 0)
+            return MaskedTokens.empty()
         if self.prompt_encoder.uses_chat_template:
             template = self.prompt_encoder.template
             text = render_for_scoring(template, prompt + answer, row.tools, row.template_args)
-            if self._images:
+            if self._image_processor:
                 return self._trained_from(self.prompt_encoder.encode([text])[0], 0, text)
             return MaskedTokens.trained_from(
                 self.tokenizer.encode(text, add_special_tokens=False, verbose=False), 0
@@ -183,8 +181,10 @@ class ExampleEncoder:
 
     def _plain_for_scoring(self, messages: list[Message]) -> MaskedTokens:
         text = plain_text_for_scoring(messages, self.tokenizer)
-        if self._images:
-            return self._trained_from(self._plain_encoder.encode([self._images.escape(text)])[0], 0, text)
+        if self._image_processor:
+            return self._trained_from(
+                self._plain_encoder.encode([self._image_processor.escape(text)])[0], 0, text
+            )
         return MaskedTokens.trained_from(self.tokenizer.encode(text, verbose=False), 0)
 
     def _trained_from(self, ids: list[int], start: int, text: str) -> MaskedTokens:
@@ -199,14 +199,14 @@ class ExampleEncoder:
             prompt = encoder.render(encoder.add_instructions(prompt))
         answers = [str(answer) for answer in row.answers]
         if not all(answer.strip() for answer in answers):
-            return (MaskedTokens.trained_from([], 0),)
+            return (MaskedTokens.empty(),)
         if self.options.kind == "scored_pairs":
             conversations = [as_messages(prompt) + as_answer_messages(answer) for answer in answers]
             return tuple(map(self._plain_for_scoring, conversations))
 
-        if self._images:
-            prompt = self._images.escape(prompt)
-            answers = list(map(self._images.escape, answers))
+        if self._image_processor:
+            prompt = self._image_processor.escape(prompt)
+            answers = list(map(self._image_processor.escape, answers))
         answers = [with_stop(answer, self.renderer) for answer in answers]
         [prompt_ids] = encoder.encode([prompt])
         if prompt and not row.has_implicit_prompt:  # The policy would read exactly the prompt's own tokens.
@@ -237,6 +237,7 @@ def _trained_turns(messages: list[Message], first: int) -> list[int]:
     has_question = False
     for index, message in enumerate(messages):
         if message["role"] != "assistant":
+            # A system message counts as the question only if it and the answer are the whole conversation.
             is_only_prompt = index == 0 and len(messages) == 2
             has_question |= message["role"] != "system" or is_only_prompt
         elif index >= first and has_question and message.get("weight", 1):
@@ -245,6 +246,8 @@ def _trained_turns(messages: list[Message], first: int) -> list[int]:
 
 
 def _scored_at_last_token(tokens: MaskedTokens) -> MaskedTokens:
+    """Marks the last token, at which a reward model scores. A text of one token has nothing to train."""
     loss_mask = np.zeros(len(tokens.ids), bool)
-    loss_mask[1:][-1:] = True
+    if len(tokens.ids) > 1:
+        loss_mask[-1] = True
     return tokens._replace(loss_mask=loss_mask)

@@ -1,4 +1,4 @@
-"""Reads and tokenizes the rows of a supervised run at start-up, and reports those that are not used whole.
+"""Reads and tokenizes the rows of a supervised run at start-up.
 
 The first rank of each node reads the files. All ranks of the node then share out the tokenizing, so that a
 step only has to look its tokens up.
@@ -55,7 +55,11 @@ class RowSummary(NamedTuple):
 
 
 class ReadRows(NamedTuple):
-    """The rows before they are tokenized. By then, it must be known whether the run has vision."""
+    """Rows that are read but not tokenized.
+
+    These are separate steps because the rows' images decide whether the run has vision, and tokenizing
+    depends on that.
+    """
 
     node: Node
     summary: RowSummary
@@ -80,12 +84,16 @@ class TokenizedRows:
     summary: RowSummary
     facts: NDArray[Any]  # [rows] of ROW_FACTS
     located: MappedList[LocatedRow]
-    examples_by_rank: list[MappedList[Example]]  # The node's ranks have taken the rows in turn.
+    examples_by_rank: list[MappedList[Example]]  # Of n local ranks, rank r tokenized rows r, r + n, ...
     images: ImageFileSet | None
 
     def example(self, row: int) -> Example:
         index, local_rank = divmod(row, len(self.examples_by_rank))
         return self.examples_by_rank[local_rank][index]
+
+    def has(self, findings: Finding) -> NDArray[np.bool_]:
+        """[rows]: whether a row has any of the findings."""
+        return (self.facts["findings"] & int(findings)) != 0
 
 
 def read_rows(
@@ -151,7 +159,7 @@ def _encode(located: LocatedRow, encoder: ExampleEncoder) -> Example:
     return example._replace(findings=example.findings | Finding.HAS_SCORE)
 
 
-def _without_samples_with_images(table: Table) -> NumberedRows:
+def _refuse_samples_with_images(table: Table) -> NumberedRows:
     for number, row in table.rows:
         is_sample = isinstance(row, dict) and row.get("prompt_ids") is not None
         if is_sample and (row.get("images") or row.get("response_images")):
@@ -174,7 +182,8 @@ class _RowReader:
 
     def read(self, paths: Sequence[str]) -> Iterator[LocatedRow]:
         for entry in paths:
-            sample_files = None if entry in self.reading.given else training_sample_files(entry)
+            is_in_memory = entry in self.reading.given  # A script passed these rows.
+            sample_files = None if is_in_memory else training_sample_files(entry)
             for name in sample_files or [entry]:
                 for table in open_tables(name, self.config, self.reading):
                     yield from self._read_table(self._with_image_tags(table))
@@ -189,7 +198,7 @@ class _RowReader:
         config = self.config
         answer_keys = ("completion", "response", config.answer_key, "chosen", "rejected", "text")
         text_keys = dict.fromkeys((config.prompt_key, *CONVERSATION_COLUMNS, *answer_keys))
-        table = table._replace(rows=_without_samples_with_images(table))
+        table = table._replace(rows=_refuse_samples_with_images(table))
         return with_image_tags(table, list(text_keys), config, self.images)
 
     def _read_table(self, table: Table) -> Iterator[LocatedRow]:
@@ -202,7 +211,7 @@ class _RowReader:
                     continue
                 score = self._read_score(cells)
                 source = get_column(cells, self.config.source_key)
-                _refuse_half_characters(row)
+                _refuse_lone_surrogates(row)
                 self._add_to_fingerprint(row)
             except UserError as error:
                 raise UserError(f"{location}: {error}") from None
@@ -217,7 +226,7 @@ class _RowReader:
         score = get_column(cells, "score")
         if score is ABSENT or score in (None, ""):
             is_sample = get_column(cells, "response_ids") not in (ABSENT, None, "")
-            return -math.inf if is_sample else None  # A sample that was not scored has not earned its place.
+            return -math.inf if is_sample else None  # An unscored sample is left out, and other rows stay.
         return read_number(score, "score")
 
     def _add_to_fingerprint(self, row: ExampleRow) -> None:
@@ -231,7 +240,7 @@ class _RowReader:
         self.checksums.append(zlib.crc32(serialized))
 
 
-def _refuse_half_characters(row: ExampleRow) -> None:
+def _refuse_lone_surrogates(row: ExampleRow) -> None:
     """JSON can hold half of a surrogate pair, which no tokenizer accepts."""
     try:
         json.dumps(row._replace(stored=None), ensure_ascii=False, default=str).encode()

@@ -1,4 +1,4 @@
-"""Shows supervised rows as the model will read them, for --preview. It needs no colours."""
+"""Shows supervised rows as the model will read them, for --preview. Brackets mark the trained tokens."""
 
 from itertools import groupby
 
@@ -13,7 +13,7 @@ from shardline.text import escape_control_codes
 OPEN = "⟦"
 CLOSE = "⟧"
 ANSWER_NAMES = ("chosen", "rejected")
-FORK_CONTEXT_TOKENS = 12  # that are shown of the tokens which a fork keeps
+FORK_CONTEXT_TOKENS = 12  # how many of the shared tokens are repeated before a fork
 
 
 def describe_examples(train: ExampleSet, validation: ExampleSet, indices: list[int]) -> str:

@@ -23,15 +23,15 @@ class RowCounts(NamedTuple):
 
 def count_rows(rows: TokenizedRows) -> RowCounts:
     is_used = rows.facts["num_tokens"] > 0
-    is_overlong = _has(rows, Finding.OVERLONG)
-    is_useless = _has(rows, Finding.NOTHING_TO_TRAIN | Finding.SAME_ANSWERS | Finding.LOST_CALLS)
+    is_overlong = rows.has(Finding.OVERLONG)
+    is_useless = rows.has(Finding.NOTHING_TO_TRAIN | Finding.SAME_ANSWERS | Finding.LOST_CALLS)
     return RowCounts(
         total=len(is_used),
         used=int(is_used.sum()),
         cut=int((is_overlong & is_used).sum()),
         dropped=int((is_overlong & ~is_used & ~is_useless).sum()),
         nothing_to_train=int(is_useless.sum()),
-        filtered=int(_has(rows, Finding.LOW_SCORE | Finding.UNDESIRABLE).sum()),
+        filtered=int(rows.has(Finding.LOW_SCORE | Finding.UNDESIRABLE).sum()),
     )
 
 
@@ -41,7 +41,7 @@ def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> None:
     options = encoder.options
     longest = int(rows.facts["uncut_length"].max())
     too_long = f"are longer than data.max_tokens={options.max_tokens} (longest: {longest:,} tokens)"
-    if config.overlong == "error" and _has(rows, Finding.OVERLONG).any():
+    if config.overlong == "error" and rows.has(Finding.OVERLONG).any():
         summary = _describe(rows, Finding.OVERLONG, too_long)
         raise UserError(f"{summary} Raise the limit, or choose another data.overlong.")
 
@@ -66,7 +66,7 @@ def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> None:
     warnings = [
         _describe(rows, finding, description)
         for finding, description in descriptions.items()
-        if _has(rows, finding).any()
+        if rows.has(finding).any()
     ]
     if not rows.facts["num_tokens"].any():
         names = ", ".join(entry.name for entry in rows.summary.entries)
@@ -75,12 +75,7 @@ def report_rows(rows: TokenizedRows, encoder: ExampleEncoder) -> None:
         warn_rank0(warning)
 
 
-def _has(rows: TokenizedRows, findings: Finding) -> np.ndarray:
-    """[rows]: whether a row has any of the findings."""
-    return rows.facts["findings"] & int(findings) != 0
-
-
 def _describe(rows: TokenizedRows, finding: Finding, description: str) -> str:
-    affected = np.flatnonzero(_has(rows, finding))
+    affected = np.flatnonzero(rows.has(finding))
     first = rows.located[int(affected[0])].location
     return f"{len(affected):,} of {len(rows.facts):,} rows {description}. The first is {first}."

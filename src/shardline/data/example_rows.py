@@ -58,7 +58,7 @@ def read_example_row(row: Any, kind: ExampleKind, config: DataConfig, padded: bo
         stored = read_stored_tokens(row)
         if stored:
             return ExampleRow(stored=stored)
-        example = _read_single(columns, config)
+        example = _read_sft_row(columns, config)
     system = columns.get("system")
     return example._replace(
         system=system if isinstance(system, str) else "",
@@ -80,45 +80,53 @@ class _Columns:
         return None if is_empty else value
 
     def first_filled(self, *names: str) -> str | None:
+        """Returns the first of these columns whose cell is not empty."""
         return next((name for name in names if self.get(name) is not None), None)
 
     def first_present(self, *names: str) -> str | None:
+        """Returns the first of these columns that the row has, even if its cell is empty."""
         return next((name for name in names if get_column(self.row, name) is not ABSENT), None)
 
     def content(self, name: str) -> Content:
         value = self.get(name)
         return "" if value is None else read_content(value, name, self.padded)
 
-    def lack(self, wanted: str) -> UserError:
+    def missing_error(self, wanted: str) -> UserError:
         return UserError(f"the row needs {wanted}. Its columns are: {', '.join(map(str, self.row))}.")
 
 
-def _read_single(columns: _Columns, config: DataConfig) -> ExampleRow:
-    names_prompt = config.prompt_key != DataConfig.prompt_key
-    names_answer = config.answer_key != DataConfig.answer_key
-    for setting, is_named in (("prompt_key", names_prompt), ("answer_key", names_answer)):
+def _read_sft_row(columns: _Columns, config: DataConfig) -> ExampleRow:
+    """Tries the formats in order: a conversation, a prompt with an answer, a pair, a prompt alone, a text."""
+    has_custom_prompt_key = config.prompt_key != DataConfig.prompt_key
+    has_custom_answer_key = config.answer_key != DataConfig.answer_key
+    has_custom_keys = has_custom_prompt_key or has_custom_answer_key
+    for setting, is_named in (("prompt_key", has_custom_prompt_key), ("answer_key", has_custom_answer_key)):
         if is_named and not columns.first_present(getattr(config, setting)):
-            raise columns.lack(f"the column {getattr(config, setting)!r} (data.{setting})")
+            raise columns.missing_error(f"the column {getattr(config, setting)!r} (data.{setting})")
 
     # Many datasets of conversations also have a `prompt` or an `answer`, as a copy of one message.
     conversation_column = columns.first_filled(*CONVERSATION_COLUMNS)
-    if conversation_column and not (names_prompt or names_answer or columns.first_filled("completion")):
+    if conversation_column and not (has_custom_keys or columns.first_filled("completion")):
         return _whole_conversation(columns, conversation_column)
 
-    answer_columns = [config.answer_key] if names_answer else ["completion", "response", config.answer_key]
     prompt = columns.content(config.prompt_key)
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and not names_answer:
-        answer_columns = ["completion", "response"]
+    if has_custom_answer_key:
+        answer_columns = [config.answer_key]
+    elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        answer_columns = ["completion", "response"]  # The messages already hold the `answer`.
+    else:
+        answer_columns = ["completion", "response", config.answer_key]
     answer_column = columns.first_filled(*answer_columns) or columns.first_present(*answer_columns)
     if prompt and answer_column:
-        example = _with_answers(prompt, [columns.content(answer_column)], answer_column != "completion")
+        is_chat = answer_column != "completion"  # verl applies the chat template to text, and TRL does not.
+        example = _with_answers(prompt, [columns.content(answer_column)], is_chat)
         return example._replace(is_undesirable=_as_flag(columns.get("label")) is False)
     if columns.first_filled("chosen"):
         pair = _read_pair(columns, config)
         return pair._replace(answers=pair.answers[:1], margin=0.0)
-    if isinstance(prompt, list):
+    if isinstance(prompt, list):  # Without an answer, the prompt's column holds the whole conversation.
         return ExampleRow([], (prompt,), is_chat=True)
-    if names_prompt and not answer_column:
+    if has_custom_prompt_key and not answer_column:  # Or it holds the whole text.
         return ExampleRow("", (prompt,))
     if columns.first_filled("text"):
         text = columns.content("text")
@@ -127,7 +135,7 @@ def _read_single(columns: _Columns, config: DataConfig) -> ExampleRow:
         raise UserError("the prompt is empty.")
     if columns.first_present("text", *CONVERSATION_COLUMNS):
         return ExampleRow("", ("",))  # It is counted as a row with nothing to train.
-    raise columns.lack(
+    raise columns.missing_error(
         "`messages`, `conversations`, `text`, or a prompt with a `completion` or `response`. "
         "data.prompt_key and data.answer_key can name other columns"
     )
@@ -142,24 +150,27 @@ def _whole_conversation(columns: _Columns, name: str) -> ExampleRow:
 
 def _read_pair(columns: _Columns, config: DataConfig) -> ExampleRow:
     if not (columns.first_present("chosen") and columns.first_present("rejected")):
-        raise columns.lack("the columns `chosen` and `rejected`")
+        raise columns.missing_error("the columns `chosen` and `rejected`")
     if config.prompt_key != DataConfig.prompt_key and not columns.first_present(config.prompt_key):
-        raise columns.lack(f"the column {config.prompt_key!r} (data.prompt_key)")
+        raise columns.missing_error(f"the column {config.prompt_key!r} (data.prompt_key)")
     chosen = columns.content("chosen")
     rejected = columns.content("rejected")
     prompt = columns.content(columns.first_filled(config.prompt_key, *CONVERSATION_COLUMNS) or "prompt")
     margin = _read_margin(columns.get("margin"))
 
     # Whole conversations hold their prompt, even if a column repeats it.
-    is_whole = all(
+    are_whole = all(
         isinstance(answer, list) and answer[0]["role"] != "assistant" for answer in (chosen, rejected)
     )
-    if isinstance(prompt, list) and is_whole:
-        is_whole = chosen[:1] == prompt[:1] or prompt[-1]["role"] == "user"
-    if prompt and not is_whole:
+    if isinstance(prompt, list) and are_whole:
+        # Answers may also continue a prompt that lacks the question, such as a system message alone.
+        are_whole = chosen[:1] == prompt[:1] or prompt[-1]["role"] == "user"
+    if prompt and not are_whole:
         return _with_answers(prompt, [chosen, rejected], is_chat=False)._replace(margin=margin)
+
+    # The prompt is implicit, unless it stands in a column that the user has forgotten to name.
     question_column = columns.first_filled(*QUESTION_COLUMNS)
-    if question_column and not is_whole and str(columns.get(question_column)) not in str(chosen):
+    if question_column and not are_whole and str(columns.get(question_column)) not in str(chosen):
         raise UserError(
             f"the answers have no prompt. If {question_column!r} holds it, name it in data.prompt_key."
         )
@@ -171,7 +182,7 @@ def _read_pair(columns: _Columns, config: DataConfig) -> ExampleRow:
     length = _common_prompt_length(chosen, rejected)
     answers = (chosen[length:], rejected[length:])
     return ExampleRow(
-        chosen[:length], answers, isinstance(chosen, list), has_implicit_prompt=True, margin=margin
+        chosen[:length], answers, is_chat=isinstance(chosen, list), has_implicit_prompt=True, margin=margin
     )
 
 

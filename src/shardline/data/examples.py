@@ -39,15 +39,15 @@ class ExampleSet:
     """
 
     def __init__(self, encoder: ExampleEncoder, rows: TokenizedRows | None = None) -> None:
-        self.encoder = encoder.prompt_encoder
+        self.encoder = encoder.prompt_encoder  # the same attribute as a `PromptSet`'s
         self.kind = encoder.options.kind
         self.counts = count_rows(rows) if rows else RowCounts()
         self._example_encoder = encoder
         self._tokenized = rows
-        self._rows = np.flatnonzero(rows.facts["num_tokens"] if rows else []).astype(np.int32)  # by index
+        self._row_by_index = np.flatnonzero(rows.facts["num_tokens"] if rows else []).astype(np.int32)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._row_by_index)
 
     @property
     def max_sample_tokens(self) -> int:
@@ -58,25 +58,29 @@ class ExampleSet:
     def fingerprint(self) -> str:
         """Identifies the rows in use, whatever the name, the format and the encoding of their files."""
         digest = self._tokenized.summary.digest if self._tokenized else ""
-        return hashlib.sha256(digest.encode() + self._rows.tobytes()).hexdigest()
+        return hashlib.sha256(digest.encode() + self._row_by_index.tobytes()).hexdigest()
 
     @property
     def checksums(self) -> NDArray[np.uint32]:
         """The checksum of each row in use."""
-        return self._tokenized.summary.checksums[self._rows] if self._tokenized else np.zeros(0, np.uint32)
+        return (
+            self._tokenized.summary.checksums[self._row_by_index]
+            if self._tokenized
+            else np.zeros(0, np.uint32)
+        )
 
     @cached_property
     def entries(self) -> list[range]:
-        """The indices that come from each entry of data.train or data.validation."""
+        """The indices that come from each path that data.train or data.validation lists."""
         end_rows = [entry.end for entry in self._tokenized.summary.entries] if self._tokenized else []
-        end_indices = np.searchsorted(self._rows, end_rows).tolist()
+        end_indices = np.searchsorted(self._row_by_index, end_rows).tolist()
         return [range(start, end) for start, end in pairwise([0, *end_indices])]
 
     def share_with(self, finding: Finding) -> float:
-        """Returns the share of the rows in use that have a finding."""
+        """Returns the fraction of the rows in use that have this finding."""
         if not self._tokenized:
             return 0.0
-        return float(np.mean(self._tokenized.facts["findings"][self._rows] & int(finding) != 0))
+        return float(np.mean(self._tokenized.has(finding)[self._row_by_index]))
 
     @cached_property
     def undeclared_stop_id(self) -> int | None:
@@ -100,15 +104,18 @@ class ExampleSet:
     def place(self, index: int) -> str:
         """Returns the file and the line of a row, for messages."""
         assert self._tokenized
-        return self._tokenized.located[int(self._rows[index])].location
+        return self._tokenized.located[int(self._row_by_index[index])].location
 
     def batch(self, indices: Sequence[int], first_position: int = 0) -> Batch:
-        """Returns one group for each index. Pairs have the column `margin`, with one entry per sample."""
+        """Returns one group for each index. Pairs have the column `margin`, with one entry per sample.
+
+        The groups are numbered from `first_position`, which is the first row's position in the data stream.
+        """
         samples: list[Sample] = []
         margins: list[float] = []
         for position, index in enumerate(indices, first_position):
             assert self._tokenized
-            row = int(self._rows[index])
+            row = int(self._row_by_index[index])
             located = self._tokenized.located[row]
             answers = self._tokenized.example(row).answers
             prompt = Prompt(position, row, answers[0].ids, source=located.source, file=self._file_name(row))

@@ -53,10 +53,11 @@ def training_sample_files(entry: str) -> list[str] | None:
     kinds = {file: file.name.partition("-")[0] for file in files if SAMPLE_FILE.fullmatch(file.name)}
     if "step" not in kinds.values():
         return None
-    if "range" in kinds.values():
+    if "range" in kinds.values():  # A run writes these files only if its `step-` files are incomplete.
         warn_rank0(f"{entry} holds only a few samples of each step. output.samples=all writes all of them.")
     if path.is_dir():
         return [str(file) for file in files if kinds.get(file) == "step"]
+    # A pattern may also match the user's own files, which stay.
     return [str(file) for file in files if file.is_file() and kinds.get(file, "step") == "step"]
 
 
@@ -88,20 +89,20 @@ def _read_sample(row: dict[str, Any]) -> StoredTokens:
 
 def _read_forks(row: dict[str, Any], prompt_length: int, response_mask: list[bool]) -> tuple[Fork, ...]:
     cell = decode_cell(row.get("forks")) or []
-    misfit = UserError(f"forks does not fit the row's tokens: {short_repr(cell)}.")
+    invalid = UserError(f"forks does not fit the row's tokens: {short_repr(cell)}.")
     if not isinstance(cell, list):
-        raise misfit
+        raise invalid
     forks = []
     previous = Fork(0, prompt_length)
     for pair in cell:
         if not (isinstance(pair, list) and len(pair) == 2 and all(type(number) is int for number in pair)):
-            raise misfit
+            raise invalid
         fork = Fork(*pair)
         context_length = previous.prefix_length + fork.start - previous.start
         if not previous.start <= fork.start < len(response_mask) or response_mask[fork.start]:
-            raise misfit
+            raise invalid
         if not 0 <= fork.prefix_length <= context_length:
-            raise misfit
+            raise invalid
         forks.append(Fork(prompt_length + fork.start, fork.prefix_length))
         previous = fork
     return tuple(forks)
@@ -166,7 +167,10 @@ def check_tokenizer(stored: StoredTokens, tokenizer: PreTrainedTokenizerBase, vo
 
 
 def _is_prompt_of(text: str, ids: list[int], tokenizer: PreTrainedTokenizerBase) -> bool:
-    """The ids may have a BOS token that the text lacks, and an episode may have cut their beginning."""
+    """Whether the ids decode to the end of the text, apart from whitespace.
+
+    The ids may have a BOS token that the text lacks, and an episode may have cut their beginning.
+    """
     if ids[:1] == [tokenizer.bos_token_id]:
         ids = ids[1:]
     decoded = "".join(str(tokenizer.decode(ids)).split()).lstrip("\ufffd")

@@ -22,49 +22,51 @@ MAX_WINDOW = 12
 
 
 class HistoryWindow:
-    """Takes the place of a `Render` for ever longer beginnings of one conversation."""
+    """Renders one conversation. For each turn in order, call `move_to` and use `render` as its `Render`."""
 
     def __init__(self, render: Render, messages: list[Message]) -> None:
         self._render = render
         self._messages = messages
         roles = [message["role"] for message in messages]
         self._head_length = roles.index("assistant")  # These messages are always rendered.
-        self._show_everything()
+        self._reset()
 
-    def _show_everything(self) -> None:
+    def _reset(self) -> None:
+        """Forgets the kept text, so that the window is the whole history again."""
         self._start: int = self._head_length  # the index of the window's first message
         self._older_text = ""
         self._num_replaced = 0  # the characters at the start of the short text that `_older_text` replaces
-        self._is_inside_answer: bool = False  # The window has begun after the latest user's message.
+        self._starts_after_last_user: bool = False  # as in a long series of tool calls
 
     def render(self, messages: list[Message], add_generation_prompt: bool) -> str:
         short_text = self._render_from(self._start, messages, add_generation_prompt)
         return self._older_text + short_text[self._num_replaced :]
 
-    def move_to(self, turn: int) -> None:
+    def move_to(self, turn_index: int) -> None:
         """Prepares for the assistant's turn that has this index among the messages."""
-        history = self._messages[:turn]
-        if self._is_inside_answer and self._has_question(history[self._start :]):
-            self._show_everything()  # Templates drop the thinking of all turns before a user's message.
-        if turn - self._start <= MAX_WINDOW:
+        history = self._messages[:turn_index]
+        if self._starts_after_last_user and self._has_user_message(history[self._start :]):
+            self._reset()  # Templates drop the thinking of all turns before a user's message.
+        if turn_index - self._start <= MAX_WINDOW:
             return
-        candidates = range(turn - MIN_WINDOW, self._start, -1)
+        candidates = range(turn_index - MIN_WINDOW, self._start, -1)
         start = next((index for index in candidates if history[index]["role"] == "assistant"), None)
         if start is None:
             return
 
         whole_text = self.render(history, True)
         short_text = self._render_from(start, history, True)
+        # The suffix that both texts share is the new window's text. What precedes it is kept.
         reversed_texts = [whole_text[: -len(short_text) - 1 : -1], short_text[::-1]]
-        num_common = len(os.path.commonprefix(reversed_texts))  # noqa: RUF071 - these are not paths
+        suffix_length = len(os.path.commonprefix(reversed_texts))  # noqa: RUF071 - these are not paths
         self._start = start
-        self._older_text = whole_text[: len(whole_text) - num_common]
-        self._num_replaced = len(short_text) - num_common
-        self._is_inside_answer = not self._has_question(history[start:])
+        self._older_text = whole_text[: len(whole_text) - suffix_length]
+        self._num_replaced = len(short_text) - suffix_length
+        self._starts_after_last_user = not self._has_user_message(history[start:])
 
     def _render_from(self, start: int, messages: list[Message], add_generation_prompt: bool) -> str:
         return self._render(messages[: self._head_length] + messages[start:], add_generation_prompt)
 
     @staticmethod
-    def _has_question(messages: list[Message]) -> bool:
+    def _has_user_message(messages: list[Message]) -> bool:
         return any(message["role"] == "user" for message in messages)

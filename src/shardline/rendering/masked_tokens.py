@@ -10,7 +10,11 @@ from shardline.rendering.types import Fork, ImageRef, TokenIds, images_within
 
 
 class MaskedTokens(NamedTuple):
-    """Tokens from the very first one on. Unlike in a `Sample`, a fork's `start` counts the prompt too."""
+    """A prompt and its answer in one array. Unlike in a `Sample`, a fork's `start` counts the prompt too.
+
+    A *context* is a sequence that the model reads. Each fork begins a new one. With `Fork(4, 2)`, the ids
+    A B C D E F hold the contexts A B C D and A B E F, and their positions are 0 1 2 3 2 3.
+    """
 
     ids: TokenIds
     loss_mask: NDArray[np.bool_]  # [len(ids)]: True for the tokens that are predicted
@@ -21,6 +25,10 @@ class MaskedTokens(NamedTuple):
     def trained_from(ids: list[int], start: int) -> "MaskedTokens":
         """Trains all tokens from `start` on, apart from the very first, which nothing predicts."""
         return MaskedTokens(np.array(ids, np.int32), np.arange(len(ids)) >= max(start, 1))
+
+    @staticmethod
+    def empty() -> "MaskedTokens":
+        return MaskedTokens.trained_from([], 0)
 
     def with_images(self, images: tuple[ImageRef, ...]) -> "MaskedTokens":
         """The model reads an image's tokens, but never predicts them."""
@@ -74,6 +82,7 @@ class MaskedTokens(NamedTuple):
         return MaskedTokens(self.ids[:end], self.loss_mask[:end], forks, images_within(self.images, 0, end))
 
     def same_as(self, other: "MaskedTokens") -> bool:
+        """Whether the model reads the same input. The loss masks are not compared."""
         return (
             np.array_equal(self.ids, other.ids) and self.forks == other.forks and self.images == other.images
         )

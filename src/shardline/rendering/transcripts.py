@@ -2,7 +2,11 @@
 
 Each turn stands in the context that an episode would have given it (see conversation.py). Usually a context
 continues the previous context and turn, and only the new text is tokenized. If the template has rewritten the
-history, for example to drop earlier thinking, the tokens fork where the two contexts part.
+history, for example to drop earlier thinking, the tokens fork where the two contexts first differ:
+
+    first context and turn     user:Hi assistant:<think>Hm</think>One
+    second context and turn    user:Hi assistant:One user:More assistant:Two
+    stored after the fork                        One user:More assistant:Two
 """
 
 import json
@@ -60,6 +64,7 @@ class TranscriptEncoder:
             return self.renderer.render(some_messages, tools or [], add_generation_prompt, template_args)
 
         messages = [self._template_form(message) for message in _with_call_ids(messages)]
+        # Use the first form in which the template writes the calls. If none works, report on the usual form.
         outcomes: list[Transcript | TemplateRefusal] = []
         for form in _forms_of_calls(messages):
             try:
@@ -78,7 +83,8 @@ class TranscriptEncoder:
         self, messages: list[Message], trained: Sequence[int], render: Render
     ) -> Transcript:
         if len(trained) >= self.min_turns_for_window:
-            with suppress(UserError, _WindowMismatch):  # The whole history then shows whether it is at fault.
+            # A template may refuse a window and accept the whole history. A real fault is raised again below.
+            with suppress(UserError, _WindowMismatch):
                 return self._tokenize(self._windowed_turns(messages, trained, render), messages, trained)
         turns = (self.turn_finder.find(messages[:index], messages[index], render) for index in trained)
         return self._tokenize(turns, messages, trained)
@@ -90,10 +96,10 @@ class TranscriptEncoder:
         for index in trained:
             window.move_to(index)
             turn = self.turn_finder.find(messages[:index], messages[index], window.render)
-            if index == trained[-1] and turn != self.turn_finder.find(
-                messages[:index], messages[index], render
-            ):
-                raise _WindowMismatch
+            if index == trained[-1]:
+                exact_turn = self.turn_finder.find(messages[:index], messages[index], render)
+                if turn != exact_turn:
+                    raise _WindowMismatch
             yield turn
 
     def _turns_without_template(self, messages: list[Message], trained: Sequence[int]) -> Iterator[TurnText]:
@@ -164,7 +170,7 @@ class _TokenBuilder:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
         self.pieces: list[_Piece] = []  # of the current context
-        self.context: list[int] = []
+        self.context: list[int] = []  # the tokens that the next token follows
         self.ids: list[int] = []  # every token, through all forks
         self.loss_mask: list[bool] = []
         self.forks: list[Fork] = []
@@ -173,25 +179,28 @@ class _TokenBuilder:
 
     def set_context(self, text: str) -> None:
         """Makes `text` the context of the next turn, and forks where it differs from the old context."""
-        num_characters = 0
-        num_tokens = 0
+        # The pieces with which the new text still begins keep their tokens.
+        kept_characters = 0
+        kept_tokens = 0
         for number, piece in enumerate(self.pieces):
-            if not text.startswith(piece.text, num_characters):
+            if not text.startswith(piece.text, kept_characters):
                 del self.pieces[number:]
                 break
-            num_characters += len(piece.text)
-            num_tokens += piece.num_tokens
+            kept_characters += len(piece.text)
+            kept_tokens += piece.num_tokens
 
-        new_ids = self._add_piece(text[num_characters:])
-        num_shared = num_tokens + common_prefix_length(self.context[num_tokens:], new_ids)
-        new_images = self.renderer.encoder.locate_images(new_ids, text[num_characters:], offset=num_tokens)
-        images = images_within(self.context_images, 0, num_tokens) + new_images
+        new_ids = self._add_piece(text[kept_characters:])
+        # The first changed piece may still begin with the same tokens, and those are shared too.
+        num_shared = kept_tokens + common_prefix_length(self.context[kept_tokens:], new_ids)
+        new_images = self.renderer.encoder.locate_images(new_ids, text[kept_characters:], offset=kept_tokens)
+        images = images_within(self.context_images, 0, kept_tokens) + new_images
         num_shared = shared_with_images(num_shared, self.context_images, images)
         is_rewritten = num_shared < len(self.context)
-        self.context[num_tokens:] = new_ids
+        self.context[kept_tokens:] = new_ids
         if is_rewritten:
             # At least one token must be new, because the first token of a fork is never trained.
-            num_shared = shared_with_images(min(num_shared, len(self.context) - 1), images, images)
+            num_shared = min(num_shared, len(self.context) - 1)
+            num_shared = shared_with_images(num_shared, images, images)  # A fork must not split an image.
             self.forks.append(Fork(len(self.ids), num_shared))
         self.context_images = images
         self.images += images_within(images, num_shared, len(self.context), len(self.ids) - num_shared)
@@ -214,7 +223,7 @@ class _TokenBuilder:
     def _add_piece(self, text: str) -> list[int]:
         if not self.pieces:
             ids = self.renderer.encode_rendered(text, is_whole_context=True)
-        elif placeholders.PREFIX in text:
+        elif placeholders.PREFIX in text:  # A tool's result has escaped special tokens.
             ids = self.renderer.encode_rendered(text)
         else:
             ids = encode_after(self.renderer, self.pieces[-1].text, text)
@@ -223,7 +232,7 @@ class _TokenBuilder:
 
 
 def encode_after(renderer: Renderer, preceding: str, text: str) -> list[int]:
-    """Tokenizes `text` as it is tokenized after `preceding`, unless a token would then span both."""
+    """Tokenizes `text` as a continuation of `preceding`, or alone if a token would span both."""
     if renderer.encoder.images and (image_tags.PREFIX in text or placeholders.PREFIX in text):
         return renderer.encode_rendered(text)
     tail = preceding[-BOUNDARY_CHARACTERS:]
@@ -267,7 +276,11 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
 
 
 def _forms_of_calls(messages: list[Message]) -> Iterator[list[Message]]:
-    """Yields the messages, and then the forms in which DeepSeek's older templates need their calls."""
+    """Yields the messages in each form in which a template may need their tool calls.
+
+    The usual form comes first. DeepSeek's older templates need the arguments as JSON text, and some of them
+    write a call only if the message's content is None.
+    """
     yield messages
     if not any(message.get("tool_calls") for message in messages):
         return

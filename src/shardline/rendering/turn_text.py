@@ -8,12 +8,12 @@ as the token that stops it:
     through    <s>user:Go</s>\\n<s>assistant:Done</s>\\n
     turn                                    Done</s>
 
-Real templates depart from this in four ways, which the methods below handle without naming any model:
+Real templates depart from this in four ways, which are detected by rendering, not by the model's name:
 
 * The second text does not begin with the first. The template has moved the system message, dropped earlier
   thinking, or opens a turn that is to be sampled differently from one that is finished.
 * The template leaves out even the last turn's thinking, as DeepSeek R1's does.
-* The template writes no stop token, because the next role's marker ends the turn, as in GLM.
+* The template writes no stop token, because the next role's tag ends the turn, as in GLM.
 * The template ends a turn with a token on which the model does not stop, as in Qwen's base models.
 """
 
@@ -67,21 +67,28 @@ class TurnFinder:
         return TurnText(context, self._through_stop(turn, message))
 
     def _align(self, context: str, earlier: list[Message], message: Message, render: Render) -> TurnText:
-        """Finds the turn if the two texts differ before it, by comparing what follows the last message."""
+        """Finds the turn if the two texts differ before it, by comparing what follows the previous message.
+
+        opening            </s><s>assistant:<think>
+        finished           </s><s>assistant:Done</s>
+        only_in_context                     <think>
+        turn                                Done</s>
+        """
         *older, previous = earlier
         marked = [*older, previous | {"content": (previous.get("content") or "") + MARKER}]
         _, found, opening = render(marked, True).rpartition(MARKER)
-        _, found_again, rest = render([*marked, message], False).rpartition(MARKER)
+        _, found_again, finished = render([*marked, message], False).rpartition(MARKER)
         if not (found and found_again):
             raise UserError(f"the chat template leaves out the {previous['role']} message before a turn.")
 
-        shared = os.path.commonprefix([opening, rest])  # noqa: RUF071 - these are not paths
+        shared = os.path.commonprefix([opening, finished])  # noqa: RUF071 - these are not paths
         if shared != opening:
-            shared = UNFINISHED_TAG.sub("", shared)  # <think> and </think> have nothing in common
+            shared = UNFINISHED_TAG.sub("", shared)  # Do not split <think> and </think> after their "<".
         only_in_context = opening[len(shared) :]
-        turn = rest[len(shared) :]
+        turn = finished[len(shared) :]
 
-        # The opening may begin or skip the thinking. The policy reads that, unless the turn contradicts it.
+        # The context keeps its extra text if that is whitespace, opens the thinking, or skips the thinking
+        # (<think></think>) before a turn that has none. Any other extra text would contradict the turn.
         skips_thinking = any(tags.closer in only_in_context for tags in THINKING_TAGS)
         opens_thinking = any(tags.opener in only_in_context for tags in THINKING_TAGS)
         if skips_thinking:
@@ -95,15 +102,16 @@ class TurnFinder:
         thinking = (message.get(self.thinking_key) or "").strip()
         open_tags = next((tags for tags in THINKING_TAGS if context.rstrip().endswith(tags.opener)), None)
         tags = open_tags or self.thinking_tags
-        if tags is None:
+        if tags is None:  # The model does not think.
             return turn
-        if open_tags and turn.lstrip().startswith(tags.closer):
+        if open_tags and turn.lstrip().startswith(tags.closer):  # The template wrote only the tags.
             return thinking + turn
-        if tags.closer in turn:
+        if tags.closer in turn:  # The template wrote the thinking itself.
             return turn
-        if open_tags:
+        if open_tags:  # The context opens the thinking, but the template wrote only the answer.
             return f"{thinking}\n{tags.closer}\n\n{turn.lstrip()}"
-        if thinking and thinking not in turn and not context.rstrip().endswith(tags.closer):
+        context_skips_thinking = context.rstrip().endswith(tags.closer)
+        if thinking and thinking not in turn and not context_skips_thinking:
             return f"{tags.opener}\n{thinking}\n{tags.closer}{turn}"
         return turn
 
@@ -172,7 +180,7 @@ class TurnFinder:
 
     @cached_property
     def _ending_after_call(self) -> str:
-        """The same for a turn with calls, which the marker of a tool's result may end."""
+        """The same for a turn with calls, which the role tag of a tool's result may end."""
         call = call_entry(PROBE_CALL._replace(arguments={"word": MARKER}), 0)
         message = {"role": "assistant", "content": "", "tool_calls": [call]}
         result = {"role": "tool", "name": PROBE_CALL.name, "tool_call_id": call["id"], "content": "Found"}
@@ -187,7 +195,9 @@ class TurnFinder:
         """Renders a small conversation, and returns what follows the MARKER in the assistant's `message`."""
         tools = [PROBE_TOOL] if "tool_calls" in message else []
         try:
-            text = self.renderer.render([PROBE_QUESTION, message, *later], tools, bool(later))
+            text = self.renderer.render(
+                [PROBE_QUESTION, message, *later], tools, add_generation_prompt=bool(later)
+            )
         except TemplateRefusal:
             return ""
         return text.partition(MARKER)[2]
