@@ -113,6 +113,21 @@ SFT_ROWS = {
         [("Row" + FIRST[0], FIRST[1])],
     ),
     "the chosen answer": ({"chosen": CHAT, "rejected": [*CHAT[:3], assistant("No")]}, {}, [SECOND]),
+    "the chosen answer beside an empty cell": (
+        {"prompt": CHAT[:3], "completion": "", "chosen": "Two", "rejected": "No"},
+        {},
+        [SECOND],
+    ),
+    "the chosen answer to a conversation": (
+        {"conversations": CHAT[:3], "chosen": CHAT[3:], "rejected": [assistant("No")]},
+        {},
+        [SECOND],
+    ),
+    "messages beside a pair": (
+        {"messages": CHAT, "chosen": CHAT, "rejected": [*CHAT[:3], assistant("No")]},
+        {},
+        [FIRST, SECOND],
+    ),
     "labels": ({"input_ids": [39, 72, 0], "labels": [-100, 72, -100]}, {}, [("H", "i")]),
 }
 

@@ -104,10 +104,15 @@ def _read_sft_row(columns: _Columns, config: DataConfig) -> ExampleRow:
         if is_named and not columns.first_present(getattr(config, setting)):
             raise columns.missing_error(f"the column {getattr(config, setting)!r} (data.{setting})")
 
+    has_pair = bool(columns.first_filled("chosen") and columns.first_present("rejected"))
+
     # Many datasets of conversations also have a `prompt` or an `answer`, as a copy of one message.
     conversation_column = columns.first_filled(*CONVERSATION_COLUMNS)
     if conversation_column and not (has_custom_keys or columns.first_filled("completion")):
-        return _whole_conversation(columns, conversation_column)
+        messages = _read_conversation(columns, conversation_column)
+        if messages[-1]["role"] != "assistant" and has_pair:  # In ShareGPT's pairs, this is only the prompt.
+            return _chosen_answer(columns, config)
+        return ExampleRow([], (messages,), is_chat=True)
 
     prompt = columns.content(config.prompt_key)
     if has_custom_answer_key:
@@ -116,14 +121,15 @@ def _read_sft_row(columns: _Columns, config: DataConfig) -> ExampleRow:
         answer_columns = ["completion", "response"]  # The messages already hold the `answer`.
     else:
         answer_columns = ["completion", "response", config.answer_key]
-    answer_column = columns.first_filled(*answer_columns) or columns.first_present(*answer_columns)
+    answer_column = columns.first_filled(*answer_columns)
+    if not answer_column and not has_pair:  # An empty answer is counted as a row with nothing to train.
+        answer_column = columns.first_present(*answer_columns)
     if prompt and answer_column:
         is_chat = answer_column != "completion"  # verl applies the chat template to text, and TRL does not.
         example = _with_answers(prompt, [columns.content(answer_column)], is_chat)
         return example._replace(is_undesirable=_as_flag(columns.get("label")) is False)
     if columns.first_filled("chosen"):
-        pair = _read_pair(columns, config)
-        return pair._replace(answers=pair.answers[:1], margin=0.0)
+        return _chosen_answer(columns, config)
     if isinstance(prompt, list):  # Without an answer, the prompt's column holds the whole conversation.
         return ExampleRow([], (prompt,), is_chat=True)
     if has_custom_prompt_key and not answer_column:  # Or it holds the whole text.
@@ -141,11 +147,16 @@ def _read_sft_row(columns: _Columns, config: DataConfig) -> ExampleRow:
     )
 
 
-def _whole_conversation(columns: _Columns, name: str) -> ExampleRow:
+def _read_conversation(columns: _Columns, name: str) -> list[Message]:
     messages = columns.content(name)
     if isinstance(messages, str):
         raise UserError(f"{name!r} must be a list of messages, not {short_repr(messages)}.")
-    return ExampleRow([], (messages,), is_chat=True)
+    return messages
+
+
+def _chosen_answer(columns: _Columns, config: DataConfig) -> ExampleRow:
+    pair = _read_pair(columns, config)
+    return pair._replace(answers=pair.answers[:1], margin=0.0)
 
 
 def _read_pair(columns: _Columns, config: DataConfig) -> ExampleRow:
