@@ -75,6 +75,11 @@ SFT_ROWS = {
     "completion of several turns": ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, [FIRST, SECOND]),
     "response": ({"Prompt": "i", "Response": "One"}, {"format": "H{prompt}"}, [FIRST]),
     "response without a template": ({"prompt": "Hi", "response": 4}, {"template": "none"}, [("Hi", "4</s>")]),
+    "system column without a template": (
+        {"prompt": "Hi", "response": "One", "system": "Sys"},
+        {"template": "none", "system": "Unused"},
+        [("Sys\n\nHi", "One</s>")],
+    ),
     "verl's nested keys": (
         {"extra_info": {"question": "Hi", "answer": "One"}, "prompt": "Other"},
         {"prompt_key": "extra_info.question", "answer_key": "extra_info.answer"},

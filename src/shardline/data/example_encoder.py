@@ -196,7 +196,10 @@ class ExampleEncoder:
         encoder = self._plain_encoder
         prompt = str(row.prompt)
         if prompt and not row.has_implicit_prompt:
-            prompt = encoder.render(encoder.add_instructions(prompt))
+            if self.prompt_encoder.uses_chat_template:  # The row bypasses it, so `system` does not apply.
+                prompt = encoder.render(encoder.add_instructions(prompt))
+            else:
+                prompt = encoder.render(self._prompt_with_instructions(row, answer=[]))
         answers = [str(answer) for answer in row.answers]
         if not all(answer.strip() for answer in answers):
             return (MaskedTokens.empty(),)
