@@ -9,7 +9,8 @@ the messages in between is taken from an earlier rendering:
                   kept from earlier              taken from the short text
 
 That is right only if the template would not write the older messages differently by now. The caller must
-compare the last turn with a rendering of the whole history, and do without a window if they differ.
+compare the last turn with a rendering of the whole history, and do without a window if they differ. That
+check covers only the turns since the window was last reset, because a reset discards the kept text.
 """
 
 import os
