@@ -94,6 +94,16 @@ def test_a_template_that_numbers_its_messages_is_given_the_whole_history():
     ]
 
 
+def test_a_template_that_numbers_its_results_is_noticed_although_a_question_follows_them():
+    template = PLAIN.replace("{{ m.role }}:", "{{ m.role }}:{{ loop.index if m.role == 'tool' }}")
+    messages = [user("Go"), *[assistant("Look"), {"role": "tool", "content": "ok"}] * 15, *CHAT[1:]]
+    contexts = [context for context, _ in texts(template, messages)]
+    render = byte_tokenizer(template).apply_chat_template
+    assert contexts == [
+        render(messages[:end], add_generation_prompt=True, tokenize=False) for end in range(1, 34, 2)
+    ]
+
+
 def test_the_end_of_the_turn_is_trained_once_and_the_newline_after_it_is_not():
     expected = [
         ("<s>user:Hi</s>\n<s>assistant:", "One</s>"),

@@ -8,9 +8,9 @@ the messages in between is taken from an earlier rendering:
     whole text    [system, question, older ones] [the latest messages]
                   kept from earlier              taken from the short text
 
-That is right only if the template would not write the older messages differently by now. The caller must
-compare the last turn with a rendering of the whole history, and do without a window if they differ. That
-check covers only the turns since the window was last reset, because a reset discards the kept text.
+That is right only if the template would not write the older messages differently by now. An error stays in
+the kept text until the window is reset. So the caller must compare the last turn, and turns before a
+reset, with a rendering of the whole history, and do without a window if they differ.
 """
 
 import os
@@ -43,11 +43,19 @@ class HistoryWindow:
         short_text = self._render_from(self._start, messages, add_generation_prompt)
         return self._older_text + short_text[self._num_replaced :]
 
+    def resets_at(self, turn_index: int) -> bool:
+        """Whether moving to this turn discards the kept text, because a new user's message precedes it.
+
+        Templates drop the thinking of all turns before a user's message, so the kept text would be outdated.
+        """
+        window = self._messages[self._start : turn_index]
+        return self._starts_after_last_user and self._has_user_message(window)
+
     def move_to(self, turn_index: int) -> None:
         """Prepares for the assistant's turn that has this index among the messages."""
         history = self._messages[:turn_index]
-        if self._starts_after_last_user and self._has_user_message(history[self._start :]):
-            self._reset()  # Templates drop the thinking of all turns before a user's message.
+        if self.resets_at(turn_index):
+            self._reset()
         if turn_index - self._start <= MAX_WINDOW:
             return
         candidates = range(turn_index - MIN_WINDOW, self._start, -1)

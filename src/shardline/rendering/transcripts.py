@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,10 +94,12 @@ class TranscriptEncoder:
         self, messages: list[Message], trained: Sequence[int], render: Render
     ) -> Iterator[TurnText]:
         window = HistoryWindow(render, messages)
-        for index in trained:
+        next_check = 0  # The checks are spaced by doubling, so that their total cost stays linear.
+        for index, next_index in zip_longest(trained, trained[1:]):
             window.move_to(index)
             turn = self.turn_finder.find(messages[:index], messages[index], window.render)
-            if index == trained[-1]:
+            if next_index is None or (index >= next_check and window.resets_at(next_index)):
+                next_check = 2 * index
                 exact_turn = self.turn_finder.find(messages[:index], messages[index], render)
                 if turn != exact_turn:
                     raise _WindowMismatch
