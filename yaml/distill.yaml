@@ -1,27 +1,32 @@
-# On-policy distillation on two CPU cores: a larger SmolLM2 scores every token that the small one samples.
+# On-policy distillation on two CPU cores. Asked for a sum, the small SmolLM2 starts a long explanation, and the
+# larger one gives the result. The small one learns that from the teacher's probabilities alone.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
+  top_k: 32
 data:
-  train: questions.txt                     # beside this file
-  validation: questions_held_out.txt       # on other topics
+  train: sums.csv                  # beside this file
+  validation: sums_held_out.csv    # other pairs of numbers
+  system: Answer briefly.
   max_prompt_tokens: 64
 rollout:
-  max_new_tokens: 24
-  ignore_eos: true                         # every response has 24 tokens
-  validation: {temperature: 1.0, samples_per_prompt: 2}   # a KL needs samples of the policy itself
+  max_new_tokens: 18
+  temperature: 0.7
+reward:                            # only measured: with the advantage none, nothing is learned from it
+  function: gsm8k
+  kwargs: {method: flexible}       # the last number of the response must be the sum
 algorithm:
   advantage: none
 kl:
   coef: 0.0
 train:
-  steps: 18
-  prompts_per_step: 16
+  steps: 12
+  prompts_per_step: 12
 actor:
-  lr: 3.0e-5
+  lr: 1.0e-4
+  schedule: linear
 parallel:
   shard: 1
 output:
   dir: runs/distill
-  validate_every: 6
