@@ -78,7 +78,7 @@ def verdict(sweep, kind, ranks):
         return f"Refused, since {result['refused'].partition(': ')[2].rstrip('.')}", ""
     worst = max(result["errors"], key=result["errors"].get)
     path_name, _, reason = result["route"].partition(",")
-    details = f"{worst} {result['errors'][worst]:.1e} {tuple(result['batching'] or ())} {reason}"
+    details = f"{worst} {result['errors'][worst]:.1e} {tuple(result.get('batching') or ())} {reason}"
     return path_name.capitalize() if result["errors"][worst] < BOUND else "WRONG", details
 
 

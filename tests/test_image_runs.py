@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoProcessor
 
+from shardline.checkpoint.export import export_checkpoint
 from shardline.config.load import from_dict
 from shardline.config.user_objects import UserObjects
 from shardline.engine.interface import Response
@@ -25,7 +26,7 @@ from support.episode_runs import stop_after
 from support.image_agents import camera
 from support.image_cases import plain_vision_model
 from support.ranks import on_ranks
-from support.runs import read_metrics, read_samples, train
+from support.runs import read_metrics, read_samples, train, train_on
 from support.steps import start_run, take_step
 from support.tiny_vision import random_picture
 
@@ -313,3 +314,49 @@ def test_a_supervised_row_whose_images_cannot_be_used_is_named(tiny_vision, tmp_
     config = image_config(tiny_vision("llava"), tmp_path, {"train.method": "sft"}, [row])
     with ExitStack() as stack, pytest.raises(UserError, match=f"line 1: .*{message}"):
         start_run(config, stack)
+
+
+TRAINED_TOWER = {"algorithm.advantage": "gae", "critic.lr": 1e-3, "kl.coef": 0.01, "model.train_vision": True}
+
+
+def refusal_of(config):
+    with pytest.raises(UserError) as error:
+        train(config)
+    return str(error.value)
+
+
+def tower_weights(path):
+    weights = plain_vision_model(str(path)).named_parameters()
+    return torch.cat([weight.flatten() for name, weight in weights if "visual" in name])
+
+
+@pytest.mark.sweep
+def test_a_trained_tower_resumes_on_another_layout_and_is_exported(tiny_vision, tmp_path):
+    model = tiny_vision("qwen3_vl")
+    straight = image_config(model, tmp_path / "a", TRAINED_TOWER)
+    first_step = image_config(
+        model, tmp_path / "b", TRAINED_TOWER | {"train.steps": 1, "parallel.pipeline": 2}
+    )
+    resumed = image_config(model, tmp_path / "b", TRAINED_TOWER)
+    train_on(2, first_step)
+    train_on(1, straight, resumed)
+    responses = [
+        [line["response"] for step in read_samples(config.output.dir) for line in step]
+        for config in (straight, resumed)
+    ]
+    assert responses[0] == responses[1]
+
+    source = tower_weights(model)
+    for role in ("actor", "critic"):
+        towers = []
+        for name, config in (("straight", straight), ("resumed", resumed)):
+            export_checkpoint(Path(config.output.dir), tmp_path / f"{name}-{role}", role)
+            towers.append(tower_weights(tmp_path / f"{name}-{role}"))
+        change = (towers[0] - source).abs().mean()
+        assert change > 1e-4
+        assert (towers[0] - towers[1]).abs().mean() < 0.01 * change
+    assert_close(tower_weights(Path(resumed.output.dir, "model")), tower_weights(tmp_path / "resumed-actor"))
+
+    frozen = replace(resumed, model=replace(resumed.model, train_vision=False))
+    [message] = on_ranks(1, refusal_of, frozen)
+    assert "model.train_vision" in message
