@@ -48,8 +48,12 @@ def frozen_towers(paths):
         assert judge.vision.frozen_tower(path).num_encoded == judge.store.num_processed == len(PICTURES)
 
 
-def test_the_torch_engine_agrees_on_every_family_and_encodes_each_image_once(tiny_vision):
-    on_ranks(1, frozen_towers, [tiny_vision(family) for family in VISION_FAMILIES])
+@pytest.mark.parametrize(
+    "families",
+    [["qwen3_vl", "qwen3_5", "gemma3"], pytest.param(["smolvlm", "qwen2_5_vl", "llava"], marks=sweep)],
+)
+def test_the_torch_engine_agrees_on_every_family_and_encodes_each_image_once(tiny_vision, families):
+    on_ranks(1, frozen_towers, [tiny_vision(family) for family in families])
 
 
 def trained_towers(paths):
@@ -61,9 +65,9 @@ def trained_towers(paths):
         assert judge.engine.vision.weight_bytes == 0
 
 
-@pytest.mark.parametrize("families", [["qwen3_vl"], pytest.param(VISION_FAMILIES, marks=sweep)])
-def test_the_torch_engine_follows_a_trained_tower(tiny_vision, families):
-    on_ranks(2, trained_towers, [tiny_vision(family) for family in families])
+@sweep
+def test_the_torch_engine_follows_a_trained_tower(tiny_vision):
+    on_ranks(2, trained_towers, [tiny_vision(family) for family in VISION_FAMILIES])
 
 
 def little_memory(path):
