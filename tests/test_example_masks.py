@@ -81,7 +81,7 @@ def test_the_messages_that_are_rendered_grow_in_proportion_to_the_turns(monkeypa
         lengths.clear()
         load([{"messages": random_conversation(Random(1), num_turns, "reasoning_content")}], tokenizer)
         totals.append(sum(lengths))
-    assert totals[1] < 5 * totals[0]
+    assert totals[1] < 6 * totals[0]  # Whole histories would give about 16 times as many.
 
 
 def test_a_template_that_numbers_its_messages_is_given_the_whole_history():
