@@ -8,11 +8,12 @@ shardline passes a function the columns and settings that its parameters name:
     groups    [samples]   an id that is equal for the responses to one prompt
     lengths   [samples]   the number of tokens in each response
 
-Two columns cost extra work. The first exists with `algorithm.advantage=remax`, and the second if the function
-names it:
+Two more columns cost extra work, so they exist only when they are needed:
 
-    greedy_scores    [samples]   the score of a greedy response to the sample's prompt
-    sum_pi_squared   [tokens]    the sum of the actor's squared probabilities over the vocabulary
+    greedy_scores    [samples]   with `algorithm.advantage=remax`: the score of a greedy response
+    sum_pi_squared   [tokens]    if the function names it: the sum of the actor's squared probabilities
+
+A token's "rewards to go" are the sum of `rewards` from that token to the end of its response.
 """
 
 import torch
@@ -89,7 +90,7 @@ def gpg(totals: Tensor, groups: Tensor, lengths: Tensor) -> Tensor:
 def gdpo(parts: Tensor, part_weights: Tensor, groups: Tensor, lengths: Tensor, divide_by_std: bool) -> Tensor:
     """GRPO on each reward separately. The weighted sum of the results is whitened.
 
-    `parts` has shape [rewards, samples], and `part_weights` has shape [rewards].
+    `parts` [rewards, samples] holds the scores of each reward, and `part_weights` [rewards] their weights.
     """
     weighted = [
         weight * grpo(scores, groups, lengths, divide_by_std)
@@ -114,7 +115,7 @@ def optimal_token_baseline(
     """The rewards to go, minus their weighted mean over the group's responses at the same position.
 
     A response's weight is the squared norm of the gradients of its log-probs with respect to the logits,
-    summed over its tokens so far. Where only one response of a group is left, the baseline is 0.
+    summed over its tokens so far. At a position that only one response reaches, the baseline is 0.
     """
     returns = discounted_sums(rewards, lengths, 1.0)
     probs = old_log_probs.exp()
@@ -125,7 +126,7 @@ def optimal_token_baseline(
         squared_norms = squared_norms * importance_weights.square()
     weights = running_sums(squared_norms, lengths)
 
-    slots = _position_slots(groups, lengths)
+    slots = _position_slots(groups, lengths)  # `bincount` then sums over a group's tokens at one position.
     baselines = slots.bincount(weights * returns) / (slots.bincount(weights) + 1e-8)
     baselines = baselines.masked_fill(slots.bincount() < 2, 0)
     return returns - baselines[slots]

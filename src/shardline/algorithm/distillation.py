@@ -1,4 +1,7 @@
-"""The loss of distillation from a teacher's distribution. `advantages.with_teacher` is the other kind."""
+"""The distillation loss of `teacher.top_k`.
+
+Without that setting, the teacher acts through the advantages instead: see `advantages.with_teacher`.
+"""
 
 from torch import Tensor
 
@@ -11,7 +14,7 @@ def top_k_forward_kl(
 ) -> Tensor:
     """Returns KL(teacher || actor) at each token, summed over the teacher's k most likely ids only.
 
-    Both arguments are [tokens, k], and hold the log-probs of those ids. They are not renormalized, so the
+    Both tensors are [tokens, k], and hold the log-probs of those ids. They are not renormalized, so the
     sum can be negative, and then counts as 0. `min_log_prob` bounds all log-probs from below, and `clamp`
     bounds the result from above.
     """

@@ -1,8 +1,9 @@
-"""Loss functions. Each returns one number per token, and a dict of per-token metrics to log.
+"""The losses of RL's actor and critic, and the weights by which their tokens are multiplied.
 
-shardline passes a function the model outputs, columns and settings that its parameters name. It then
-weights the tokens by `algorithm.aggregation`. Only `log_probs` and `values` carry a gradient. A loss is
-called on a few whole responses at a time, so it must not take statistics over the batch.
+Each loss returns one number per token, and a dict of per-token metrics to log. shardline passes it the model
+outputs, columns and settings that its parameters name, and then weights the tokens by
+`algorithm.aggregation`. Only the model outputs `log_probs`, `entropy` and `values` carry a gradient. A loss
+is called on a few whole responses at a time, so it must not take statistics over the batch.
 
 Log-ratios are clamped before `exp` only to prevent an overflow.
 """
@@ -91,7 +92,7 @@ def dppo_kl(
     clip_high: float,
     dual_clip: float | None,
 ) -> Losses:
-    """DPPO with the KL between two coins, whose sides are the sampled token and all other tokens."""
+    """DPPO with the binary KL, whose two outcomes are the sampled token and any other token."""
     probs = log_probs.detach().exp()
     old_probs = old_log_probs.exp()
     of_token = old_probs * (old_log_probs - log_probs.detach())
@@ -108,7 +109,11 @@ def _dppo(
     high: float,
     max_ratio: float | None,
 ) -> Losses:
-    """The ratio-weighted policy gradient, without the tokens that have moved too far in their direction."""
+    """The policy gradient, weighted by the ratio.
+
+    A token is masked if it has moved the way that its advantage pushes it, and its divergence is above `high`
+    for a rise or `low` for a fall.
+    """
     log_ratios = log_probs.detach() - old_log_probs
     rose_too_far = (log_ratios > 0) & (divergences > high)
     fell_too_far = (log_ratios < 0) & (divergences > low)
@@ -135,6 +140,7 @@ def geo_mean(
     log_ratios = log_probs - old_log_probs
     clipped = log_ratios.clamp(-clip_low, clip_high)
     signs = advantages.sign()
+    # As in PPO, each token takes whichever of its two log-ratios gives the larger loss.
     pessimistic = signs * torch.minimum(signs * log_ratios, signs * clipped)
     ratios = sequence_means(pessimistic, lengths).clamp(max=20).exp()
     losses = -sequence_means(advantages, lengths) * ratios
@@ -151,7 +157,7 @@ def plain(log_probs: Tensor, advantages: Tensor) -> Losses:
 def kl_cov(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, picked: Tensor, kl_cov_coef: float
 ) -> Losses:
-    """The unclipped loss, with a KL penalty on the tokens that `covariance.pick_kl_cov` has picked."""
+    """The unclipped loss, with a KL penalty where the mask `picked` is true. See `covariance.pick_kl_cov`."""
     log_ratios = log_probs - old_log_probs
     return -advantages * log_ratios.exp() + kl_cov_coef * picked * log_ratios.abs(), {}
 
@@ -164,7 +170,7 @@ def clip_cov(
     clip_low: float,
     clip_high: float,
 ) -> Losses:
-    """PPO's loss without the tokens that `covariance.pick_clip_cov` has picked."""
+    """PPO's loss, or 0 where the mask `picked` is true. See `covariance.pick_clip_cov`."""
     ratios = (log_probs - old_log_probs).exp()
     losses, _ = clipped_surrogate(ratios, advantages, clip_low, clip_high)
     return losses.masked_fill(picked, 0), {"pg_clipfrac": picked}

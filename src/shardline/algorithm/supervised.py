@@ -1,7 +1,10 @@
 """The losses of SFT, DPO and reward models.
 
-They are called like those of losses.py. `sft` returns one number per token. The other two read preference
-pairs and return one number per pair. The samples of a batch of pairs alternate: chosen, rejected, chosen, ...
+shardline passes each function the model outputs, columns and settings that its parameters name. Per-token
+tensors are flat, and hold only the trained tokens. `lengths` says how many belong to each sample.
+
+`sft` returns one number per token. The other two read preference pairs and return one number per pair. The
+samples of a batch of pairs alternate: chosen, rejected, chosen, ...
 """
 
 import torch
@@ -30,8 +33,9 @@ def dpo(
 ) -> Losses:
     """Direct preference optimization. The loss types and the metrics have TRL's names.
 
-    The cross-entropy that `sft_weight` adds is a mean over all chosen tokens of the mini-batch. If the inputs
-    are only a part of the mini-batch, `mean_chosen_length` must be that of the whole.
+    `sft_weight` adds the cross-entropy per token of the chosen answers. Each pair's sum is divided by
+    `mean_chosen_length`, so that the mean over the pairs is the mean over all chosen tokens. If the inputs
+    are only a micro-batch, pass the mean length in the whole mini-batch.
     """
     pair_lengths = lengths.view(-1, 2)  # [pairs, 2]
     answer_log_probs = sequence_sums(log_probs, lengths).view(-1, 2)

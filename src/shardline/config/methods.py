@@ -24,7 +24,7 @@ RL_SETTINGS = (
     "output.samples",
 )
 SUPERVISED_SETTINGS = ("dpo.", "data.max_tokens", "data.min_score")
-# Of the settings above, each method reads only these.
+# Of the two lists above, each method reads only these. A setting that is in neither list is never ignored.
 SETTINGS_BY_METHOD = {
     "rl": RL_SETTINGS,
     "sft": (
@@ -37,6 +37,7 @@ SETTINGS_BY_METHOD = {
     "dpo": ("data.max_tokens", "dpo.", "kl.reference"),
     "reward_model": ("data.max_tokens",),
 }
+# What the warning about an ignored setting suggests in its place.
 ADVICE = {
     "algorithm.epochs": "train.data_passes sets the number of passes over the data.",
     "data.max_prompt_tokens": "data.max_tokens limits the length of a row.",

@@ -10,8 +10,13 @@ from shardline.data.samples import Sample
 def scored_at_last_token(sample: Sample, pad_token_id: int | None) -> Sample:
     """Returns a sample for which the model makes one prediction, after it has read the whole text.
 
-    transformers scores a text at its last token that is not padding, so the text ends there. A prediction
-    belongs to the token that follows it, so one more id is appended, which the model never reads.
+    transformers scores a text at its last token that is not padding, so the text is cut after that token.
+    A loss mask marks the tokens that are predicted, and each prediction is the output at the token before.
+    To get the output at the last token, a dummy id is appended and marked. The model never reads it:
+
+        text:       P P a a <pad>
+        result:     P P a a 0
+        loss_mask:      0 0 1
     """
     prompt = sample.prompt
     text_ids = np.concatenate([prompt.ids, sample.ids])

@@ -26,7 +26,15 @@ KIND_BY_METHOD: dict[str, ExampleKind] = {"sft": "sft", "dpo": "pairs", "reward_
 
 
 class SupervisedInputs:
-    """The tokenizer and the data of SFT, DPO or a reward model. `config` has passed `check_models`."""
+    """The tokenizer and the data of SFT, DPO or a reward model.
+
+    The argument `config` must be the result of `check_models`. Without `training`, only `data.validation` is
+    read.
+
+    Attributes:
+        config: That config with what the data decides: `model.vision`, and the steps of `train.data_passes`.
+        images: The images of the rows, or None if vision is off.
+    """
 
     def __init__(self, config: Config, mesh: Mesh, user_objects: UserObjects, training: bool) -> None:
         if user_objects.rewards or user_objects.tools or user_objects.environment:
@@ -34,7 +42,6 @@ class SupervisedInputs:
                 f"train.method={config.train.method} samples nothing, so it takes no reward, tools or "
                 "environment."
             )
-        self.config = config
         self.tokenizer = load_tokenizer(config.model.path, config.data.template)
         vision = VisionSwitch(config, self.tokenizer)
         self._text_config = model_config(config.model.path).get_text_config()
@@ -69,6 +76,7 @@ class SupervisedInputs:
             self.config = with_steps_for_data_passes(config, len(self.train))
 
     def batch(self, examples: ExampleSet, indices: Sequence[int], first_position: int = 0) -> Batch:
+        """Returns one group for each index. The groups are numbered from `first_position`."""
         batch = examples.batch(indices, first_position)
         if examples.kind == "scored_pairs":
             batch.samples = [scored_at_last_token(sample, self._pad_token_id) for sample in batch.samples]
@@ -76,7 +84,7 @@ class SupervisedInputs:
 
     @property
     def _pad_token_id(self) -> int | None:
-        """The padding of the exported reward model. As in TRL, the stop token stands in if there is none."""
+        """The exported reward model's padding token. As in TRL, it is the EOS token if there is none."""
         candidates = (
             self.tokenizer.pad_token_id,
             getattr(self._text_config, "pad_token_id", None),
@@ -90,11 +98,15 @@ class SupervisedInputs:
         return replace(self.config, data=replace(self.config.data, max_tokens=longest))
 
     def file_changes(self) -> dict[str, dict[str, Any]]:
-        """Returns what the exported model must record to be used as it was trained, by the file's name."""
+        """Returns the keys that an export must set in the model's JSON files, by file name.
+
+        With them, the exported model is used as it was trained.
+        """
         if self.train.kind == "scored_pairs":
             changes = {"pad_token_id": self._pad_token_id, scoring.CONFIG_KEY: self.train.scoring_format}
             return {"config.json": changes}
-        if self.train.undeclared_stop_id is not None:  # A base model has learnt its template's end of turn.
+        if self.train.undeclared_stop_id is not None:
+            # A base model has learnt to end a turn with a token that its own config does not stop on.
             all_stop_ids = [*self._stop_ids, self.train.undeclared_stop_id]
             return {"generation_config.json": {"eos_token_id": all_stop_ids}}
         return {}

@@ -4,6 +4,9 @@
         for step in run.steps():
             train_step(run, step)
 
+`run.advantage.inputs` names the columns that the advantage function reads. Those that cost extra work are
+computed only if it names them.
+
 A step can have tens of millions of tokens. `batch.by_chunks` computes a per-token column piece by piece, so
 that its temporary tensors stay small.
 """
@@ -56,13 +59,14 @@ def train_step(run: Run, step: int) -> Batch:
     if step > config.algorithm.critic_warmup:
         update_actor(run, batch)
     elif "entropy" not in batch:
-        # Only the critic learns, and the actor has made no pass yet. The entropy and KL metrics need one.
+        # Only the critic learns, so the actor has made no pass in this step. This pass logs the entropy, and
+        # the KL metrics read its result.
         batch["old_log_probs"] = actor.log_probs(batch)
     return batch
 
 
 def ask_teacher(run: Run, batch: Batch) -> None:
-    """Sets the teacher's log-probs. With `teacher.top_k`, also sets what the actor's update distils."""
+    """Sets the teacher's log-probs. With `teacher.top_k`, also sets its k most likely ids at each token."""
     teacher = run.teacher
     assert teacher is not None
     if not run.config.teacher.top_k:
@@ -119,10 +123,11 @@ def assign_returns(run: Run, batch: Batch) -> None:
 
 
 def assign_advantages(run: Run, batch: Batch) -> None:
-    """Applies `algorithm.advantage`, and adds the teacher's term unless that is part of the loss."""
+    """Applies `algorithm.advantage`. Adds the teacher's term, unless `teacher.top_k` puts it in the loss."""
     algorithm = run.config.algorithm
     gamma = algorithm.gamma
     if algorithm.importance != "none" and "importance_weights" in run.advantage.inputs:
+        # These are for the optimal token baseline. The actor computes the weights of the loss by itself.
         batch["importance_weights"], _ = losses.importance_weights(
             batch["old_log_probs"] - batch["sampler_log_probs"],
             batch["lengths"],

@@ -1,7 +1,13 @@
 """What a pass can compute from the logits besides log-probs and entropy. Most runs need none of this.
 
-Each kind adds `count` numbers to every prediction. It computes them with the log-prob kernel, or, for a model
-whose own code applies its head, from the whole table of log-probs.
+A prediction is a position whose output is needed: there is one for each sampled or trained token. An
+`ExtraOutputs` is a request, passed to the model as `extra`, for `count` more numbers per prediction. They are
+computed in one of two ways:
+
+- `from_kernel`, usually. The log-prob kernel goes through the vocabulary block by block, and keeps no logits.
+- `from_log_probs`, for a model whose output layer only its own code can apply, so that all logits exist.
+
+The numbers leave the pass as `count` flat tensors, and `named` turns those into the fields of its result.
 """
 
 from abc import ABC, abstractmethod
@@ -15,9 +21,10 @@ from shardline.algorithm.distillation import top_k_forward_kl
 from shardline.model.kernels.logit_readers import MostLikelyIds, SquaredProbabilities
 from shardline.model.kernels.logprobs import MASKED_LOGIT, HeadOutputs
 
-# `head_outputs` with everything bound but its last two arguments.
+# `logprobs.head_outputs`, with all arguments bound but `other_ids` and `reader`.
 Kernel = Callable[..., HeadOutputs]
-# A pass holds all its results on the device. A teacher's top k are computed in passes of this many numbers.
+# A pass holds all its results on the device, so a teacher's top k are split into passes that each return
+# about this many numbers.
 MAX_TOP_K_NUMBERS = 1 << 26
 
 
@@ -25,10 +32,10 @@ class ExtraOutputs(ABC):
     @property
     @abstractmethod
     def count(self) -> int:
-        """The numbers that are added to each prediction."""
+        """How many numbers are added to each prediction."""
 
     def select(self, predictions: Tensor, device: torch.device) -> "ExtraOutputs":
-        """Returns the same request for some of the predictions, with its inputs on the device."""
+        """Returns the same request for the predictions with these indices, with its inputs on the device."""
         return self
 
     @abstractmethod
@@ -41,7 +48,7 @@ class ExtraOutputs(ABC):
 
     @abstractmethod
     def named(self, rows: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Turns the `count` outputs into fields of `PolicyOutput`."""
+        """Turns `count` tensors of shape [predictions] into fields of `PolicyOutput`."""
 
 
 class SumPiSquared(ExtraOutputs):
@@ -63,7 +70,7 @@ class SumPiSquared(ExtraOutputs):
 
 @dataclass(frozen=True)
 class TopK(ExtraOutputs):
-    """A teacher's `k` most likely ids, and their log-probs.
+    """The `k` most likely ids and their log-probs: for a teacher, or with k = 1 for the token accuracy.
 
     The ids travel with the other outputs as float32, which is exact for up to 16 million of them.
     """
@@ -95,7 +102,7 @@ class TopK(ExtraOutputs):
 class TeacherKl(ExtraOutputs):
     """The forward KL over a teacher's most likely ids, and the actor's probability of those ids.
 
-    The KL is computed at the head, so that one number per prediction leaves it, and not k of them.
+    Both are summed over the k ids at the output layer, so a pass returns 2 numbers per prediction, and not k.
     """
 
     teacher_ids: Tensor  # [predictions, k]

@@ -37,14 +37,14 @@ class SupervisedActor(Actor):
             objective = self._objective(batch, loss)
 
             def micro_batch_loss(indices: list[int], output: Any) -> Tensor:
-                return weight * objective.model_batch_loss(indices, self._by_name(output))
+                return weight * objective.model_batch_loss(indices, self._named_outputs(output))
 
             output = self.sharded.backward(
                 objective.model_batch,
                 micro_batch_loss,
                 entropy="entropy" in self.output_names,
                 entropy_grad="entropy" in objective.loss.inputs,
-                extra=self._most_likely_token(),
+                extra=self._extra_outputs(),
             )
             metrics = self._metrics(objective, output)
         metrics["train/loss"] = metrics.pop("loss")
@@ -56,7 +56,8 @@ class SupervisedActor(Actor):
             self._offloader.onload(self.sharded)
             objective = self._objective(batch, loss)
             flops_before = self.sharded.flop_counter.flops
-            output = self.sharded.forward(batch, "entropy" in self.output_names, self._most_likely_token())
+            # The groups need not be joined here, because the loss is computed only after the whole pass.
+            output = self.sharded.forward(batch, "entropy" in self.output_names, self._extra_outputs())
             self.sharded.flop_counter.flops = flops_before  # This pass does not count toward MFU.
             return self._metrics(objective, output)
 
@@ -75,10 +76,12 @@ class SupervisedActor(Actor):
         weights = self._loss_settings.sample_weights(batch)
         return SupervisedObjective(function, batch, weights, constants, self.output_names)
 
-    def _by_name(self, output: Any) -> Outputs:
+    def _named_outputs(self, output: Any) -> Outputs:
+        """Returns the result of a pass under the names by which a loss asks for it."""
         return {"log_probs": output.log_probs, "entropy": output.entropy}
 
-    def _most_likely_token(self) -> TopK | None:
+    def _extra_outputs(self) -> TopK | None:
+        """Asks a pass for the most likely id at each token, which `mean_token_accuracy` needs."""
         return TopK(k=1, num_ids=self.sharded.base.parts.vocab_size)
 
     def _metrics(self, objective: SupervisedObjective, output: Any) -> Metrics:
@@ -86,7 +89,7 @@ class SupervisedActor(Actor):
         is_correct = output.top_ids[:, 0] == torch.from_numpy(np.concatenate(targets))
         if objective.is_per_group:  # TRL counts only the chosen answers of pairs.
             is_correct = is_correct[objective.batch.token_index([group[0] for group in objective.members])]
-        return objective.metrics(self._by_name(output)) | {
+        return objective.metrics(self._named_outputs(output)) | {
             "entropy": mean_or_zero(output.entropy),
             "mean_token_accuracy": mean_or_zero(is_correct),
         }
@@ -106,14 +109,14 @@ class RewardModelActor(SupervisedActor):
     def log_probs_and_entropy(self, batch: Batch) -> tuple[Tensor, Tensor]:
         raise UserError("A reward model has no log-probs. Call run.actor.scores(batch).")
 
-    def _by_name(self, output: Any) -> Outputs:
+    def _named_outputs(self, output: Any) -> Outputs:
         return {"scores": output}
 
-    def _most_likely_token(self) -> None:
+    def _extra_outputs(self) -> None:
         return None
 
     def _metrics(self, objective: SupervisedObjective, output: Any) -> Metrics:
-        return objective.metrics(self._by_name(output)) | {
+        return objective.metrics(self._named_outputs(output)) | {
             "min_reward": float(output.min()),
             "mean_reward": float(output.mean()),
             "max_reward": float(output.max()),

@@ -1,7 +1,8 @@
 """Applies the loss of a supervised method to one mini-batch.
 
-A loss with one number per group, such as DPO's, costs no second pass here. Each group goes through the model
-as one joined sample (see data/joined_groups.py), so the micro-batch that has one answer has the other too.
+A loss with one number per group, such as DPO's, needs all of a group's outputs at once. In RL that costs an
+extra forward pass (see objective.py). Here each group goes through the model as one joined sample instead
+(see data/joined_groups.py), so the micro-batch that has one answer has the other too.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,8 @@ class SupervisedObjective(Objective):
     """A mini-batch's loss: the weighted sum over its tokens, or the mean over its groups.
 
     Attributes:
-        model_batch: What the model runs. Its outputs, end to end, are those of the batch's samples.
+        model_batch: What the model runs: `batch` itself, or for a per-group loss one joined sample for each
+            group. Either way, the per-token outputs come in the order of `batch`'s columns.
         members: For each sample of `model_batch`, the indices of the batch's samples that it holds.
     """
 
@@ -65,7 +67,7 @@ class SupervisedObjective(Objective):
         return terms[self.loss_metric], terms
 
     def metrics(self, outputs: Outputs) -> Metrics:
-        if self.error or not self.is_per_group:
+        if self.error or not self.is_per_group:  # The base class raises what the loss raised in the pass.
             return super().metrics(outputs)
         # The base class works through the batch in chunks, which could separate the samples of a group.
         inputs = self.loss_inputs(self._slice(range(len(self.batch)), slice(None)), outputs)

@@ -50,7 +50,7 @@ class Teacher:
         """Returns the log-prob of each sampled token at the sampling temperature, without gradients."""
         log_probs = torch.zeros(batch.tokens)
         with self._phases.enter("teacher"):
-            for model, samples in self._divide(batch):
+            for model, samples in self._samples_by_model(batch):
                 self._offloader.onload(model)
                 if len(samples) == len(batch):
                     return model.forward(batch).log_probs
@@ -63,15 +63,16 @@ class Teacher:
         if not k:
             raise UserError("teacher.top_k(batch) needs the setting teacher.top_k to be above 0.")
         extra = TopK(k, num_ids=self._actor.base.parts.vocab_size)
+        max_tokens_per_pass = MAX_TOP_K_NUMBERS // extra.count
         result = TeacherTopK(
             log_probs=torch.zeros(batch.tokens),
             top_ids=torch.zeros(batch.tokens, k, dtype=torch.int32),
             top_log_probs=torch.zeros(batch.tokens, k),
         )
         with self._phases.enter("teacher"):
-            for model, samples in self._divide(batch):
+            for model, samples in self._samples_by_model(batch):
                 self._offloader.onload(model)
-                for piece in _pieces(batch, samples, max_tokens=MAX_TOP_K_NUMBERS // extra.count):
+                for piece in _split_by_tokens(batch, samples, max_tokens_per_pass):
                     output = model.forward(_samples_of(batch, piece), extra=extra)
                     tokens = batch.token_index(piece)
                     result.log_probs[tokens] = output.log_probs
@@ -114,7 +115,7 @@ class Teacher:
     def _has_model(self, source: str) -> bool:
         return self._settings.path_for(source) is not None
 
-    def _divide(self, batch: Batch) -> Iterator[tuple[ShardedModel, list[int]]]:
+    def _samples_by_model(self, batch: Batch) -> Iterator[tuple[ShardedModel, list[int]]]:
         """Yields each model that has samples in the batch, with their indices."""
         sources = [sample.prompt.source for sample in batch.samples]
         for sample, source in zip(batch.samples, sources, strict=True):
@@ -156,8 +157,8 @@ def _samples_of(batch: Batch, indices: list[int]) -> Batch:
     return Batch([batch.samples[index] for index in indices])
 
 
-def _pieces(batch: Batch, samples: list[int], max_tokens: int) -> list[list[int]]:
-    """Cuts the samples into runs of about `max_tokens` sampled tokens."""
+def _split_by_tokens(batch: Batch, samples: list[int], max_tokens: int) -> list[list[int]]:
+    """Splits the indices `samples`, in order, into pieces of about `max_tokens` sampled tokens."""
     piece_numbers = batch.lengths[samples].cumsum(0) // max_tokens
     _, sizes = piece_numbers.unique_consecutive(return_counts=True)
     return [piece.tolist() for piece in torch.tensor(samples).split(sizes.tolist())]

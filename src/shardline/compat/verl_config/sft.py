@@ -1,7 +1,7 @@
-"""Recognises the keys of verl's SFT trainer, and renames them to the keys that the table translates.
+"""Recognises the keys of verl's SFT trainer, and renames them to the keys that verl.yaml translates.
 
 That trainer has the PPO trainer's settings under shorter names: its `optim.lr` is the other's
-`actor_rollout_ref.actor.optim.lr`. Settings that only it has are in the table under `sft.`.
+`actor_rollout_ref.actor.optim.lr`. Settings that only the SFT trainer has get the prefix `sft.`.
 """
 
 import re
@@ -19,7 +19,10 @@ class RenamedSettings(NamedTuple):
 
 
 def rename_sft_settings(settings: list[Setting]) -> RenamedSettings:
-    """Returns the settings as they are, unless they are meant for verl's SFT trainer."""
+    """Renames settings that are meant for verl's SFT trainer, and adds that trainer's defaults.
+
+    Any other settings are returned as they are.
+    """
     keys = {setting.key for setting in settings}
     if not _is_for_sft_trainer(settings, keys):
         return RenamedSettings(settings, {})
@@ -27,7 +30,8 @@ def rename_sft_settings(settings: list[Setting]) -> RenamedSettings:
     given = [setting._replace(key=_renamed(setting.key)) for setting in settings]
     written_as = {_renamed(key): key for key in keys}
     defaults = [Setting("train.method", Unquoted("sft"), "verl's SFT keys")]
-    if "data.train" not in keys:  # Over a recipe of ours, verl's keys change only what they name.
+    # Our key data.train shows that verl's keys only override a shardline config, which keeps our defaults.
+    if "data.train" not in keys:
         for key, value in TABLE["sft defaults"].items():
             if _renamed(key) not in written_as:
                 written_as[_renamed(key)] = key

@@ -1,6 +1,10 @@
 """Statistics of each token's distribution, collected while `logprobs.py` goes through its blocks of logits.
 
-They have no gradient. A reader serves one call of the kernel, and holds its result afterwards.
+Each class is a `logprobs.LogitReader`. The kernel calls `add_block` with each [tokens, block] slice of the
+logits, which the reader may overwrite. It then calls `finish` with `lse`, each token's log-sum-exp over the
+whole vocabulary, and with the `group` of ranks among which tensor parallelism splits the vocabulary.
+
+The statistics have no gradient. A reader serves one call of the kernel, and holds its result afterwards.
 """
 
 import torch
