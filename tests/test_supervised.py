@@ -258,6 +258,8 @@ def test_settings_of_other_methods_are_ignored_with_a_warning(caplog):
     assert config.rollout.temperature == config.algorithm.epochs == 1
     assert "rollout.temperature, algorithm.epochs have no effect" in caplog.text
     assert "train.data_passes" in caplog.text and "kl.coef" not in caplog.text
+    from_dict({"train.method": "dpo", "kl.coef": 0.5})
+    assert "kl.coef has no effect, because train.method is dpo. dpo.beta" in caplog.text
     with pytest.raises(UserError, match=r"dpo.label_smoothing must be below 0.5"):
         from_dict({"train.method": "dpo", "dpo.loss": "robust", "dpo.label_smoothing": 0.5})
 

@@ -42,9 +42,8 @@ ADVICE = {
     "algorithm.epochs": "train.data_passes sets the number of passes over the data.",
     "data.max_prompt_tokens": "data.max_tokens limits the length of a row.",
     "data.max_tokens": "data.max_prompt_tokens and rollout.max_new_tokens limit the lengths in RL.",
+    "kl.coef": "dpo.beta sets how close the model stays to the reference.",
 }
-# Users set these to turn off the critic and the reference, which the supervised methods do not have anyway.
-HARMLESS_KEYS = ("kl.coef", "algorithm.advantage", "rollout.engine")
 
 
 def without_other_methods_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,12 +54,19 @@ def without_other_methods_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         for key in values
         if _is_in(key, RL_SETTINGS + SUPERVISED_SETTINGS) and not _is_in(key, SETTINGS_BY_METHOD[method])
     ]
-    changed = [key for key in ignored if values[key] != FIELDS[key].default and key not in HARMLESS_KEYS]
+    changed = [key for key in ignored if values[key] != FIELDS[key].default and not _is_harmless(key, method)]
     if changed:
         verb = "has" if len(changed) == 1 else "have"
         advice = "".join(f" {ADVICE[key]}" for key in changed if key in ADVICE)
         warn_rank0(f"{', '.join(changed)} {verb} no effect, because train.method is {method}.{advice}")
     return {key: value for key, value in values.items() if key not in ignored}
+
+
+def _is_harmless(key: str, method: str) -> bool:
+    """Whether the key is about a model or an engine that the method lacks, so that it needs no warning."""
+    if key == "kl.coef":
+        return method != "dpo"  # DPO has a reference, so a user could expect this key to act on it.
+    return key in ("algorithm.advantage", "rollout.engine")
 
 
 def _is_in(key: str, entries: tuple[str, ...]) -> bool:
