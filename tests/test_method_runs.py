@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -182,6 +183,7 @@ def test_a_training_row_needs_a_teacher_and_a_validation_row_does_not(tiny, tmp_
     keys = ONE_UPDATE | {"algorithm.advantage": "none", "reward.function": None, "actor.lora.rank": 2}
     keys |= {"teacher.path": {"math": tiny("qwen2"), "code": tiny()}, "teacher.top_k": 64, "actor.lr": 1e-2}
     keys |= {"data.validation": write_rows(tmp_path / "rows.jsonl", SOURCES), "train.prompts_per_step": 8}
+    keys |= {"output.best": "val-core/teacher/top_k_kl"}
     good = tiny_config(
         tiny(), tmp_path / "good", keys | {"data.train": write_rows(tmp_path / "two.jsonl", SOURCES[:2])}
     )
@@ -192,6 +194,8 @@ def test_a_training_row_needs_a_teacher_and_a_validation_row_does_not(tiny, tmp_
     assert first["teacher/sources/code/kl"] == pytest.approx(0, abs=1e-5)
     assert first["teacher/sources/math/kl"] > 0.05
     assert 0 < last["val-core/teacher/top_k_kl"] < before["val-core/teacher/top_k_kl"]
+    best = json.loads(Path(good.output.dir, "best", "best.json").read_text())
+    assert best["value"] == pytest.approx(last["val-core/teacher/top_k_kl"])  # A lower KL is better.
 
 
 def test_the_memory_plan_counts_each_teacher_once(tiny):

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def keep_if_best(actor: ShardedModel, metric: str, step: int, metrics: Mapping[str, float]) -> None:
     """Exports the actor to `best/` if `metric` is better than ever before. All ranks must call this.
 
-    Higher is better, except for a metric whose name ends in "loss".
+    Higher is better, except for a metric whose name ends in "loss" or "kl".
 
     The value to beat is stored in `best/` itself, and so is the adapter of a run with LoRA. The folder is
     replaced as a whole, so its parts agree after any kill and resume.
@@ -31,7 +31,7 @@ def keep_if_best(actor: ShardedModel, metric: str, step: int, metrics: Mapping[s
             f"{did_you_mean(metric, metrics)}"
         )
     folder = Path(actor.settings.run_folder) / "best"
-    sign = -1 if metric.endswith("loss") else 1
+    sign = -1 if metric.endswith(("loss", "kl")) else 1
     best_value = run_on_rank0(lambda: _read_best_value(folder, metric))
     if sign * metrics[metric] > (-math.inf if best_value is None else sign * best_value):
         record = {"step": step, "metric": metric, "value": metrics[metric]}

@@ -855,7 +855,7 @@ class OutputConfig:
     best: str | None = setting(
         None,
         "The name of a validation metric. The folder best/ then holds the model with the highest value of "
-        "the metric, or with the lowest value of a loss.",
+        "the metric, or with the lowest value of a loss or of the KL to a teacher.",
     )
     samples: int | Literal["all"] = setting(
         8, "The number of samples that each step writes to the folder samples/.", minimum=0
