@@ -15,12 +15,13 @@ The training ranks send a command only after they have received the last reply, 
 idle then. They need nothing from the sampling ranks to save a checkpoint or to end the run.
 """
 
+import math
 import pickle
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -40,8 +41,9 @@ FETCHES = "fetches"
 
 # A waiting rank pauses for this share of the time that it has waited so far, within the two bounds.
 PAUSE_SHARE = 0.02
-MAX_PAUSE_SECONDS = 0.1
+MAX_PAUSE_SECONDS = 0.02
 MIN_PAUSE_SECONDS_PER_RANK = 1e-4  # So the store gets at most 10,000 requests a second from all ranks.
+MEETING_SECONDS = 2.0  # Once the store is gone, a rank waits this long for the others to come for a message.
 
 
 class Link:
@@ -67,6 +69,7 @@ class Link:
             SharedStatus.create_keys(self._store)
         self.job.any(False)  # This waits for the keys.
 
+        self._command_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         reply_ranks = list(range(self._first_sampler + 1))
         self._reply_group = dist.new_group(reply_ranks, backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         side_store = dist.PrefixStore(f"side-{self.side.start}", self._store)
@@ -83,16 +86,38 @@ class Link:
 
     def _wait_for(self, counter: str, count: int, give_up: Callable[[], bool]) -> bool:
         """Returns whether the counter has reached `count` before `give_up()` became true."""
-        start = time.monotonic()
-        while self.status.is_connected:
+        for _ in self._pauses():
             with self.status.using_store():
                 if self._store.add(counter, 0) >= count:
                     return True
-            if give_up():
+            if give_up() or not self.status.is_connected:
                 break
+        return False
+
+    def _meet(self, group: Any) -> bool:
+        """Returns whether all ranks of the group have come for a message.
+
+        They do so at once, unless the store dies before some of them have read the counter.
+        """
+        meeting = dist.all_reduce(torch.zeros(1), group=group, async_op=True)
+        deadline = math.inf
+        for _ in self._pauses():
+            if meeting.is_completed():
+                meeting.wait()
+                return True
+            if not self.status.is_connected:
+                deadline = min(deadline, time.monotonic() + MEETING_SECONDS)
+            if time.monotonic() > deadline:
+                break
+        return False
+
+    def _pauses(self) -> Iterator[None]:
+        """Yields at once, and then again after each pause."""
+        start = time.monotonic()
+        while True:
+            yield
             pause = min(PAUSE_SHARE * (time.monotonic() - start), MAX_PAUSE_SECONDS)
             time.sleep(max(pause, MIN_PAUSE_SECONDS_PER_RANK * self.job.size))
-        return False
 
 
 class TrainerLink(Link):
@@ -106,7 +131,9 @@ class TrainerLink(Link):
         if self._error:
             raise self._error
         self._increment(COMMANDS)
-        _broadcast(pickle.dumps(command) if self.job.is_rank0 else b"", self.job.group, sender=0)
+        if not self._meet(self._command_group):
+            self._give_up()
+        _broadcast(pickle.dumps(command) if self.job.is_rank0 else b"", self._command_group, sender=0)
 
     def receive(self) -> Any:
         """Waits for the next reply.
@@ -120,10 +147,15 @@ class TrainerLink(Link):
         self._num_replies += 1
         is_ready = self._wait_for(REPLIES, self._num_replies, lambda: self.heartbeat.shutdown_requested)
         if not all(run_on_all_ranks(lambda: is_ready)):
-            self._error = self.sampler_failure() or Interrupted()
-            raise self._error
+            self._give_up()
         self._increment(FETCHES)
+        if not self._meet(self._reply_group):
+            self._give_up()
         return pickle.loads(_broadcast(b"", self._reply_group, self._first_sampler))
+
+    def _give_up(self) -> NoReturn:
+        self._error = self.sampler_failure() or Interrupted()
+        raise self._error
 
     def sampler_failure(self) -> Exception | None:
         """Returns the error of a sampling rank, if any training rank has heard of one."""
@@ -138,9 +170,10 @@ class SamplerLink(Link):
     def wait_for_command(self) -> Any:
         """Returns the next command, or None once the run has ended."""
         self._num_commands += 1
-        if not self._wait_for(COMMANDS, self._num_commands, self._run_has_ended):
+        is_announced = self._wait_for(COMMANDS, self._num_commands, self._run_has_ended)
+        if not (is_announced and self._meet(self._command_group)):
             return None
-        return pickle.loads(_broadcast(b"", self.job.group, sender=0))
+        return pickle.loads(_broadcast(b"", self._command_group, sender=0))
 
     def reply(self, message: Any) -> None:
         """Sends the first sampling rank's message. The other sampling ranks must be known to be idle."""
@@ -149,7 +182,8 @@ class SamplerLink(Link):
         data = pickle.dumps(message)
         self._num_replies += 1
         self._increment(REPLIES)
-        if self._wait_for(FETCHES, self._num_replies, self._run_has_ended):
+        is_wanted = self._wait_for(FETCHES, self._num_replies, self._run_has_ended)
+        if is_wanted and self._meet(self._reply_group):
             _broadcast(data, self._reply_group, self._first_sampler)
 
     def _run_has_ended(self) -> bool:
