@@ -15,6 +15,7 @@ from shardline.lifecycle.supervised_inputs import SupervisedInputs
 from shardline.model.kernel_report import prepare_kernels, with_working_fusion
 from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
+from shardline.runtime.cpu import keep_freed_memory
 from shardline.runtime.supervisor import Supervisor
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.gap import GapCheck
@@ -105,6 +106,7 @@ class Validator:
 def load_supervised_models(inputs: SupervisedInputs, mesh: Mesh, training: bool) -> LoadedModels:
     config = with_working_fusion(inputs.config_for_plan(), mesh)
     loaded = load_models(config, mesh, training, inputs.images)
+    keep_freed_memory(mesh.device)  # Otherwise each step faults in the pages of its gradients again.
     prepare_kernels(mesh, list(loaded.models.values()), engine="none")
     return loaded
 
