@@ -42,6 +42,7 @@ class SupervisedJob(TrainingJob):
         self.roles = supervised_roles(config, self.components, self.phases)
         self.validator = Validator(inputs, self.roles)
         self.token_count = TokenCount()
+        # Every checkpoint records an engine's name. Here it is only the setting's default.
         self._resume({"token_count": self.token_count}, engine_name=config.rollout.engine)
 
     def next_batch(self) -> Batch:
@@ -49,7 +50,7 @@ class SupervisedJob(TrainingJob):
             first_position = self.stream.position
             indices = self.stream.take_indices(self.config.train.prompts_per_step)
             batch = self.inputs.batch(self.inputs.train, indices, first_position)
-        self.phases.step.rollouts.append(batch)
+        self.phases.step.rollouts.append(batch)  # As in RL, the step's metrics describe these batches.
         return batch
 
     def summarize_step(self, batch: Batch) -> Metrics:
@@ -66,6 +67,7 @@ class SupervisedJob(TrainingJob):
         }
 
     def validate(self) -> tuple[None, Metrics]:
+        """Returns no batch, because this validation samples nothing."""
         return None, self.validator.metrics()
 
 
@@ -112,6 +114,8 @@ def load_supervised_models(inputs: SupervisedInputs, mesh: Mesh, training: bool)
 
 
 def supervised_roles(config: Config, loaded: LoadedModels, phases: Phases) -> Roles:
-    loss = AlgorithmFunction(getattr(supervised, config.train.method))
-    no_gap_check = GapCheck(replace(config.rollout, max_logprob_gap=None), False, resumed=False)
+    loss = AlgorithmFunction(getattr(supervised, config.train.method))  # Each loss has its method's name.
+    # There is no engine whose log-probs could be compared with the actor's, so that check is turned off.
+    rollout = replace(config.rollout, max_logprob_gap=None)
+    no_gap_check = GapCheck(rollout, has_importance_correction=False, resumed=False)
     return Roles(config, loaded, phases, loss, no_gap_check)
