@@ -116,7 +116,7 @@ class FunctionReward:
 
     def _wait_for(self, futures: dict[CallKey, Future[CallResult]]) -> RankResults:
         """Waits for this rank's calls. It returns early once it is clear that the run will stop."""
-        results = {}
+        results: dict[CallKey, CallResult] = {}
         failures_in_a_row = 0
         for key, future in futures.items():
             while not future.done():
