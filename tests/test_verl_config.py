@@ -75,6 +75,36 @@ def test_a_key_that_would_change_the_training_is_refused(overrides):
         verl(overrides)
 
 
+def test_the_experimental_trainers_are_chosen_by_their_keys(caplog):
+    def load(overrides):
+        words = ["actor_rollout_ref.model.path=org/model", "actor_rollout_ref.actor.ppo_mini_batch_size=32"]
+        config = load_config(None, words + overrides.split())
+        rollout = config.rollout
+        return config, (rollout.lag, rollout.ranks, rollout.carry_over)
+
+    config, overlap = load("rollout.n_gpus_per_node=2")
+    assert overlap == (1, 2, 0)
+    assert (config.train.prompts_per_step, config.algorithm.old_logprobs) == (1024, "engine")
+    config, _ = load("rollout.nnodes=1 algorithm.rollout_correction.bypass_mode=False")
+    assert config.algorithm.old_logprobs == verl().algorithm.old_logprobs != "engine"
+
+    fully_async = "data.train_batch_size=0 data.gen_batch_size=1 rollout.nnodes=2"
+    config, overlap = load(f"{fully_async} async_training.require_batches=2 rollout.total_rollout_steps=2600")
+    assert overlap == (1, 16, 0)
+    assert (config.train.prompts_per_step, config.train.steps) == (4 * 2 * 32, 10)
+    assert load(fully_async)[0].train.prompts_per_step == 4 * 32
+
+    stale = f"{fully_async} async_training.staleness_threshold"
+    assert load(f"{stale}=0")[1] == (0, 16, 0)
+    assert load(f"{stale}=1.5")[1] == (1, 16, 0.5)
+    assert load(f"{stale}=1.5 async_training.partial_rollout=False")[1] == (1, 16, 0)
+    assert "all samples are one step old" not in caplog.text
+    assert load(f"{stale}=0.5")[1] == (1, 16, 0)
+    assert "all samples are one step old" in caplog.text
+    with pytest.raises(UserError, match="one step takes 128"):
+        load(f"{fully_async} rollout.total_rollout_steps=100")
+
+
 def test_the_table_names_only_settings_that_exist():
     assert all(is_native(key) for entry in MAPPED.values() for key in entry.get("to", "").split())
     others = [

@@ -16,9 +16,24 @@ TEACHER = (
 TOP_K = f"{TEACHER} {TAUGHT}.loss_mode=forward_kl_topk {TAUGHT}.use_policy_gradient=False"
 NAMED = "distillation.teacher_models"
 TWO_TEACHERS = f"{NAMED}.a.key=x {NAMED}.a.model_path=first {NAMED}.b.key=y {NAMED}.b.model_path=second"
+V1 = "trainer.v1"
+SEPARATE = f"rollout.nnodes=2 {V1}.trainer_mode=separate_async"
+COLOCATED = f"{V1}.trainer_mode=colocate_async"
 # verl's overrides, of which the last one is under test, and the settings that they must give.
 CASES = {
     "data.train_files=['a.parquet','b.parquet']": {"data.train": ("a.parquet", "b.parquet")},
+    SEPARATE: {"rollout.lag": 1, "rollout.ranks": 16, "rollout.carry_over": 0},
+    f"{SEPARATE} trainer.n_gpus_per_node=4": {"rollout.ranks": 8},
+    f"{SEPARATE} trainer.n_gpus_per_node=4 rollout.n_gpus_per_node=3": {"rollout.ranks": 6},
+    f"{SEPARATE} {V1}.separate_async.num_warmup_batches=1.1": {"rollout.lag": 1, "rollout.carry_over": 0.1},
+    f"{SEPARATE} {V1}.sampler.max_off_policy_threshold=1 {V1}.separate_async.num_warmup_batches=0 "
+    "rollout.nnodes=1": {"rollout.lag": 0, "rollout.ranks": 8},
+    f"{SEPARATE} {V1}.separate_async.parameter_sync_step=4 actor.optim.lr_warmup_steps=10": {
+        "actor.warmup": 3
+    },
+    f"{SEPARATE} trainer.use_v1=False": {"rollout.lag": 0, "rollout.ranks": 0},
+    COLOCATED: {"rollout.lag": 0, "rollout.ranks": 0, "rollout.carry_over": 1},
+    f"{COLOCATED} {V1}.colocate_async.num_warmup_batches=0.5": {"rollout.carry_over": 0.5},
     "data.val_files=v.parquet": {"data.validation": ("v.parquet",)},
     "data.train_batch_size=512": {"train.prompts_per_step": 512},
     f"{GROUPS} actor.ppo_mini_batch_size=64": {"train.prompts_per_update": 64},
@@ -179,6 +194,11 @@ CASES = {
 REPORTED = [
     "trainer.n_gpus_per_node=8",
     "trainer.nnodes=2",
+    "actor_rollout_ref.rollout.nnodes=2",  # The synchronous trainer does not read it.
+    f"{V1}.separate_async.parameter_sync_step=3",
+    f"{V1}.sampler.max_off_policy_threshold=1",
+    f"{V1}.sampler.max_off_policy_strategy=drop",
+    f"{V1}.separate_async.hybrid_rollout.switch_threshold_ratio=0.5",
     "ray_kwargs.ray_init.num_cpus=4",
     "model.use_remove_padding=False",
     "actor.sequence_packing=false",
@@ -200,6 +220,15 @@ REPORTED = [
 ]
 # Overrides that are refused, and a pattern for each message.
 REFUSED = {
+    f"{V1}.trainer_mode=separate_async": "needs actor_rollout_ref.rollout.nnodes",
+    f"{V1}.trainer_mode=async": "are sync, colocate_async, separate_async",
+    f"{SEPARATE} {V1}.sampler.max_off_policy_threshold=1": "must be at least 2",
+    f"{COLOCATED} {V1}.sampler.max_off_policy_threshold=2": "must be at least 3",
+    f"{SEPARATE} {V1}.separate_async.parameter_sync_step=2": "that many mini-batches, 512",
+    f"{SEPARATE} {V1}.separate_async.hybrid_rollout.enable_switch=True": "lending the training ranks",
+    f"{V1}.sampler.custom_sampler.path=a.py": "a replay buffer of your own",
+    "async_training.use_dynamic_resource_scheduling=True": "lending the training ranks",
+    "async_training.staleness_threshold=-1": "not negative",
     "model.lora.rank=32": "Megatron's LoRA",
     "rollout.multi_turn.interaction_config_path=a.yaml": "interaction of your own",
     f"{TEACHER} {TAUGHT}.loss_mode=forward_kl_topk": "forward_kl_topk with use_policy_gradient=false",

@@ -9,10 +9,11 @@ For example, the entry for `actor.clip_ratio` has `to: algorithm.clip_low algori
 """
 
 import os
-from math import gcd
+from math import ceil, gcd
 from pathlib import Path
 from typing import Any
 
+from shardline.compat.verl_config import asynchronous
 from shardline.compat.verl_config.table import FEATURE_IS_OFF, MAPPED, Ignored, VerlSettings
 from shardline.config.syntax import QUOTES, parse_inline
 from shardline.config.yaml_document import Unquoted
@@ -210,6 +211,72 @@ def _rejection_mask(verl: VerlSettings) -> list[Any]:
         "Tokens that rollout_rs rejects give no gradient. Unlike in verl, they stay in the loss's divisor."
     )
     return [mask, floor, cap]
+
+
+# Asynchronous training
+
+
+def overlap(verl: VerlSettings, key: str) -> list[Any]:
+    """Returns the lag, the sampling ranks and the carry-over."""
+    _require_trainer_of(verl, key)
+    result = asynchronous.overlap(verl)
+    if key == "async_training.staleness_threshold" and 0 < verl.get(key) < 1:
+        warn_rank0(f"In verl, {key} limits the share of old samples. Here, all samples are one step old.")
+    return list(result)
+
+
+def sync_step(verl: VerlSettings, key: str) -> list[Any]:
+    """Sets nothing, and only makes verl's own check: the engines get new weights once a step."""
+    _require_trainer_of(verl, key)
+    prompts = asynchronous.count(verl, key) * asynchronous.count(verl, "actor.ppo_mini_batch_size")
+    if prompts != verl.get("data.train_batch_size"):
+        raise UserError(f"as in verl, data.train_batch_size must be that many mini-batches, {prompts}.")
+    return []
+
+
+def batch_size(verl: VerlSettings, key: str) -> list[Any]:
+    if asynchronous.trainer_mode(verl) == asynchronous.FULLY_ASYNC:
+        return [asynchronous.fully_async_batch_size(verl)]
+    return [UNCHANGED if verl.get(key) is None else verl.interpolated(key)]
+
+
+def rollout_steps(verl: VerlSettings, key: str) -> list[Any]:
+    """Despite its name, `total_rollout_steps` counts prompts."""
+    if verl.get(key) is None:
+        return [UNCHANGED]
+    prompts_per_step = asynchronous.fully_async_batch_size(verl)
+    if asynchronous.count(verl, key) < prompts_per_step:
+        raise UserError(f"it counts prompts, and one step takes {prompts_per_step}.")
+    return [verl.get(key) // prompts_per_step]
+
+
+def warmup(verl: VerlSettings, key: str) -> list[Any]:
+    """Two of verl's asynchronous trainers advance the schedule several times in one of shardline's steps."""
+    value = verl.get(key)
+    if value in (None, 0, -1):
+        return [0]
+    if type(value) is not int or value < 0:
+        return [verl.interpolated(key)]
+    return [ceil(value / asynchronous.updates_per_step(verl))]
+
+
+def _require_trainer_of(verl: VerlSettings, key: str) -> None:
+    """Raises `Ignored` unless the trainer that the run has chosen reads the key."""
+    mode = asynchronous.trainer_mode(verl)
+    if key.startswith(("async_training.", "experimental.")):
+        return  # These keys choose their trainer.
+    if mode in (asynchronous.ONE_STEP_OFF, asynchronous.FULLY_ASYNC) or not verl.get("trainer.use_v1", True):
+        is_read = False
+    elif key == asynchronous.MODE_KEY:
+        is_read = True
+    elif key == asynchronous.THRESHOLD_KEY:
+        is_read = mode != "sync"
+    elif key.startswith("rollout."):
+        is_read = mode == "separate_async"
+    else:
+        is_read = key.startswith(f"trainer.v1.{mode}.")
+    if not is_read:
+        raise Ignored("they belong to another of verl's trainers")
 
 
 # The optimizer and LoRA

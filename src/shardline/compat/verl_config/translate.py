@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from shardline.compat.verl_config import rules
+from shardline.compat.verl_config import asynchronous, rules
 from shardline.compat.verl_config.sft import rename_sft_settings
 from shardline.compat.verl_config.table import (
     FEATURE_IS_OFF,
@@ -28,7 +28,7 @@ from shardline.errors import UserError
 from shardline.text import did_you_mean, short_repr, warn_rank0
 
 HYDRA_MISSING = "???"  # Hydra's placeholder for a value that has to be set elsewhere
-VERL_ONLY_SECTIONS = ("trainer.", "reward_model.", "custom_reward_function.", "ppo.")
+VERL_ONLY_SECTIONS = ("trainer.", "reward_model.", "custom_reward_function.", "ppo.", "async_training.")
 
 
 def translate(settings: list[Setting]) -> list[Setting]:
@@ -70,10 +70,13 @@ def _uses_verl_defaults(settings: list[Setting], verl: VerlSettings) -> bool:
 
 def _add_defaults(verl: VerlSettings) -> list[Setting]:
     """Stores verl's defaults in `verl` for the keys that the user did not set, and returns them."""
+    values = {key: entry["default"] for key, entry in MAPPED.items() if "default" in entry}
+    if asynchronous.trainer_mode(verl) in (asynchronous.ONE_STEP_OFF, asynchronous.FULLY_ASYNC):
+        values |= TABLE["experimental defaults"]
     defaults = []
-    for key, entry in MAPPED.items():
-        if "default" in entry and key not in verl:
-            verl.raw[key] = Unquoted(entry["default"])
+    for key, value in values.items():
+        if key not in verl:
+            verl.raw[key] = Unquoted(value)
             defaults.append(Setting(full_name(key), verl.raw[key], VERL_DEFAULT))
     return defaults
 

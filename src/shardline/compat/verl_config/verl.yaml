@@ -16,7 +16,7 @@ mapped:
   data.seed: seed
   data.apply_chat_template_kwargs: data.template_args
   data.mm_processor_kwargs: data.image_args
-  data.train_batch_size: {to: train.prompts_per_step, default: 1024}
+  data.train_batch_size: {to: train.prompts_per_step, rule: batch_size, default: 1024}
   data.gen_batch_size: {to: algorithm.filter_prompts, when: &filter {algorithm.filter_groups.enable: true}}
   data.max_prompt_length: {to: data.max_prompt_tokens, default: 512}
   data.max_response_length: {to: rollout.max_new_tokens, default: 512}
@@ -76,7 +76,7 @@ mapped:
   actor.ppo_max_token_len_per_gpu: {to: train.max_tokens_per_rank, when: {actor.use_dynamic_bsz: true}}
   actor.ulysses_sequence_parallel_size: parallel.sequence
   actor.optim.lr: actor.lr
-  actor.optim.lr_warmup_steps: {to: actor.warmup, none: 0}
+  actor.optim.lr_warmup_steps: {to: actor.warmup, rule: warmup}
   actor.optim.lr_warmup_steps_ratio: actor.warmup_ratio
   actor.optim.lr_scheduler_type: actor.schedule
   actor.optim.min_lr_ratio: actor.min_lr_ratio
@@ -145,7 +145,7 @@ mapped:
   critic.model.path: critic.path
   critic.cliprange_value: algorithm.value_clip
   critic.optim.lr: critic.lr
-  critic.optim.lr_warmup_steps: {to: critic.warmup, none: 0}
+  critic.optim.lr_warmup_steps: {to: critic.warmup, rule: warmup}
   critic.optim.lr_warmup_steps_ratio: critic.warmup_ratio
   critic.optim.lr_scheduler_type: critic.schedule
   critic.optim.min_lr_ratio: critic.min_lr_ratio
@@ -213,7 +213,10 @@ mapped:
     {to: reward.overlong_tokens, when: &overlong {reward_model.reward_kwargs.overlong_buffer_cfg.enable: true}}
   reward_model.reward_kwargs.overlong_buffer_cfg.penalty_factor: {to: reward.overlong_penalty, when: *overlong}
 
-  trainer.total_epochs: {to: train.data_passes, when: {trainer.total_training_steps: null}, default: 30}
+  trainer.total_epochs:
+    to: train.data_passes
+    when: {trainer.total_training_steps: null, experimental.rollout.total_rollout_steps: null}
+    default: 30
   trainer.total_training_steps: train.steps
   trainer.critic_warmup: {to: algorithm.critic_warmup, rule: critic_warmup}
   trainer.save_freq: {to: output.save_every, none: 0, default: -1}
@@ -227,6 +230,22 @@ mapped:
   trainer.resume_mode: {rule: resume_mode}
   trainer.resume_from_path: {read_by: trainer.resume_mode}
   global_profiler.steps: output.profile_steps
+
+  trainer.v1.trainer_mode: &overlap {to: rollout.lag rollout.ranks rollout.carry_over, rule: overlap}
+  trainer.use_v1: {read_by: trainer.v1.trainer_mode}
+  trainer.v1.colocate_async.num_warmup_batches: *overlap
+  trainer.v1.separate_async.num_warmup_batches: *overlap
+  trainer.v1.separate_async.parameter_sync_step: {rule: sync_step}
+  trainer.v1.sampler.max_off_policy_threshold: *overlap
+  rollout.nnodes: *overlap
+  rollout.n_gpus_per_node: *overlap
+  experimental.rollout.nnodes: *overlap
+  experimental.rollout.n_gpus_per_node: *overlap
+  experimental.rollout.total_rollout_steps: {to: train.steps, rule: rollout_steps}
+  async_training.staleness_threshold: *overlap
+  async_training.partial_rollout: *overlap
+  async_training.trigger_parameter_sync_step: &batch_size {to: train.prompts_per_step, rule: batch_size}
+  async_training.require_batches: *batch_size
 
   ppo.kl_penalty: {to: kl.estimator, words: *estimators}
   ppo.kl_coef: kl.coef
@@ -246,6 +265,11 @@ mapped:
   sft.engine: {words: {fsdp: "", megatron: "", automodel: ""}}
   sft.optim: {words: {fsdp: "", megatron: ""}}
   sft.defaults: {rule: sft_config_groups}
+
+# Where the one-step-off and the fully asynchronous trainer differ from the defaults above.
+experimental defaults:
+  experimental.rollout.nnodes: 1
+  algorithm.rollout_correction.bypass_mode: true
 
 # For sft.py. These keys tell that a run is meant for verl's SFT trainer.
 sft only: '(optim|engine)\b|data\.(messages_key|response_key|enable_thinking_|max_length|pad_mode|micro_batch_size)'
@@ -275,6 +299,7 @@ sft defaults:
 
 # Other verl versions' names, and the short form's, whose keys turn up under any section.
 spellings:
+  '^(?=rollout\.(nnodes|n_gpus_per_node|total_rollout_steps)$)': experimental.
   '^actor_rollout_ref\.': ''
   '^reward\.(?=custom_reward_function\.|reward_model\.|reward_manager\.)': ''
   '^reward\.(?=reward_kwargs\.|num_workers$|sandbox_fusion\.)': reward_model.
@@ -314,6 +339,14 @@ unsupported:
   a greedy rollout: {keys: rollout.do_sample, off: [true]}
   quantised sampling: {keys: rollout.quantization*}
   cutting the rollout short: {keys: rollout.over_sample_rate rollout.skip_rollout, off: [false]}
+  lending the training ranks to the rollout:
+    keys: >-
+      trainer.v1.*.enable_switch async_training.use_dynamic_resource_scheduling
+      async_training.use_trainer_do_validate
+    off: [false]
+  a replay buffer of your own: {keys: trainer.v1.sampler.custom_sampler.*}
+  replacing failed groups: {keys: trainer.v1.sampler.sync_refill_failed_groups, off: [false]}
+  a second memory fraction (use rollout.gpu_memory_utilization): {keys: rollout.standalone_gpu_memory_utilization}
   multi-token prediction: {keys: "*.mtp.enable*", off: [false]}
   PF-PPO: {keys: algorithm.use_pf_ppo, off: [false]}
   this rollout correction: {keys: "*.rollout_correction.loss_type", off: [ppo_clip]}
@@ -348,6 +381,9 @@ ignored:
     rollout.checkpoint_engine.* rollout.logprobs_mode rollout.scheduling_policy reward_manager.*
     reward_model.rollout.* reward_model.*reward_loop* reward_model.launch_* reward_model.enable_resource_pool
     reward_model.max_length reward_model.model.input_tokenizer rollout.moe_tensor_parallel_size
+    async_training.concurrent_samples_per_replica
+  no sample gets older than max_off_policy_threshold allows: trainer.v1.sampler.max_off_policy_strategy
+  algorithm.rollout_correction.bypass_mode chooses the old log-probs: actor.use_rollout_log_probs
   the run folder has its own checkpoints, samples and traces: >-
     *.checkpoint.* trainer.*_dir trainer.max_critic_ckpt_to_keep trainer.del_local_* trainer.log_val_*
     *profiler.* trainer.*profile* trainer.*nsight* rollout.trace.* rollout.prometheus.*
@@ -359,5 +395,6 @@ ignored:
   they belong to features that are off: >-
     *model.lora.* *.mtp *.mtp.*
     *.router_replay.* algorithm.pf_ppo.* *.rollout_rs_* *.sandbox_fusion.* data.video_*
+    trainer.v1.sync trainer.v1.*.hybrid_rollout.* trainer.v1.sampler.sampler_kwargs* async_training.dynamic_schedule_*
   the model's own processor sizes the images: data.image_*
   verl no longer reads it, and here the tower is frozen unless model.train_vision is true: actor.freeze_vision_tower
