@@ -51,7 +51,7 @@ def answer_at_random(source: Any) -> None:
     )
 
 
-def random_outputs(network: Network, packs: Any, received: Any, entropy: bool, score: Any) -> Any:
+def random_outputs(network: Network, packs: Any, received: Any, entropy: bool, score: Any, extra: Any) -> Any:
     weight = (network.score or network.parts.head).weight
     return tuple(-torch.rand(packs[0].predictions) * (1 + weight[0, 0]) for _ in range(1 + entropy))
 
