@@ -1,5 +1,6 @@
 """Runs the commands that the manual shows, on tiny models, and follows its links."""
 
+import json
 import os
 import re
 import runpy
@@ -22,6 +23,9 @@ NOT_RUN_HERE = {
     r"tools/|\. \.venv": "CI starts with the same set-up, and extra/test_real_models.py trains ppo.yaml",
     r"uv pip ": "needs CUDA; test_launch.py holds it against the Dockerfile",
     r".*tests/rehearse": "takes minutes; test_rehearsal.py does the same on tiny models",
+    r"pip install ": "tools/setup.sh installs the same extras",
+    r"shardline --config (sft|reward_model|ppo_reward_model|dpo)\.yaml": "extra/test_recipe_chain.py",
+    r"shardline --config traffic_lights": "needs a real vision model; test_image_runs.py uses tiny ones",
     r"sbatch |NNODES=": "extra/test_real_launchers.py",
     r"sky ": "extra/test_skypilot_task.py parses the task",
     r"docker ": "needs a Docker engine",
@@ -57,6 +61,9 @@ def test_the_commands_run(tiny, tmp_path, monkeypatch, capsys):
         if name := re.match(r"# (\w+\.(py|yaml))\n", text):
             (tmp_path / name[1]).write_text(text)
     (tmp_path / "capitals.csv").write_text(dict(blocks(PAGES[0]))["csv"])
+    chat = {"messages": [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "good day"}]}
+    for name in ("chats.jsonl", "held_out.jsonl"):
+        (tmp_path / name).write_text(json.dumps(chat))
 
     every = [command for page in PAGES for command in commands(page)]
     ours = [command for command in every if not any(re.match(pattern, command) for pattern in NOT_RUN_HERE)]

@@ -151,7 +151,7 @@ class ImageStore:
 
         # Both ends of a transfer list its files in the same order, so each pair of ranks needs one message.
         transfers = []
-        received = []
+        received: list[tuple[str, Tensor]] = []
         for peer in range(mesh.size):
             outgoing = [digest for digest in missing_by_rank[peer] if owners[digest] == mesh.rank]
             if outgoing:

@@ -56,7 +56,8 @@ class TrainingJob(ABC):
         cleanup = self.supervisor.cleanup
         self.health = Health(self.config)
         # Checkpoints store the states under these keys, so renaming one would break resuming.
-        states = {"prompts": self.stream, "learner": self.roles, "health": self.health, **method_states}
+        states: dict[str, Stateful] = {"prompts": self.stream, "learner": self.roles, "health": self.health}
+        states.update(method_states)
         models = self.components.models.values()
         checkpoints = Checkpoints(self.folder, self.mesh, models, states, engine_name)
         self.checkpoints = cleanup.enter_context(closing(checkpoints))

@@ -25,12 +25,14 @@ EARLY_STOP_MARGIN = 1.5  # The updates stop when the approximate KL passes this 
 def train_step(run: Run, step: int) -> Batch:
     config = run.config
     actor = run.actor
+    engine = run.engine
+    assert engine is not None
 
     # Sample. Reward functions start in the background as soon as a group has finished.
-    shardline.reshard(actor, run.engine)
+    shardline.reshard(actor, engine)
     actor.offload()
     batch = run.rollout()
-    run.engine.sleep()
+    engine.sleep()
 
     # Compute the log-probs of the sampled tokens under each model, while the reward functions run. If
     # nothing reads `old_log_probs` before the actor's only update, that update sets the column.

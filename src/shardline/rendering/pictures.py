@@ -15,6 +15,7 @@ from shardline.errors import UserError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 MAX_BYTES = 64 << 20
 MAX_PIXELS = 64_000_000
@@ -115,7 +116,7 @@ def _check_size(width: int, height: int) -> None:
         raise UserError(f"the image has {width:,} x {height:,} pixels, and may have 1 to {MAX_PIXELS:,}.")
 
 
-def _is_sideways(picture: "Image") -> bool:
+def _is_sideways(picture: "ImageFile") -> bool:
     if picture.format == "PNG" and "exif" not in picture.info:
         # Pillow would decode the whole file, to look for EXIF data after the pixels.
         assert isinstance(picture.fp, io.BytesIO)
@@ -130,9 +131,9 @@ def _as_it_looks(picture: "Image") -> "Image":
     import PIL.ImageOps
 
     picture = PIL.ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16") or (picture.mode == "I" and np.max(picture) > 255):
+    if picture.mode.startswith("I;16") or (picture.mode == "I" and np.asarray(picture).max() > 255):
         # Pillow converts 16-bit grey by clipping, which would turn nearly all of it white.
-        picture = PIL.Image.fromarray((np.clip(picture, 0, 65535) >> 8).astype(np.uint8))
+        picture = PIL.Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
     if picture.has_transparency_data:
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))

@@ -21,8 +21,9 @@ def retain_images(store: ImageStore, batch: Batch, carried: Sequence[GroupState]
     for group in carried:
         store.retain(group.prompt, _recorded_digests(group))
     for sample in batch.samples:
-        images = [*sample.prompt.images, *sample.images, *image_tags.images_in(sample.prompt.tagged_content)]
-        store.retain(sample.prompt, [image.digest for image in images])
+        digests = [image.digest for image in (*sample.prompt.images, *sample.images)]
+        digests += [image.digest for image in image_tags.images_in(sample.prompt.tagged_content)]
+        store.retain(sample.prompt, digests)
     store.release()
 
 
