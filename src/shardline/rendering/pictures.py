@@ -90,7 +90,7 @@ def is_pil_image(value: Any) -> bool:
     return any(base.__module__ == "PIL.Image" and base.__name__ == "Image" for base in type(value).__mro__)
 
 
-def _open(data: bytes) -> "Image":
+def _open(data: bytes) -> "ImageFile":
     """Reads the file's header."""
     try:
         import PIL.Image
