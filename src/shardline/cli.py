@@ -20,7 +20,8 @@ from shardline.plan import gpus
 from shardline.text import escape_control_codes
 
 EXIT_BAD_INPUT = 2
-MAX_PLAN_VALUE = 1e6  # the exclusive upper bound of --ranks and --device-gb
+MAX_PLAN_VALUE = 1e6  # the exclusive upper bound of the numbers that go with --plan
+MAX_RESPONSE_SPREAD = 3
 EPILOG = """\
 other commands:
   shardline export CHECKPOINT OUT   turn a checkpoint into a Hugging Face folder
@@ -86,6 +87,24 @@ def _train_parser() -> Parser:
     parser.add_argument(
         "--gpu", metavar="NAME", help=f"with --plan: predict the speed on {', '.join(gpus.NAMES)}"
     )
+    parser.add_argument(
+        "--mean-response",
+        type=int,
+        metavar="TOKENS",
+        help="with --plan: predict the speed for responses of this mean length, not of full length",
+    )
+    parser.add_argument(
+        "--response-spread",
+        type=float,
+        metavar="S",
+        help="with --mean-response: the standard deviation of the lengths' logarithm (default: 0.7)",
+    )
+    parser.add_argument(
+        "--tool-seconds",
+        type=float,
+        metavar="S",
+        help="with --plan: how long the engines wait for tools and rewards in each step",
+    )
     parser.add_argument("--version", action="version", version=f"shardline {__version__}")
     return parser
 
@@ -93,11 +112,22 @@ def _train_parser() -> Parser:
 def _parse_train_arguments(arguments: list[str]) -> argparse.Namespace:
     parser = _train_parser()
     options = parser.parse_intermixed_args(arguments or ["--help"])
-    for flag, value in (("--ranks", options.ranks), ("--device-gb", options.device_gb)):
+    plan_values = {
+        "--ranks": options.ranks,
+        "--device-gb": options.device_gb,
+        "--mean-response": options.mean_response,
+        "--tool-seconds": options.tool_seconds,
+    }
+    for flag, value in plan_values.items():
         if value is not None and not (options.plan and 0 < value < MAX_PLAN_VALUE):
             parser.error(f"{flag} goes with --plan, and must be above 0")
     if options.gpu is not None and not options.plan:
         parser.error("--gpu goes with --plan")
+    spread = options.response_spread
+    if spread is not None and not (options.mean_response and 0 <= spread <= MAX_RESPONSE_SPREAD):
+        parser.error(
+            f"--response-spread goes with --mean-response, and must be from 0 to {MAX_RESPONSE_SPREAD}"
+        )
     return options
 
 
@@ -110,7 +140,7 @@ def _train(arguments: list[str]) -> None:
     if options.print_config:
         _print_on_rank0(to_yaml(config).rstrip("\n"))
     elif options.plan:
-        _plan(config, ranks, options.device_gb, gpu)
+        _plan(config, ranks, gpu, options)
     elif options.preview:
         _preview(config, ranks)
     elif options.validate:
@@ -125,12 +155,14 @@ def _train(arguments: list[str]) -> None:
         train(config)
 
 
-def _plan(config: Config, ranks: int, device_gb: float | None, gpu: gpus.Gpu | None) -> None:
+def _plan(config: Config, ranks: int, gpu: gpus.Gpu | None, options: argparse.Namespace) -> None:
     check_layout(config, ranks)
     from shardline.plan.planner import GB, describe_plan
+    from shardline.plan.step_samples import Expectations
 
-    device_bytes = int(device_gb * GB) if device_gb else None
-    _print_on_rank0(describe_plan(config, ranks, device_bytes, gpu))
+    device_bytes = int(options.device_gb * GB) if options.device_gb else None
+    expectations = Expectations(options.mean_response, options.response_spread, options.tool_seconds or 0)
+    _print_on_rank0(describe_plan(config, ranks, device_bytes, gpu, expectations))
 
 
 def _preview(config: Config, ranks: int) -> None:

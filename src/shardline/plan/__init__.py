@@ -7,7 +7,9 @@ Each module builds on the ones before it:
 - `estimate` adds up all models and the engine for each phase of a step.
 - `host_memory` adds the host memory of live episodes.
 - `fitting` resolves the `auto` settings, and `layout_search` looks for a layout that fits.
-- `pass_speed` and `speed` predict the time of each phase on one of the GPUs in `gpus`.
+- `sides` estimates the training ranks and the sampling ranks of a run with `rollout.ranks`.
+- `pass_speed`, `carry_over` and `speed` predict the time of each phase on one of the GPUs in `gpus`.
+- `step_samples` makes up a step's samples, with which `placement` compares colocated ranks with splits.
 - `planner` holds the entry points, and `formatting` the text that `--plan` prints.
 
 The package uses these terms:

@@ -43,6 +43,7 @@ class EngineMemory:
     read_weight_bytes: float  # what a decoding step reads, shared weights included
     sequence_cache_bytes: float  # the KV cache of one sequence at full length
     cache_bytes: float  # the KV cache that the plan asks for
+    element_bytes: int = 0  # of its weights
 
 
 NO_ENGINE = EngineMemory(
@@ -63,6 +64,8 @@ def _group_shape(config: Config) -> GroupShape:
 
 class MemoryEstimate:
     """The memory of a whole run, with every prompt and response as long as the config allows."""
+
+    trains = True  # Only the sampling ranks of a split do not.
 
     def __init__(
         self,
@@ -93,6 +96,10 @@ class MemoryEstimate:
         self.sequence_tokens = ceil_div(self.group.sequence_tokens, config.parallel.sequence)
         self.update_tokens = self._tokens_per_rank(train.prompts_per_update or train.prompts_per_step)
         self.step_tokens = self._tokens_per_rank(train.prompts_per_step)
+
+    @property
+    def has_engine(self) -> bool:
+        return self.engine is not NO_ENGINE
 
     def _tokens_per_rank(self, num_prompts: int) -> int:
         """Returns a rank's even share of these groups, plus one sequence for an uneven split."""
@@ -128,6 +135,7 @@ class MemoryEstimate:
             read_weight_bytes=read_weight_bytes,
             sequence_cache_bytes=sequence_bytes,
             cache_bytes=max(sequence_bytes, cache_bytes),
+            element_bytes=element_bytes,
         )
 
     def phases(self, resources: Resources) -> Phases:

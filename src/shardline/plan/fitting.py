@@ -9,6 +9,7 @@ from shardline.config.resources import Resources
 from shardline.plan.estimate import MAX_ENGINE_FRACTION, MemoryEstimate, Phases, peak
 
 TARGET_FRACTION = 0.8  # of the device. The rest is left for fragmentation, kernels and NCCL.
+MAX_FRACTION = 0.92  # A run that needs more of the device than this does not fit.
 MIN_ENGINE_FRACTION = 0.1  # of the device, for an engine that never releases its memory
 MIN_EFFICIENT_TOKENS = 4096  # Memory is saved in other ways before packs become smaller than this.
 MAX_SEARCHED_TOKENS = 1 << 22

@@ -40,7 +40,10 @@ def find_layout(estimate: MemoryEstimate, max_ranks: int = MAX_RANKS) -> MemoryE
     engine_sizes = _engine_sizes(estimate)
     ranks = estimate.ranks
     while engine_sizes and ranks <= max(max_ranks, estimate.ranks):
-        for parallel in filter(models_support, _layouts(estimate.config.parallel, ranks)):
+        # The sampling ranks of a split have no layout but the engine's.
+        parallel = estimate.config.parallel
+        layouts = _layouts(parallel, ranks) if estimate.trains else iter([parallel])
+        for parallel in filter(models_support, layouts):
             found = _try_layout(estimate, ranks, parallel, engine_sizes)
             if found:
                 return found
@@ -55,17 +58,17 @@ def find_layout_with_lora(estimate: MemoryEstimate) -> MemoryEstimate | None:
     for role, model in estimate.models.items():
         if model.spec.trains_weights:
             sections[role] = replace(getattr(config, role), lora=LoraConfig(rank=SUGGESTED_LORA_RANK))
-    if not sections:
+    if not sections or not estimate.trains:
         return None
 
     rollouts = [config.rollout]
     # The torch engine can share the trainer's frozen weights.
-    if config.rollout.engine != "torch" and not config.is_supervised:
+    if config.rollout.engine != "torch" and estimate.has_engine:
         rollouts.append(replace(config.rollout, engine="torch"))
     for rollout in rollouts:
         trial = replace(config, rollout=rollout, **sections)
         with suppress(UserError):  # The model may have no layer that an adapter fits.
-            adapted = MemoryEstimate(
+            adapted = type(estimate)(
                 trial, model_sizes(trial), estimate.ranks, estimate.device_bytes, estimate.kind
             )
             found = find_layout(adapted, max_ranks=estimate.ranks)
@@ -114,7 +117,7 @@ def _on_layout(
         train=replace(config.train, max_tokens_per_rank="auto", max_tokens_no_grad="auto"),
         memory=replace(config.memory, offload="auto", recompute="auto", keep_gathered="auto"),
     )
-    return MemoryEstimate(config, estimate.models, ranks, estimate.device_bytes, estimate.kind)
+    return type(estimate)(config, estimate.models, ranks, estimate.device_bytes, estimate.kind)
 
 
 def _engine_sizes(estimate: MemoryEstimate) -> list[int]:

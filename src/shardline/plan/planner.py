@@ -11,16 +11,15 @@ from shardline.model.probe.checks import check_models
 from shardline.plan import formatting
 from shardline.plan.anatomy import model_sizes
 from shardline.plan.estimate import MemoryEstimate, Phases, peak, total
-from shardline.plan.fitting import TARGET_FRACTION, choose
+from shardline.plan.fitting import MAX_FRACTION, TARGET_FRACTION, choose
 from shardline.plan.formatting import GB
 from shardline.plan.gpus import Gpu, identify
 from shardline.plan.host_memory import live_episodes, node_bytes
 from shardline.plan.layout_search import MAX_RANKS, SUGGESTED_LORA_RANK, find_layout, find_layout_with_lora
+from shardline.plan.placement import Placement, Side, compare
 from shardline.plan.sides import SamplerEstimate, TrainerEstimate
-from shardline.plan.speed import Speed, full_length_samples
+from shardline.plan.step_samples import Expectations, step_samples
 from shardline.runtime.device import CPU, GPU, DeviceKind, capacity, local_world_size
-
-MAX_FRACTION = 0.92  # A run that needs more of the device than this does not fit.
 
 log = logging.getLogger(__name__)
 
@@ -76,14 +75,19 @@ def _warn_if_episodes_do_not_fit(estimate: MemoryEstimate, resources: Resources,
     )
 
 
-def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu | None = None) -> str:
+def describe_plan(
+    config: Config,
+    ranks: int,
+    device_bytes: int | None,
+    gpu: Gpu | None = None,
+    expectations: Expectations | None = None,
+) -> str:
     """Returns the text of `--plan`.
 
     The plan is for GPUs of the given size or kind. With neither, it is for this machine. If the kind of GPU
-    is known, the plan also predicts the speed.
+    is known, the plan also predicts the speed, and compares colocated ranks with splits.
     """
-    if config.rollout.ranks:
-        raise UserError("--plan does not cover rollout.ranks yet. Plan with rollout.ranks=0.")
+    expectations = expectations or Expectations()
     config = check_models(config)
     if gpu:
         device_bytes = device_bytes or gpu.memory_gb * GB
@@ -93,28 +97,55 @@ def describe_plan(config: Config, ranks: int, device_bytes: int | None, gpu: Gpu
     kind = GPU if device_bytes else CPU
     device_bytes = device_bytes or capacity(torch.device("cpu")) // ranks
 
-    estimate = MemoryEstimate(config, model_sizes(config), ranks, device_bytes, kind)
-    resources = choose(estimate)
-    phases = estimate.phases(resources)
-    paragraphs = [
-        formatting.heading(estimate),
-        formatting.memory_table(phases),
-        [
-            _verdict(phases, device_bytes),
-            *formatting.overrides(estimate, resources),
-            *formatting.recomputation(estimate, resources),
-            *formatting.host_memory(estimate, resources),
-        ],
-    ]
+    if expectations != Expectations() and (config.is_supervised or not gpu):
+        raise UserError(
+            "--mean-response and --tool-seconds change only the predicted speed of sampling, "
+            "so they need --gpu and a run that samples."
+        )
+
+    run = Placement(config, model_sizes(config), ranks, device_bytes, kind)
+    paragraphs = [formatting.heading(run)]
+    for side in run.sides:
+        paragraphs += _memory(side)
     if gpu:
-        samples = full_length_samples(estimate.group, config.train.prompts_per_step)
-        paragraphs.append(formatting.speed_table(Speed(estimate, resources, gpu).phases(samples), gpu))
-    if peak(phases) / device_bytes > TARGET_FRACTION:
-        paragraphs.append(_advice(estimate))
+        paragraphs += _speed(run, gpu, expectations)
+    for side in run.sides:
+        if side.peak_bytes > TARGET_FRACTION * device_bytes:
+            paragraphs.append(_advice(side.estimate))
     return "\n\n".join("\n".join(lines) for lines in paragraphs)
 
 
-def _verdict(phases: Phases, device_bytes: int) -> str:
+def _memory(side: Side) -> list[list[str]]:
+    estimate, resources = side
+    phases = estimate.phases(resources)
+    where = "the fullest rank"
+    if estimate.config.rollout.ranks:
+        where = f"the fullest of {estimate.ranks} {_name_of_ranks(estimate)}"
+    settings = [
+        _verdict(phases, estimate.device_bytes),
+        *formatting.overrides(estimate, resources),
+        *formatting.recomputation(estimate, resources),
+        *formatting.host_memory(estimate, resources),
+    ]
+    return [formatting.memory_table(phases, where), settings]
+
+
+def _speed(run: Placement, gpu: Gpu, expectations: Expectations) -> list[list[str]]:
+    samples = step_samples(run.config, run.sides[0].estimate.group, expectations)
+    step = run.step_time(gpu, samples, expectations.tool_seconds)
+    paragraphs = [formatting.speed_table(step, gpu, expectations)]
+    if run.ranks > 1 and not run.config.is_supervised:
+        paragraphs.append(formatting.placement_table(compare(run, gpu, samples, expectations.tool_seconds)))
+    return paragraphs
+
+
+def _name_of_ranks(estimate: MemoryEstimate) -> str:
+    if not estimate.config.rollout.ranks:
+        return "ranks"
+    return "training ranks" if estimate.trains else "sampling ranks"
+
+
+def _verdict(phases: Phases, device_bytes: float) -> str:
     fullest_phase = max(phases, key=lambda name: total(phases[name]))
     peak_bytes = peak(phases)
     fraction = peak_bytes / device_bytes
@@ -130,17 +161,18 @@ def _verdict(phases: Phases, device_bytes: int) -> str:
 def _advice(estimate: MemoryEstimate) -> list[str]:
     """Suggests a layout that fits. It also suggests LoRA if no layout fits the ranks that the run has."""
     found = find_layout(estimate)
+    name = _name_of_ranks(estimate)
     if found is None:
-        no_layout = f"No layout on up to {MAX_RANKS} such ranks leaves a fifth of the device free."
+        no_layout = f"No layout on up to {MAX_RANKS} such {name} leaves a fifth of the device free."
         return [no_layout, *_lora_advice(estimate)]
 
     resources = choose(found)
-    where = "these ranks" if found.ranks == estimate.ranks else f"{found.ranks} ranks"
+    where = f"these {name}" if found.ranks == estimate.ranks else f"{found.ranks} {name}"
     lines = [f"On {where}, this would take {peak(found.phases(resources)) / GB:.1f} GB:"]
     lines += formatting.overrides(found, resources)
     for key in ("release", "expert_parallel"):
         value = getattr(found.config.rollout, key)
-        if value != getattr(estimate.config.rollout, key):
+        if not isinstance(estimate, TrainerEstimate) and value != getattr(estimate.config.rollout, key):
             lines.append(f"  rollout.{key}={str(value).lower()}")
     if found.ranks != estimate.ranks:
         lines += _lora_advice(estimate)

@@ -52,6 +52,8 @@ class TrainerEstimate(MemoryEstimate):
 class SamplerEstimate(MemoryEstimate):
     """The `ranks` that only sample. They hold the engine, the reward model and the staged weights."""
 
+    trains = False
+
     def __init__(
         self, config: Config, models: dict[str, ModelSizes], ranks: int, device_bytes: float, kind: DeviceKind
     ) -> None:

@@ -11,9 +11,10 @@ from shardline.data.balance import Cost, MicroBatch, micro_batches, segment_work
 from shardline.data.sequences import TokenSequence
 from shardline.model.passes import ROUNDS_PER_PIPELINE_STAGE
 from shardline.plan.activations import FLOAT32_BYTES, GroupShape
+from shardline.plan.carry_over import mean_longest_response
 from shardline.plan.estimate import SCORING_PHASES, MemoryEstimate
 from shardline.plan.gpus import Gpu
-from shardline.plan.pass_speed import PassSpeed
+from shardline.plan.pass_speed import FLOAT32_SLOWDOWN, PassSpeed
 
 ADAM_BYTES = 40  # moved per parameter by the update, and by the gradient's norm and clipping
 
@@ -50,7 +51,10 @@ def full_length_samples(group: GroupShape, num_prompts: int) -> list[TokenSequen
 
 
 class Speed:
-    """The speed of a whole run. A `cost` argument replaces the FLOP count by which packs are balanced."""
+    """The speed of a run, or of one side of a split.
+
+    A `cost` argument replaces the FLOP count by which packs are balanced.
+    """
 
     def __init__(self, estimate: MemoryEstimate, resources: Resources, gpu: Gpu) -> None:
         self.estimate = estimate
@@ -58,20 +62,31 @@ class Speed:
         self.resources = resources
         self.gpu = gpu
         self.stages: dict[str, list[PassSpeed]] = {}
-        for role in estimate.models:
+        for role in estimate.stages[0]:
             self.stages[role] = [PassSpeed(stage[role], resources, gpu) for stage in estimate.stages]
 
-    def phases(self, samples: list[TokenSequence]) -> dict[str, Time]:
-        """Returns the phases in which the GPUs compute, for a step with these samples."""
-        phases = {} if self.config.is_supervised else {"gen": self.sampling(samples)}
+    def phases(
+        self, samples: list[TokenSequence], sampled: list[TokenSequence] | None = None
+    ) -> dict[str, Time]:
+        """Returns the phases in which the GPUs compute, for a step that trains on `samples`.
+
+        `sampled` also has the samples that dynamic sampling drops.
+        """
+        sampled = sampled or samples
+        phases = {}
+        if self.estimate.has_engine:
+            phases["gen"] = self.sampling(sampled, self.config.rollout.carry_over)
+            if self.config.algorithm.advantage == "remax":
+                phases["gen"] += self.sampling(samples[:: self.config.rollout.samples_per_prompt])
         for role, phase in SCORING_PHASES.items():
             if self._has_scoring_pass(role):
                 # Several teachers divide the samples. The plan assumes that the slowest gets them all.
                 names = [name for name, model in self.estimate.models.items() if model.spec.role == role]
-                times = [self.model_pass(name, samples, backward=False) for name in names]
+                scored = sampled if role == "reward" else samples
+                times = [self.model_pass(name, scored, backward=False) for name in names]
                 phases[phase] = max(times, key=lambda time: time.seconds)
-        if self.config.algorithm.advantage == "remax":
-            phases["gen"] += self.sampling(samples[:: self.config.rollout.samples_per_prompt])
+        if not self.estimate.trains:
+            return phases
         if self.config.uses_critic:
             phases["update_critic"] = self.updating("critic", samples)
         phases["update_actor"] = self.updating("actor", samples)
@@ -141,13 +156,16 @@ class Speed:
             for load in loads
         )
 
-    def sampling(self, samples: list[TokenSequence]) -> Time:
+    def sampling(self, samples: list[TokenSequence], carry_over: float = 0) -> Time:
         """Returns the time to generate the samples.
 
         Every decoding step reads the weights once, and the cached keys and values of each running response.
         """
         estimate = self.estimate
-        actor = self.stages["actor"][0]
+        actor = estimate.models["actor"]
+        matmul_rate = self.gpu.matmul_rate
+        if estimate.engine.element_bytes == FLOAT32_BYTES:
+            matmul_rate /= FLOAT32_SLOWDOWN
         num_engines = estimate.ranks // self.config.rollout.tensor_parallel
 
         prompt_lengths = {id(sample.prompt): len(sample.prompt) for sample in samples}
@@ -165,10 +183,17 @@ class Speed:
         mean_sequence_bytes = cache_bytes_per_token * cached_tokens_read / decoded_tokens
         sequences_in_cache = estimate.cache_pool_bytes(self.resources) / mean_sequence_bytes
         batch_size = min(self.config.rollout.max_sequences, max(1, sequences_in_cache))
-        longest_response = max(sample.predictions for sample in samples)
+        longest_response = mean_longest_response(_longest_in_each_group(samples), carry_over)
         decoding_steps = max(decoded_tokens / num_engines / batch_size, longest_response)
 
         weight_bytes_read = decoding_steps * estimate.engine.read_weight_bytes
         cache_bytes_read = cache_bytes_per_token * cached_tokens_read / num_engines
         memory_seconds = (weight_bytes_read + cache_bytes_read) / self.gpu.memory_rate
-        return Time(flops / actor.matmul_rate + memory_seconds, flops)
+        return Time(flops / matmul_rate + memory_seconds, flops)
+
+
+def _longest_in_each_group(samples: list[TokenSequence]) -> list[int]:
+    longest: dict[int, int] = {}
+    for sample in samples:
+        longest[id(sample.prompt)] = max(longest.get(id(sample.prompt), 0), sample.predictions)
+    return list(longest.values())
