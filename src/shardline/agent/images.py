@@ -1,8 +1,8 @@
 """How images enter an episode, and how a row's images reach users' agents.
 
 A worker or the endpoint that receives an image puts a tag in the text (see rendering/image_tags.py).
-The image's file travels beside the text, under the key `FILES_KEY` of the call's value. The rank moves the
-files to its `ImageStore` before the episode or its record sees the value, so neither holds any pixels.
+The image's file travels beside the text, under `FILES_KEY` in the dict that the worker returns. The rank
+moves the files to its `ImageStore` before the episode sees that dict, so no episode's history holds pixels.
 """
 
 import base64

@@ -1,6 +1,6 @@
 """Hands a row's images to reward functions, environments and agents, as the columns `images` and `image`.
 
-They travel to the worker as files, and are decoded only for a function that takes them.
+They are sent to the worker as the bytes of their files, and decoded only for a function that takes them.
 """
 
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from shardline.data.image_values import ImageFile, read_image_file
 from shardline.errors import UserError
-from shardline.rendering.image_tags import READABLE
+from shardline.rendering.image_tags import READABLE_TAG
 from shardline.rendering.pictures import DIGEST_BYTES, ImageInfo, digest_of
 from shardline.text import warn_rank0
 
@@ -52,8 +52,9 @@ class ImageFileWriter:
         self._takes_images = takes_images
         self._digests: dict[str, None] = {}  # In the order of the file.
         self._offsets = array("q", [0])
-        # The first row that writes <image> but has none, by whether it has an (empty) column for images.
-        self._rows_without_image: dict[bool, str] = {}
+        # The locations of rows whose text mentions <image>, but that have no image.
+        self._first_mention: str | None = None
+        self._first_mention_with_empty_column: str | None = None
 
     def check_allowed(self, location: str) -> None:
         if not self._takes_images:
@@ -67,7 +68,11 @@ class ImageFileWriter:
         self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(tuple(entry))))
 
     def note_row_without_image(self, location: str, has_column: bool) -> None:
-        self._rows_without_image.setdefault(has_column, location)
+        """Records a row that mentions <image> but has none. `has_column`: its column of images is empty."""
+        if self._first_mention is None:
+            self._first_mention = location
+        if has_column and self._first_mention_with_empty_column is None:
+            self._first_mention_with_empty_column = location
 
     def finish(self) -> ImageIndex | None:
         """Returns None if no row had an image."""
@@ -81,13 +86,17 @@ class ImageFileWriter:
         return ImageIndex(self._file.name, digests[order], np.stack([offsets[order], offsets[order + 1]], 1))
 
     def _check_rows_without_image(self) -> None:
-        """Text may mention <image> for other reasons, as a question about SVG does."""
-        if self._digests and True in self._rows_without_image:
-            raise UserError(f"{self._rows_without_image[True]}: the text has {READABLE}, but no image.")
-        for location in list(self._rows_without_image.values())[:1]:
+        """Refuses <image> beside an empty column if other rows have images, since an image was then lost.
+
+        Any other mention gets only a warning, because it may be ordinary text, as in a question about SVG.
+        """
+        if self._digests and self._first_mention_with_empty_column is not None:
+            location = self._first_mention_with_empty_column
+            raise UserError(f"{location}: the text has {READABLE_TAG}, but no image.")
+        if self._first_mention is not None:
             warn_rank0(
-                f"Some rows have {READABLE} but no image (first: {location}), so the model reads it as text. "
-                "If a column holds their images, name it in data.image_key."
+                f"Some rows have {READABLE_TAG} but no image (first: {self._first_mention}), so the model "
+                "reads it as text. If a column holds their images, name it in data.image_key."
             )
 
 

@@ -1,4 +1,11 @@
-"""Finds the places of images in a row's text and messages, and puts the images' tags there."""
+"""Finds the places of images in a row's text and messages, and puts the images' tags there.
+
+A *place* is `<image>`, or a typed part such as {"type": "image"} that has no image of its own. The images in
+the row's column fill the places in order. rendering/image_tags.py describes tags.
+
+`cells` maps the names of a row's text columns to their text or messages. The first cell is the prompt.
+A supervised row may have further cells, such as `completion`, `chosen` and `rejected`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +24,7 @@ from shardline.data.image_values import (
 from shardline.data.rows import normalize_name
 from shardline.errors import UserError
 from shardline.rendering import image_tags
-from shardline.rendering.image_tags import READABLE
+from shardline.rendering.image_tags import READABLE_TAG
 from shardline.rendering.pictures import ImageInfo, inspect_image
 
 MAX_IMAGES_PER_ROW = 256
@@ -32,7 +39,7 @@ class TaggedCells(NamedTuple):
 
 
 def tag_cells(cells: dict[str, Any], column_images: list[Any], folder: Path) -> TaggedCells:
-    """`cells` hold text or messages, and the first is the prompt. Relative paths start at `folder`."""
+    """Reads a row's images, and puts their tags in its cells. Relative paths start at `folder`."""
     tagger = _Tagger(folder)
     tags = [tagger.tag_for(value) for value in column_images]
     marked = {key: tagger.mark_places(cell) for key, cell in cells.items()}
@@ -46,52 +53,56 @@ def has_media_parts(cell: Any) -> bool:
 
 def mentions_image(cell: Any) -> bool:
     texts = map(_content, cell) if isinstance(cell, list) else [cell]
-    return any(isinstance(text, str) and READABLE in text for text in texts)
+    return any(isinstance(text, str) and READABLE_TAG in text for text in texts)
 
 
 def _fill_places(cells: dict[str, Any], tags: list[str]) -> dict[str, Any]:
-    """Gives the column's images to the places in a row's cells. The first cell is the prompt.
+    """Replaces the places in a row's cells with `tags`, which are those of the column's images.
 
-    Each later cell goes on where the prompt has stopped, as both answers of a pair do. A cell that repeats
-    the prompt starts from the first image again.
+    The prompt takes the first images, and each answer takes those that follow, so both answers of a pair
+    get the same ones. A cell starts from the first image again if it repeats the prompt, or if it has
+    a place for every image.
     """
-    first_key = next(iter(cells), None)
+    first_key = next(iter(cells))
     counts = {key: _count_places(cell) for key, cell in cells.items()}
     filled = {}
     num_used = 0
     for key, cell in cells.items():
         starts_over = key == first_key or counts[key] == len(tags) or _repeats_prompt(key, cells)
-        if starts_over and tags and not counts[key] and _takes_leading_images(key, cells, counts):
-            # TRL's convention: without any placeholder, the images open the first message of the user.
+        lacks_places = starts_over and bool(tags) and counts[key] == 0
+        if lacks_places and not (key == first_key and _answers_have_places(cells, counts)):
+            # TRL's convention: without any place, the images go at the start of the user's first message.
             filled[key] = _prepend("".join(tags), cell)
             num_used = max(num_used, len(tags))
             continue
-        start = 0 if starts_over or first_key is None else counts[first_key]
+        start = 0 if starts_over else counts[first_key]
         num_used = max(num_used, start + counts[key])
         filled[key] = _with_tags(cell, iter(tags[start:]))
     if num_used != len(tags):
         raise UserError(
-            f"the text has {_count(num_used, 'place')} for an image ({READABLE} or a typed part), "
+            f"the text has {_count(num_used, 'place')} for an image ({READABLE_TAG} or a typed part), "
             f"but the row has {_count(len(tags), 'image')}."
         )
     return filled
 
 
 def _repeats_prompt(key: str, cells: dict[str, Any]) -> bool:
-    """Recognizes a whole conversation, and the second text of a pair that has no column for its prompt."""
+    """Tells whether a cell holds the prompt again, rather than only what follows it.
+
+    That is so for a whole conversation, and for `rejected` in a pair that has no column for its prompt.
+    """
     first_key, prompt = next(iter(cells.items()))
     cell = cells[key]
     if not isinstance(cell, list):
         return (first_key, key) == ("chosen", "rejected")
+    # If the prompt does not end with the user's turn, a cell that starts with one may be its continuation.
     awaits_user = first_key != "chosen" and isinstance(prompt, list) and _role(prompt[-1]) not in USER_ROLES
     return _role(cell[0]) in ("system", *USER_ROLES) and (not awaits_user or cell[0] == prompt[0])
 
 
-def _takes_leading_images(key: str, cells: dict[str, Any], counts: dict[str, int]) -> bool:
-    """A prompt without places leaves the images to any answers that have places for them."""
-    if key != next(iter(cells)):
-        return True
-    return not any(count and not _repeats_prompt(other, cells) for other, count in counts.items())
+def _answers_have_places(cells: dict[str, Any], counts: dict[str, int]) -> bool:
+    """If they do, a prompt without places leaves the images to them."""
+    return any(count and not _repeats_prompt(key, cells) for key, count in counts.items())
 
 
 def _count_places(cell: Any) -> int:
@@ -100,7 +111,7 @@ def _count_places(cell: Any) -> int:
 
 
 def _with_tags(cell: Any, tags: Iterator[str]) -> Any:
-    """If the tags run out, the row is refused afterwards."""
+    """Replaces each place with the next tag. If the tags run out, `_fill_places` refuses the row."""
     if isinstance(cell, str):
         first, *pieces = cell.split(PLACE)
         return first + "".join(next(tags, "") + piece for piece in pieces)
@@ -158,7 +169,8 @@ class _Tagger:
 
 
 def _mark_text(text: str) -> str:
-    return image_tags.defuse(text).replace(PLACE, "@@image_place@@").replace(READABLE, PLACE)
+    """Turns <image> into PLACE, after altering any text that happens to look like a tag or like PLACE."""
+    return image_tags.defuse(text).replace(PLACE, "@@image_place@@").replace(READABLE_TAG, PLACE)
 
 
 def _prepend(tags: str, cell: Any) -> Any:
@@ -167,7 +179,9 @@ def _prepend(tags: str, cell: Any) -> Any:
     for index, message in enumerate(cell):
         if _role(message) in USER_ROLES and isinstance(_content(message), str):
             return [*cell[:index], _with_content(message, tags + _content(message)), *cell[index + 1 :]]
-    raise UserError(f"the row has images, but neither {READABLE} nor a message of the user to put them in.")
+    raise UserError(
+        f"the row has images, but neither {READABLE_TAG} nor a message of the user to put them in."
+    )
 
 
 def _count(number: int, noun: str) -> str:

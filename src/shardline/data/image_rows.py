@@ -21,13 +21,11 @@ from shardline.config.schema import DataConfig
 from shardline.data.columns import ABSENT, decode_cell, get_column
 from shardline.data.image_file_set import ImageFileWriter
 from shardline.data.image_places import TaggedCells, has_media_parts, mentions_image, tag_cells
-from shardline.data.image_values import (
-    is_pixel_array,
-)
+from shardline.data.image_values import is_pixel_array
 from shardline.data.rows import NumberedRows, normalize_name
 from shardline.data.sources import Table
 from shardline.errors import UserError
-from shardline.rendering.image_tags import READABLE
+from shardline.rendering.image_tags import READABLE_TAG
 
 READ_THREADS = 8  # They hide the latency of a network file system. Hashing runs in parallel too.
 ROWS_AHEAD = 32
@@ -47,9 +45,11 @@ def with_image_tags(
 def _tagged_rows(
     table: Table, text_keys: tuple[str, ...], image_key: str, files: ImageFileWriter
 ) -> NumberedRows:
+    """Yields the rows in their order, while threads read the images of the next ones."""
     folder = _folder_of(table)
     pending: deque[tuple[int, Any]] = deque()  # Rows, or futures of them, in the table's order.
-    has_named_column = image_key == DataConfig.image_key
+    # The default column may be missing. One that the user has named must appear in some row.
+    is_key_valid = image_key == DataConfig.image_key
 
     def finish_oldest() -> tuple[int, Any]:
         number, row = pending.popleft()
@@ -66,12 +66,12 @@ def _tagged_rows(
 
     with ThreadPoolExecutor(READ_THREADS) as threads:  # It starts no thread for a table without images.
         for number, row in table.rows:
-            if has_named_column and not pending and _is_plain_text(row, text_keys, image_key):
+            if is_key_valid and not pending and _is_plain_text(row, text_keys, image_key):
                 yield number, row
                 continue
             columns = row if isinstance(row, dict) else {text_keys[0]: row}
             try:
-                has_named_column = has_named_column or get_column(columns, image_key) is not ABSENT
+                is_key_valid = is_key_valid or get_column(columns, image_key) is not ABSENT
                 has_media = _has_media(columns, text_keys, image_key)
                 if not has_media and any(mentions_image(get_column(columns, key)) for key in text_keys):
                     has_column = bool(_image_columns(tuple(columns), image_key))
@@ -82,13 +82,13 @@ def _tagged_rows(
                 files.check_allowed(f"{table.location_prefix} {number}")
                 row = threads.submit(_tag_row, columns, text_keys, image_key, folder)
             elif isinstance(row, dict):
-                row = _without_padded_images(row, image_key)
+                row = _with_missing_images_as_none(row, image_key)
             pending.append((number, row))
             while pending and (len(pending) > ROWS_AHEAD or not isinstance(pending[0][1], Future)):
                 yield finish_oldest()
         while pending:
             yield finish_oldest()
-    if not has_named_column:
+    if not is_key_valid:
         raise UserError(f"{table.name} has no column {image_key!r} (data.image_key).")
 
 
@@ -113,9 +113,9 @@ def _images_by_column(row: dict[str, Any], image_key: str) -> dict[str, list[Any
         cells[image_key] = get_column(row, image_key)
     found = {}
     for name, cell in cells.items():
-        # Text in a column named `image` may well name a container image.
-        is_only_a_name = normalize_name(name) == "image" and normalize_name(image_key) != "image"
-        if isinstance(cell, str) and (is_only_a_name or not cell.strip()):
+        # Text in a column named `image` is often the name of a Docker image, so it is ignored by default.
+        ignores_text = normalize_name(name) == "image" and normalize_name(image_key) != "image"
+        if isinstance(cell, str) and (ignores_text or not cell.strip()):
             continue
         cell = decode_cell(cell)
         is_list = isinstance(cell, list | tuple | np.ndarray) and not is_pixel_array(cell)
@@ -132,7 +132,7 @@ def _is_missing(value: Any) -> bool:
     return value is None or value is ABSENT or is_nan
 
 
-def _without_padded_images(row: dict[str, Any], image_key: str) -> dict[str, Any]:
+def _with_missing_images_as_none(row: dict[str, Any], image_key: str) -> dict[str, Any]:
     """Turns what stands for a missing image, such as NaN or [None], into None."""
     for name in _image_columns(tuple(row), image_key):
         is_empty_list = isinstance(row[name], list) and not row[name]
@@ -144,7 +144,7 @@ def _without_padded_images(row: dict[str, Any], image_key: str) -> dict[str, Any
 def _is_plain_text(row: Any, text_keys: tuple[str, ...], image_key: str) -> bool:
     """A quick test that most rows without images pass, so that they load as fast as they can."""
     if type(row) is str:
-        return READABLE not in row and row[:1] != "["
+        return READABLE_TAG not in row and row[:1] != "["
     if type(row) is not dict or "." in image_key or _image_columns(tuple(row), image_key):
         return False
     for key in text_keys:
@@ -152,9 +152,9 @@ def _is_plain_text(row: Any, text_keys: tuple[str, ...], image_key: str) -> bool
         if type(cell) is list:
             for message in cell:
                 content = message.get("content") if type(message) is dict else None
-                if type(content) is not str or READABLE in content:
+                if type(content) is not str or READABLE_TAG in content:
                     return False
-        elif type(cell) is dict or (type(cell) is str and (READABLE in cell or cell[:1] == "[")):
+        elif type(cell) is dict or (type(cell) is str and (READABLE_TAG in cell or cell[:1] == "[")):
             return False
     return True
 
@@ -178,5 +178,6 @@ def _tag_row(row: dict[str, Any], text_keys: tuple[str, ...], image_key: str, fo
             f"the row has images, but no text in {text_keys[0]!r} (data.prompt_key). It has: {names}."
         )
     tagged = tag_cells(cells, next(iter(columns.values()), []), folder)
-    others = _without_padded_images({name: row[name] for name in row if name not in columns}, image_key)
+    others = {name: cell for name, cell in row.items() if name not in columns}
+    others = _with_missing_images_as_none(others, image_key)
     return tagged._replace(cells=others | tagged.cells)

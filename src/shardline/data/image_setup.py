@@ -43,18 +43,19 @@ class VisionSwitch:
 
 def open_image_store(model_path: str, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> ImageStore:
     """Also gives `tokenizer` the processor's chat template, since a tokenizer's own may know only text."""
-    if image_tags.READABLE in config.format:
+    if image_tags.READABLE_TAG in config.format:
         raise UserError("data.format cannot hold <image>. A prompt without it gets its images at its start.")
     processor = ImageProcessor.load(model_path, config.image_args)
-    if type(processor.processor.tokenizer) is not type(tokenizer):  # `load_tokenizer` has repaired ours.
+    if type(processor.processor.tokenizer) is not type(tokenizer):
+        # `load_tokenizer` replaces a tokenizer that garbles ordinary text. The processor needs that one too.
         processor.processor.tokenizer = tokenizer
     if processor.processor.chat_template and not config.template.endswith(".jinja"):
         tokenizer.chat_template = processor.processor.chat_template
-    check_tokens(PromptEncoder(config, tokenizer, images=processor))
+    _check_tokens_match_processor(PromptEncoder(config, tokenizer, images=processor))
     return ImageStore(processor)
 
 
-def check_tokens(encoder: PromptEncoder) -> None:
+def _check_tokens_match_processor(encoder: PromptEncoder) -> None:
     """Refuses a processor that does more to a prompt than to expand each marker."""
     import PIL.Image
 

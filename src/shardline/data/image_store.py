@@ -4,10 +4,13 @@ Samples hold only digests, so every rank can hold the whole batch. The pixels st
 
 - An image of the data files can be read by any rank, through the `ImageSource` of its prompts.
 - An image that a tool made is kept by the rank that ran the episode. `fetch` brings it to the ranks that
-  need it for a pass.
+  need its pixels.
 
-The store forgets an episode's image once no sample needs it. Until the next `release`, it keeps every image
-that it has been given. After that, it keeps those that `retain` has tied to an object that is still alive.
+An episode's image is freed by reference counting. A new image is kept until the next `release`, which follows
+each rollout. After that, it lives only as long as an owner that `retain` has tied it to, such as the prompt
+of a sample.
+
+A "file" here is the bytes of an image in its file format, such as PNG, whether or not they are on disk.
 """
 
 import weakref
@@ -40,7 +43,7 @@ class ImageSource(Protocol):
     def read(self, digest: str) -> bytes: ...
 
     def place(self, digest: str) -> str:
-        """Returns the row that holds the image, for messages."""
+        """Returns the location of the first row that has the image, for error messages."""
 
 
 @dataclass
@@ -60,6 +63,7 @@ class ImageStore:
         self._own_files: weakref.WeakValueDictionary[str, _OwnFile] = weakref.WeakValueDictionary()
         # These two hold the only strong references to the files.
         self._unreleased: dict[str, _OwnFile] = {}
+        # For each owner and digest, the `_OwnFile` or the `ImageSource` that has the image.
         self._retained: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._cache: OrderedDict[str, dict[str, Tensor]] = OrderedDict()  # The least recently used is first.
         self._free_cache_bytes = cache_bytes

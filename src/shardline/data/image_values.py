@@ -101,9 +101,9 @@ def _read_path(name: str, folder: Path | None) -> ImageFile:
     if folder is None:
         raise UserError(f"the image must be a data URL, not {short_repr(name)}.")
     path = Path(os.path.expanduser(name))
-    # The second place is for a list of files that was written on Windows.
-    places = [folder / path, folder / name.replace("\\", "/")]
-    path = next((place for place in places if os.path.exists(place)), places[0]).absolute()
+    # The second candidate is for a path that was written on Windows.
+    candidates = [folder / path, folder / name.replace("\\", "/")]
+    path = next(filter(os.path.exists, candidates), candidates[0]).absolute()
     return ImageFile(read_image_file(path), path)
 
 

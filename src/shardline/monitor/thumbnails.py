@@ -23,14 +23,14 @@ def thumbnail_path(samples_folder: Path, digest: str) -> Path:
 
 
 def write_thumbnails(samples_folder: Path, digests: Iterable[str], store: "ImageStore") -> None:
-    """Writes those that do not exist yet."""
+    """Writes the missing thumbnails of the images that this rank has."""
     for digest in digests:
         path = thumbnail_path(samples_folder, digest)
         if path.exists() or digest not in store:
             continue
         try:
             picture = store.picture(digest)
-        except UserError as error:  # The step is complete, and must still be saved.
+        except UserError as error:  # Raising would lose a finished step, only for a thumbnail.
             warn_rank0(f"The report will lack an image: {error}")
             continue
         picture.thumbnail((MAX_SIDE, MAX_SIDE))

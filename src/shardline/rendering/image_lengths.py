@@ -25,10 +25,10 @@ class LengthMeter:
         self._can_count = all(self._counts_correctly(*size) for size in TRIAL_SIZES)
 
     def length(self, text: str) -> int:
-        """The result is exact near the limit. Elsewhere it is close, and on the right side of the limit."""
+        """Counts a prompt's tokens: exactly near the limit, and by an estimate if it is far from it."""
         images = image_tags.images_in(text)
-        counts = [self._count(image.width, image.height) for image in images] if self._can_count else [None]
-        if images and None not in counts:
+        counts = [self._count(image.width, image.height) for image in images] if self._can_count else []
+        if counts and None not in counts:
             text_length = len(self.encoder.encode([image_tags.readable(text, "")])[0])
             estimate = text_length + sum(filter(None, counts))
             if abs(estimate - self.limit) > 2 * TOLERANCE * len(images):

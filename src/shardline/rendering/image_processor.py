@@ -28,9 +28,13 @@ if TYPE_CHECKING:
 
 # The processor's outputs with one entry for each token. They describe the text, and not the image.
 PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
-MAX_SMALL_VALUE = 64  # An integer output with at most this many entries travels in each `ImageRef`.
+# Integer outputs with at most this many entries, such as `image_grid_thw`, are copied to each `ImageRef`.
+# Position ids can then be computed without the pixels.
+MAX_SMALL_OUTPUT_ENTRIES = 64
 CACHED_SIZES = 1 << 16
-BILINEAR = 2  # Any filter gives the same shapes, and some processors warn of theirs away from the CPU.
+# Pillow's code for the filter that we use on the meta device, where some processors warn about their own.
+# Every filter gives the same shapes.
+BILINEAR = 2
 # Qwen's processors read these reliably only when they are built, and not in a call.
 BUILD_ONLY_ARGUMENTS = ("min_pixels", "max_pixels")
 
@@ -40,7 +44,7 @@ class Expansion(NamedTuple):
 
     text: str  # It replaces the marker.
     num_placeholders: int
-    values: ImageValues
+    values: ImageValues  # The small integer outputs, such as `image_grid_thw`.
 
 
 class ProcessedImage(NamedTuple):
@@ -127,6 +131,7 @@ class ImageProcessor:
     @cached_property
     def framed_marker(self) -> str:
         """What the model's own template writes for an image: <|vision_start|><|image_pad|><|vision_end|>."""
+        # Renders an image between two words that no template contains, and takes what stands between them.
         parts = [{"type": "text", "text": "xyzzy"}, {"type": "image"}, {"type": "text", "text": "plugh"}]
         try:
             text = self.processor.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
@@ -189,7 +194,7 @@ class ImageProcessor:
             except Exception:  # The processor reads the pixels, or it refuses this size.
                 pass
         expansion = self.process(PIL.Image.new("RGB", (width, height), "grey")).expansion
-        self._works_without_pixels = False
+        self._works_without_pixels = False  # The size was accepted, so the processor must need pixels.
         return expansion
 
     def _process(self, picture: Any, **options: Any) -> ProcessedImage:
@@ -261,7 +266,7 @@ def _declared_id(model_config: Any, modality: str) -> int | None:
 
 
 def _is_small(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MAX_SMALL_VALUE
+    return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MAX_SMALL_OUTPUT_ENTRIES
 
 
 def _as_tuples(value: Any) -> Any:

@@ -5,6 +5,14 @@
 A tag names the image's content and size, which is all that tokenizing needs. Whatever compares, hashes or
 saves a message therefore includes its images, without holding a pixel. `ChatTemplate` turns tags into the
 typed parts that templates read. People and reward functions see `<image>` instead.
+
+On its way from a row to the model, an image is represented by these, in this order:
+
+    place        <image> or {"type": "image"}    Where a row wants the next image of its column.
+    tag          @@image-9f86...-640x480@@       One particular image in a message's text.
+    marker       <|image_pad|>                   What the chat template writes for an image.
+    expansion    <|image_pad|><|image_pad|>...   What the model's processor replaces the marker with. It has
+                                                 one placeholder id for each feature of the vision tower.
 """
 
 import re
@@ -15,7 +23,7 @@ from shardline.rendering.pictures import ImageInfo
 
 PREFIX = "@@image-"
 PATTERN = re.compile(rf"{PREFIX}([0-9a-f]{{32}})-([0-9]{{1,8}})x([0-9]{{1,8}})@@")
-READABLE = "<image>"  # This is also how verl's data marks the place of an image.
+READABLE_TAG = "<image>"  # This is also how verl's data marks the place of an image.
 
 
 def tag_for(image: ImageInfo) -> str:
@@ -57,12 +65,13 @@ def defuse(text: str) -> str:
     return text.replace(PREFIX, "@@image_") if PATTERN.search(text) else text
 
 
-def readable(text: str, replacement: str = READABLE) -> str:
+def readable(text: str, replacement: str = READABLE_TAG) -> str:
+    """Replaces every tag in the text with `replacement`."""
     return PATTERN.sub(lambda _: replacement, text) if PREFIX in text else text
 
 
 def readable_content(content: Any) -> Any:
-    """Takes text or messages. A message with images gets the field `images`, which lists their digests."""
+    """Applies `readable` to text or messages. A message's new field `images` lists its images' digests."""
     if isinstance(content, str):
         return readable(content)
     messages = []

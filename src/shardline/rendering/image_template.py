@@ -24,6 +24,8 @@ class ImageTemplate:
             return render(messages)
 
         # Many templates read typed parts only from the user, and take a tool's result as plain text.
+        # So try parts in all messages, then only in the user's, and then in none. A message without parts
+        # gets its markers written into its text.
         all_roles = {message["role"] for message in messages}
         problem: UserError | None = None
         for roles_with_parts in (all_roles, {"user"}, set()):

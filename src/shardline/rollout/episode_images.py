@@ -1,4 +1,8 @@
-"""Keeps the images of episodes for as long as their samples or their carried groups need them."""
+"""Keeps the images of episodes for as long as their samples or their carried groups need them.
+
+A carried group is one that `rollout.carry_over` continues in the next step. It records its tools' results,
+and a resumed run replays its episodes from those records. So checkpoints must hold the images in them.
+"""
 
 import base64
 from collections.abc import Sequence
@@ -11,7 +15,7 @@ from shardline.rollout.carried import GroupState, RecordedCalls
 
 
 def retain_images(store: ImageStore, batch: Batch, carried: Sequence[GroupState], mesh: Mesh) -> None:
-    """Ends a round: the store forgets the images that neither its batch nor a carried group has. Collective.
+    """After a rollout, frees the images that neither its batch nor a carried group has. All ranks call it.
 
     Rank 0 writes the checkpoints, so it gets a copy of the images in the carried groups' records.
     """
@@ -47,6 +51,7 @@ def restore_images(store: ImageStore, groups: Sequence[GroupState], saved: dict[
 
 
 def _recorded_digests(group: GroupState) -> list[str]:
+    """Returns the digests of the images in the recorded results of a group's calls."""
     calls = [
         entry for record in group.records for entry in record.history if isinstance(entry, RecordedCalls)
     ]
