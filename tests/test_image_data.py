@@ -203,6 +203,16 @@ def test_text_rows_between_rows_with_images_keep_their_form_and_their_order(tmp_
     ]
 
 
+def test_a_nested_image_key_is_read_beside_the_default_columns(tmp_path):
+    row = {"prompt": "a", "media": {"photo": CAT}}
+    rows = [row, row | {"image": "python:3.12"}, row | {"images": []}, {"prompt": "a", "media.photo": CAT}]
+    config = DataConfig(image_key="media.photo")
+    with open(tmp_path / "images", "wb") as file:
+        table = Table("<data>", "<data>, row", enumerate(rows), padded=False)
+        tagged = list(with_image_tags(table, ["prompt"], config, ImageFileWriter(file, True)).rows)
+    assert [readable(row["prompt"]) for _, row in tagged] == ["<image>a"] * len(rows)
+
+
 def test_the_quick_count_of_tokens_decides_as_the_exact_one_does(tiny_vision):
     random = np.random.default_rng(0)
     for family in ("qwen3_vl", "smolvlm"):

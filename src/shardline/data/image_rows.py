@@ -109,7 +109,8 @@ def _image_columns(names: tuple[str, ...], image_key: str) -> tuple[str, ...]:
 def _images_by_column(row: dict[str, Any], image_key: str) -> dict[str, list[Any]]:
     """Returns the columns that hold images. A column that is empty in this row is left out."""
     cells = {name: row[name] for name in _image_columns(tuple(row), image_key)}
-    if "." in image_key and not cells:
+    is_nested = "." in image_key and normalize_name(image_key) not in map(normalize_name, cells)
+    if is_nested:
         cells[image_key] = get_column(row, image_key)
     found = {}
     for name, cell in cells.items():
