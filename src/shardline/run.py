@@ -19,8 +19,8 @@ from shardline.lifecycle.failures import keeping_finished_steps
 from shardline.lifecycle.job import TrainingJob
 from shardline.lifecycle.reshard import RolloutEngine
 from shardline.lifecycle.rl_job import RLJob
-from shardline.lifecycle.sampling_job import SamplingJob, serving_at_the_latest
-from shardline.lifecycle.split_job import SplitJob, ending_samplers
+from shardline.lifecycle.sampling_job import SamplingJob, serving_on_exit
+from shardline.lifecycle.split_job import SplitJob, reporting_outcome
 from shardline.lifecycle.stand_ins import not_a_training_rank, stand_in
 from shardline.lifecycle.steps import StepLoop
 from shardline.lifecycle.supervised_job import SupervisedJob
@@ -89,7 +89,7 @@ class Run:
             else:
                 job = SamplingJob(self._config, self._user_objects, supervisor, self._built_in_loop)
                 self._sampling_job = job
-                stack.enter_context(serving_at_the_latest(job))
+                stack.enter_context(serving_on_exit(job))
             self._exit_stack = stack.pop_all()  # Start-up has succeeded, so all stay open until __exit__.
         return self
 
@@ -99,7 +99,7 @@ class Run:
         if not self._config.rollout.ranks:
             return RLJob(self._config, self._user_objects, supervisor, self._built_in_loop)
         link = TrainerLink(supervisor, self._config.rollout.ranks)
-        stack.enter_context(ending_samplers(link, supervisor, lambda: self._step_loop.result))
+        stack.enter_context(reporting_outcome(link, supervisor, lambda: self._step_loop.result))
         return SplitJob(self._config, self._user_objects, supervisor, self._built_in_loop, link)
 
     def __exit__(

@@ -69,7 +69,7 @@ class TrainingJob(ABC):
         if self.mesh.is_rank0:
             self.events.open(self.folder.path, self.completed_steps)
 
-    def begin_steps(self) -> None:  # noqa: B027 - a method need not do anything here
+    def before_first_step(self) -> None:  # noqa: B027 - a method need not do anything here
         """Runs before the first step of this process, unless no step is left."""
 
     def begin_step(self) -> None:  # noqa: B027

@@ -8,7 +8,7 @@ from typing import Any
 from shardline.data.batch import Batch
 from shardline.data.image_store import ImageStore
 from shardline.data.stream import PromptStream
-from shardline.lifecycle.sampler import BatchOrder, Tables, detach_images
+from shardline.lifecycle.sampler import BatchOrder, Tables, gather_image_files
 from shardline.monitor.timer import GIB, PhaseTimer
 from shardline.parallel.shards import Shard
 from shardline.rollout.batch_file import ScoredBatch
@@ -83,7 +83,7 @@ class RemoteSampler:
         if batch.scores is not None:
             return {}
         unscored = Batch(batch.samples)
-        image_files = detach_images(unscored, self._images, self._mesh, include_data=True)
+        image_files = gather_image_files(unscored, self._images, self._mesh, include_data=True)
         scored = self._request_batch(messages.Score(ScoredBatch(unscored, {}, self._epoch, image_files)))
         batch.columns.update(scored.batch.columns)
         return scored.metrics

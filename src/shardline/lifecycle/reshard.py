@@ -10,7 +10,7 @@ from shardline.training.actor import Actor
 from shardline.training.step import Phases
 
 
-class Resharded(Protocol):
+class ReshardTarget(Protocol):
     """What a reshard needs of an `Engine`. With `rollout.ranks`, the sampling ranks stand in its place."""
 
     def update_weights(self, shards: list[Shard]) -> int: ...
@@ -21,7 +21,7 @@ class Resharded(Protocol):
 class RolloutEngine:
     """`run.engine`. It is asleep at the start of every step, and `shardline.reshard` wakes it."""
 
-    def __init__(self, backend: Resharded, offloader: Offloader, phases: Phases) -> None:
+    def __init__(self, backend: ReshardTarget, offloader: Offloader, phases: Phases) -> None:
         self.backend = backend  # The SGLang, vLLM or torch engine. This attribute is not a public interface.
         self.policy_version: int | None = None  # The actor's version in the engine, or None while it sleeps.
         self._offloader = offloader

@@ -10,7 +10,7 @@ from shardline.data.batch import Batch
 from shardline.data.stream import PromptStream
 from shardline.errors import UserError
 from shardline.lifecycle.job import TrainingJob
-from shardline.lifecycle.reshard import Resharded, RolloutEngine
+from shardline.lifecycle.reshard import ReshardTarget, RolloutEngine
 from shardline.lifecycle.roles import Roles
 from shardline.lifecycle.rollout_queue import RolloutQueue, for_training
 from shardline.lifecycle.sampler import LocalSampler, Sampler, Tables
@@ -32,13 +32,16 @@ class Sampling(NamedTuple):
     """The part of a run that samples, whether it is on this rank or on others."""
 
     sampler: Sampler
-    engine: Resharded
+    engine: ReshardTarget
     rollout_config: RolloutConfig  # Here, `engine: auto` has been resolved.
     reward_weights: dict[str, float]  # By the reward's name.
 
 
 class RLJob(TrainingJob):
     """A run that samples. Its ranks take turns to sample and to train, unless it is a `SplitJob`.
+
+    Two counts are called a version. `actor.version` and the `policy_version` of an engine or a batch count
+    optimizer updates since this process started. The queue and the column `policy_versions` count steps.
 
     The cheap checks come first, so that they fail before any model loads. For the `built_in_loop`, they
     also cover its reward, advantage and loss. A user's loop may compute those itself.
@@ -79,7 +82,7 @@ class RLJob(TrainingJob):
         self.has_rewards = bool(sampling.reward_weights)
         self.advantage = AdvantageEstimator(advantage, config.algorithm, sampling.reward_weights, self.phases)
         self.queue = RolloutQueue(config.rollout.lag, self.sampler, components.models["actor"], self.stream)
-        self._version_at_step_start = 0  # The actor's count of updates.
+        self._updates_at_step_start = 0
         self._epoch_of_queued_batch: int | None = None  # Set if this step's batch has come from the queue.
         self._resume({"in_flight": self.sampler, "queue": self.queue}, sampling.rollout_config.engine)
 
@@ -103,7 +106,7 @@ class RLJob(TrainingJob):
         sampler = LocalSampler(inputs, components.rollouts, self.stream, components.timer)
         return Sampling(sampler, components.engine, components.rollout_config, inputs.scorer.weights)
 
-    def begin_steps(self) -> None:
+    def before_first_step(self) -> None:
         """Samples the batch that was unfinished when the run was saved, if there is one."""
         if not self.queue.unfinished:
             return
@@ -116,7 +119,7 @@ class RLJob(TrainingJob):
 
     def begin_step(self) -> None:
         self.sampler.begin_step(self.completed_steps, self.stream.epoch)
-        self._version_at_step_start = self.roles.actor.version
+        self._updates_at_step_start = self.roles.actor.version
         self._epoch_of_queued_batch = None
 
     def rollout(self, tables: Tables | None) -> Batch:
@@ -144,7 +147,7 @@ class RLJob(TrainingJob):
                 "run.rollout(rows) cannot work with rollout.lag, which samples a step's prompts before the "
                 "step begins. Pass the rows as the run's data, or set rollout.lag=0."
             )
-        has_updated = self.roles.actor.version != self._version_at_step_start
+        has_updated = self.roles.actor.version != self._updates_at_step_start
         if not self.phases.in_step or self.phases.step.rollouts or has_updated:
             raise UserError(
                 "With rollout.lag, call run.rollout() at most once in each step of run.steps(), and before "
@@ -160,15 +163,21 @@ class RLJob(TrainingJob):
         self.phases.step.log(metrics)
         self._epoch_of_queued_batch = scored.epoch
 
-        # After a resume, only the batch that has just been started comes from the actor's current weights.
         gap_check = self._gap_check
         if not gap_check.done and not gap_check.substitute_batch and batch["off_policy_mask"].all():
-            self.queue.collect()
-            newest, _ = self._for_training(self.queue.batches[-1] if self.queue.batches else scored)
-            newest.policy_version = self.engine.policy_version
-            if not newest["off_policy_mask"].all():  # A queue that is too long starts no batch.
-                gap_check.substitute_batch = newest
+            gap_check.substitute_batch = self._batch_from_current_weights(scored)
         return batch
+
+    def _batch_from_current_weights(self, step_batch: ScoredBatch) -> Batch | None:
+        """Waits for the batch that this step samples for a later one, and returns a copy of it.
+
+        The check of the engine needs tokens from the actor's current weights, and after a resume no other
+        batch has any. Returns None if the step samples nothing, because the queue is longer than the lag.
+        """
+        self.queue.collect()
+        newest, _ = self._for_training(self.queue.batches[-1] if self.queue.batches else step_batch)
+        newest.policy_version = self.engine.policy_version
+        return None if newest["off_policy_mask"].all() else newest
 
     def _for_training(self, scored: ScoredBatch) -> tuple[Batch, Metrics]:
         if self.inputs.images:

@@ -12,9 +12,10 @@ With a lag of 2:
 This order is the same whether the new batch is sampled before the step's update or, on other ranks, during
 it. A checkpoint holds the queue, and the last steps fill it too, so a run can always be continued exactly.
 
-Sampling ranks can fail or be stopped after the step has updated the actor. Their batch is then *unfinished*,
-and only the previous weights can sample it again. A copy of those is therefore kept until the batch arrives,
-and goes into the checkpoint if it never does.
+A batch is *unfinished* from the moment that the sampling ranks start it until the training ranks receive it.
+The sampling ranks can fail or be stopped in that time, after the step has updated the actor. Only the
+previous weights can then sample the batch again. A copy of those is therefore kept for every unfinished
+batch, and goes into the checkpoint if the batch never arrives.
 """
 
 import logging
@@ -71,7 +72,7 @@ class RolloutQueue:
 
         If the run has been resumed with a smaller lag, it samples nothing until the queue is short enough.
         """
-        while len(self.batches) <= self.lag:
+        while len(self.batches) <= self.lag:  # The step's own batch, and `lag` more.
             order = BatchOrder(step + len(self.batches), version=step - 1)
             self._sampler.start_batch(order)
             if self._sampler.works_in_background and len(self.batches) == self.lag:
@@ -114,7 +115,8 @@ class RolloutQueue:
         self._num_saved_batches = state["batches"]
         # After a resume with a smaller lag, the unfinished batch's prompts simply come later.
         if state["unfinished"] and state["batches"] < self.lag:
-            self.unfinished = UnfinishedBatch(BatchOrder(**state["unfinished"]), _copy_weights(self._actor))
+            buffers = _copy_weights(self._actor)  # `load_attachments` reads the saved weights into them.
+            self.unfinished = UnfinishedBatch(BatchOrder(**state["unfinished"]), buffers)
 
     def load_attachments(self, folder: Path, reader: archive.Reader) -> None:
         if self._num_saved_batches:

@@ -88,7 +88,7 @@ class LocalSampler:
         current_epoch = trainer_state.epoch
         self.begin_step(order.step - 1, self._stream.epoch)
         batch = self._rollouts.rollout(version=order.version)
-        self._started_batch = self.detach(batch, self.score_if_rewarded(batch))
+        self._started_batch = self.to_scored_batch(batch, self.score_if_rewarded(batch))
         self.begin_step(current_step, current_epoch)
 
     def finish_batch(self) -> ScoredBatch:
@@ -98,17 +98,22 @@ class LocalSampler:
         return scored
 
     def score_if_rewarded(self, batch: Batch) -> Metrics:
-        """In a run without rewards, the user's loop scores the samples itself."""
+        """Scores the batch, unless the user's loop has to do that because the run has no rewards.
+
+        A run with `algorithm.advantage=none` needs no reward, so its batches are always scored here.
+        """
         inputs = self._inputs
         has_scores = inputs.scorer.rewards or inputs.config.algorithm.advantage == "none"
         return self.score(batch) if has_scores else {}
 
-    def detach(self, batch: Batch, metrics: Metrics, from_own_rows: bool = False) -> ScoredBatch:
+    def to_scored_batch(self, batch: Batch, metrics: Metrics, from_own_rows: bool = False) -> ScoredBatch:
         """Puts a scored batch into a form that a checkpoint can hold, and that the training ranks can use."""
         for sample in batch.samples:
             if sample.episode:
                 sample.episode.environment = None  # This copy was for the rewards, and can hold any object.
-        image_files = detach_images(batch, self._inputs.images, self._inputs.mesh, include_data=from_own_rows)
+        image_files = gather_image_files(
+            batch, self._inputs.images, self._inputs.mesh, include_data=from_own_rows
+        )
         return ScoredBatch(batch, metrics, self._stream.epoch, image_files)
 
     def validate(self) -> tuple[Batch, Metrics]:
@@ -124,7 +129,9 @@ class LocalSampler:
         self._rollouts.load_state_dict(state)
 
 
-def detach_images(batch: Batch, store: ImageStore | None, mesh: Mesh, include_data: bool) -> dict[str, bytes]:
+def gather_image_files(
+    batch: Batch, store: ImageStore | None, mesh: Mesh, include_data: bool
+) -> dict[str, bytes]:
     """Returns the files of the batch's images on the first rank, which saves or sends them. Collective.
 
     Every rank can read the images of the data files, so those are left out unless `include_data` is set.

@@ -45,7 +45,7 @@ class SamplingJob:
             self._start(config, user_objects, built_in_loop)
         except Exception as error:
             if self.link.status.outcome:  # The training ranks have failed first.
-                self._leave()
+                self._follow_outcome()
             self.link.status.report_failure(error)
             self.link.status.close()
             raise
@@ -55,7 +55,7 @@ class SamplingJob:
         config = check_models(config)
         side_config = sampler_config(config)
         self.mesh = mesh = Mesh(side_config.parallel, self.supervisor.heartbeat)
-        self.link.job.traffic = mesh.traffic  # The timer clears its records.
+        self.link.job.traffic = mesh.traffic  # Only the mesh's records are read and cleared by the timer.
         self._log = _collect_log(cleanup) if mesh.is_rank0 else _LogCollector()
         history = run_on_rank0(lambda: read_run_history(Path(config.output.dir)))
         self.inputs = inputs = Inputs(config, mesh, cleanup, user_objects, training=True, history=history)
@@ -100,7 +100,8 @@ class SamplingJob:
             if command is None:
                 break
             if isinstance(command.task, messages.ReceiveWeights):
-                # The training ranks take part in this. They could not save, so an error ends the job at once.
+                # An error is not caught here: the training ranks would be stuck in the reshard, and could
+                # not save, so the job must end at once.
                 with self._components.timer.phase("update_weights"):
                     self._components.timer.count("perf/reshard_bytes", self._weights.receive())
                 self._has_new_weights = True
@@ -113,7 +114,7 @@ class SamplingJob:
             except Exception as error:
                 self.link.status.report_failure(error)
                 break
-        self._leave()
+        self._follow_outcome()
 
     def _carry_out(self, task: messages.Task) -> ScoredBatch | None:
         sampler = self._sampler
@@ -138,8 +139,8 @@ class SamplingJob:
         if isinstance(task, messages.Sample):
             batch = sampler.rollout(task.tables)
             metrics = sampler.score_if_rewarded(batch)
-            return sampler.detach(batch, metrics, from_own_rows=task.tables is not None)
-        return sampler.detach(*sampler.validate())
+            return sampler.to_scored_batch(batch, metrics, from_own_rows=task.tables is not None)
+        return sampler.to_scored_batch(*sampler.validate())
 
     def _reply(self, result: messages.EngineFacts | ScoredBatch | None) -> None:
         self._sampler.end_step()
@@ -148,8 +149,11 @@ class SamplingJob:
             state = messages.SamplerState(self._stream.state_dict(), self._sampler.state_dict())
             self.link.reply(messages.Reply(result, self._log.take(), state, usage))
 
-    def _leave(self) -> None:
-        """Waits for the training ranks, which may be saving. It returns only if the run has finished."""
+    def _follow_outcome(self) -> None:
+        """Waits for the training ranks, which may be saving, and then ends the run as they have.
+
+        It returns if they have finished the run, and otherwise raises.
+        """
         status = self.link.status
         while status.outcome is None and status.is_connected:
             time.sleep(POLL_SECONDS)
@@ -193,8 +197,8 @@ def _collect_log(cleanup: ExitStack) -> _LogCollector:
 
 
 @contextmanager
-def serving_at_the_latest(job: SamplingJob) -> Iterator[None]:
-    """Encloses the `with shardline.Run(...)` block. A script may leave it without calling `run.steps()`."""
+def serving_on_exit(job: SamplingJob) -> Iterator[None]:
+    """Serves at the end of the `with shardline.Run(...)` block if the script never called `run.steps()`."""
     yield
     if not job.has_served:
         job.serve()

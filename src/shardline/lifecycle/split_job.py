@@ -37,8 +37,8 @@ class SplitJob(RLJob):
         link: TrainerLink,
     ) -> None:
         self._link = link
-        first_sampler = len(link.side)
-        log.info(f"Ranks that train: {first_sampler}. Ranks that sample: {config.rollout.ranks}.")
+        num_training_ranks = len(link.side)
+        log.info(f"Ranks that train: {num_training_ranks}. Ranks that sample: {config.rollout.ranks}.")
         if not config.rollout.lag:
             log.warning("With rollout.lag=0, the training and the sampling ranks take turns. Set it to 1.")
         super().__init__(config, user_objects, supervisor, built_in_loop)
@@ -65,7 +65,9 @@ class SplitJob(RLJob):
         )
         facts: EngineFacts = sampler.receive_at_start_up()
         prepare_kernels(self.mesh, list(self.components.models.values()), facts.rollout_config.engine)
-        return Sampling(sampler, sampler, facts.rollout_config, facts.reward_weights)
+        return Sampling(
+            sampler, engine=sampler, rollout_config=facts.rollout_config, reward_weights=facts.reward_weights
+        )
 
     def _make_room_for_engine(self) -> None:
         """The engines are on other devices."""
@@ -73,7 +75,8 @@ class SplitJob(RLJob):
     def end_step(self) -> None:
         super().end_step()
         self.roll_call.check()  # A rank that has failed in the step's body would miss the wait.
-        # Without its new batch, the step can still be saved. The run then ends, for the same reason.
+        # The step can be saved without the new batch. `StepLoop` finds the signal or the failure again once
+        # it has logged the step, and ends the run.
         with suppress(Interrupted, StepFailed, SamplerCrashed):
             self.queue.collect()
 
@@ -86,7 +89,7 @@ class SplitJob(RLJob):
 
 
 @contextmanager
-def ending_samplers(
+def reporting_outcome(
     link: TrainerLink, supervisor: Supervisor, result: Callable[[], Result | None]
 ) -> Iterator[None]:
     """Encloses the run on the training ranks, and tells the sampling ranks how it has ended."""

@@ -52,7 +52,7 @@ class StepLoop:
             self._write_logs(0, metrics, None, validation_batch)
         is_last = job.completed_steps >= job.config.train.steps
         if not is_last:
-            job.begin_steps()
+            job.before_first_step()
         while not is_last:
             yield self.begin_step()
             is_last = self._finish_step()

@@ -33,6 +33,7 @@ class TrainerEstimate(MemoryEstimate):
 
     def host_bytes(self, resources: Resources) -> float:
         """Adds the copy of the actor's trained weights that is kept while a batch is sampled with them."""
+        # The trained weights are as large as their gradients.
         copy_bytes = max(stage["actor"].gradient_bytes for stage in self.stages)
         return super().host_bytes(resources) + (copy_bytes if self.config.rollout.lag else 0)
 
@@ -50,15 +51,19 @@ class TrainerEstimate(MemoryEstimate):
 
 
 class SamplerEstimate(MemoryEstimate):
-    """The `ranks` that only sample. They hold the engine, the reward model and the staged weights."""
+    """The `ranks` that only sample. They hold the engine, the reward model and the staged weights.
+
+    The *staged* weights are this rank's share of the actor, on its way to the engines (`split/weights.py`).
+    They have nothing to do with `stages`, which are those of a pipeline.
+    """
 
     trains = False
 
     def __init__(
         self, config: Config, models: dict[str, ModelSizes], ranks: int, device_bytes: float, kind: DeviceKind
     ) -> None:
-        # With `release`, the engine gets whatever the rest leaves free, and not just what it needs. There is
-        # no trainer whose frozen weights it could share.
+        # The engine never sleeps, but is planned with `release`, so that it gets all the memory that is free.
+        # LoRA is left out, because the engine gets merged weights and shares none with a trainer.
         config = sampler_config(config)
         actor = replace(config.actor, lora=LoraConfig())
         config = replace(config, actor=actor, rollout=replace(config.rollout, release=True))
@@ -67,17 +72,17 @@ class SamplerEstimate(MemoryEstimate):
 
         self._actor = self.stages[0].pop("actor")  # It only gives the engine its size.
         self.staged_bytes = self.engine.read_weight_bytes * config.rollout.tensor_parallel / ranks
-        self.stages_on_device = self.staged_bytes <= MAX_STAGED_FRACTION * device_bytes
+        self.is_staged_on_device = self.staged_bytes <= MAX_STAGED_FRACTION * device_bytes
 
     def host_bytes(self, resources: Resources) -> float:
-        return super().host_bytes(resources) + (0 if self.stages_on_device else self.staged_bytes)
+        return super().host_bytes(resources) + (0 if self.is_staged_on_device else self.staged_bytes)
 
     def _frozen_towers(self, stage: Stage) -> Usage:
         return super()._frozen_towers({"actor": self._actor})
 
     def _sampling(self, stage: Stage, resources: Resources) -> Phases:
         phases = super()._sampling(stage, resources)
-        if self.stages_on_device or not self.kind.has_own_memory:
+        if self.is_staged_on_device or not self.kind.has_own_memory:
             for name in ("update_weights", "gen"):
                 phases[name]["actor", "weights"] = self.staged_bytes
         if self.engine.preallocates:  # The engine never sleeps.

@@ -20,8 +20,9 @@ from shardline.compat import private_api
 from shardline.runtime.device import backend, local_world_size
 from shardline.runtime.supervisor import COLLECTIVE_TIMEOUT
 
-# Groups are named by a counter, which must agree on all ranks that create one together. The sides advance it
-# differently, so afterwards all ranks skip this far ahead.
+# torch names groups by a counter, which must agree on all ranks that create one together. During a run, the
+# sides may reuse each other's names, because each has its own store prefix. They create different numbers of
+# groups, so after the run all ranks set the counter this far beyond its value at the start.
 GROUP_NAMES_PER_SIDE = 1_000_000
 
 
@@ -33,7 +34,7 @@ def as_default_group(side: range, store: dist.Store, device: torch.device) -> It
     next_group_name = private_api.next_group_name()
     exception_hook = sys.excepthook
     try:
-        dist.group.WORLD = None
+        dist.group.WORLD = None  # torch refuses to initialize while it has a default group.
         dist.init_process_group(
             backend(device),
             store=store,

@@ -11,6 +11,8 @@ is ready for it. Until then it polls, and so can notice a signal or a failure:
     receive()   sees it, fetches += 1        the first sampling rank sees it
                 the reply is broadcast to the training ranks
 
+A barrier precedes each broadcast. Unlike the broadcast, it can be abandoned if the store dies.
+
 The training ranks send a command only after they have received the last reply, so the sampling ranks are
 idle then. They need nothing from the sampling ranks to save a checkpoint or to end the run.
 """
@@ -43,7 +45,7 @@ FETCHES = "fetches"
 PAUSE_SHARE = 0.02
 MAX_PAUSE_SECONDS = 0.02
 MIN_PAUSE_SECONDS_PER_RANK = 1e-4  # So the store gets at most 10,000 requests a second from all ranks.
-MEETING_SECONDS = 2.0  # Once the store is gone, a rank waits this long for the others to come for a message.
+BARRIER_SECONDS = 2.0  # Once the store is gone, a rank waits this long in a barrier before it gives up.
 
 
 class Link:
@@ -67,7 +69,7 @@ class Link:
         self._store = dist.PrefixStore(prefix, private_api.default_store())
         if self.job.is_rank0:
             SharedStatus.create_keys(self._store)
-        self.job.any(False)  # This waits for the keys.
+        self.job.any(False)  # As a barrier, so that no rank reads the keys before they exist.
 
         self._command_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         reply_ranks = list(range(self._first_sampler + 1))
@@ -79,7 +81,7 @@ class Link:
         self._num_replies = 0
 
     def _increment(self, counter: str) -> None:
-        """Only a side's first rank counts."""
+        """Adds 1 for the whole side, so only its first rank writes."""
         if self.job.rank == self.side.start:
             with self.status.using_store():
                 self._store.add(counter, 1)
@@ -94,19 +96,19 @@ class Link:
                 break
         return False
 
-    def _meet(self, group: Any) -> bool:
-        """Returns whether all ranks of the group have come for a message.
+    def _barrier(self, group: Any) -> bool:
+        """Waits for all ranks of the group, and returns whether they have arrived.
 
         They do so at once, unless the store dies before some of them have read the counter.
         """
-        meeting = dist.all_reduce(torch.zeros(1), group=group, async_op=True)
+        all_reduce = dist.all_reduce(torch.zeros(1), group=group, async_op=True)
         deadline = math.inf
         for _ in self._pauses():
-            if meeting.is_completed():
-                meeting.wait()
+            if all_reduce.is_completed():
+                all_reduce.wait()
                 return True
             if not self.status.is_connected:
-                deadline = min(deadline, time.monotonic() + MEETING_SECONDS)
+                deadline = min(deadline, time.monotonic() + BARRIER_SECONDS)
             if time.monotonic() > deadline:
                 break
         return False
@@ -131,7 +133,7 @@ class TrainerLink(Link):
         if self._error:
             raise self._error
         self._increment(COMMANDS)
-        if not self._meet(self._command_group):
+        if not self._barrier(self._command_group):
             self._give_up()
         _broadcast(pickle.dumps(command) if self.job.is_rank0 else b"", self._command_group, sender=0)
 
@@ -149,7 +151,7 @@ class TrainerLink(Link):
         if not all(run_on_all_ranks(lambda: is_ready)):
             self._give_up()
         self._increment(FETCHES)
-        if not self._meet(self._reply_group):
+        if not self._barrier(self._reply_group):
             self._give_up()
         return pickle.loads(_broadcast(b"", self._reply_group, self._first_sampler))
 
@@ -171,7 +173,7 @@ class SamplerLink(Link):
         """Returns the next command, or None once the run has ended."""
         self._num_commands += 1
         is_announced = self._wait_for(COMMANDS, self._num_commands, self._run_has_ended)
-        if not (is_announced and self._meet(self._command_group)):
+        if not (is_announced and self._barrier(self._command_group)):
             return None
         return pickle.loads(_broadcast(b"", self._command_group, sender=0))
 
@@ -183,7 +185,7 @@ class SamplerLink(Link):
         self._num_replies += 1
         self._increment(REPLIES)
         is_wanted = self._wait_for(FETCHES, self._num_replies, self._run_has_ended)
-        if is_wanted and self._meet(self._reply_group):
+        if is_wanted and self._barrier(self._reply_group):
             _broadcast(data, self._reply_group, self._first_sampler)
 
     def _run_has_ended(self) -> bool:

@@ -13,7 +13,7 @@ from shardline.rollout.batch_file import ScoredBatch
 
 
 class ReceiveWeights(NamedTuple):
-    """The reshard follows at once."""
+    """Announces a reshard of the actor's weights, which all ranks of both sides enter next."""
 
 
 class Restore(NamedTuple):
@@ -58,8 +58,8 @@ class Command(NamedTuple):
 class SamplerState(NamedTuple):
     """What a checkpoint holds of the sampling ranks. The training ranks keep a copy, and so save alone."""
 
-    stream: dict[str, Any]
-    in_flight: dict[str, Any]
+    stream: dict[str, Any]  # The position in the prompts.
+    in_flight: dict[str, Any]  # The groups that `rollout.carry_over` has paused.
 
 
 class InputFacts(NamedTuple):
@@ -70,6 +70,8 @@ class InputFacts(NamedTuple):
 
 
 class EngineFacts(NamedTuple):
+    """Is sent once the engines have started."""
+
     rollout_config: RolloutConfig  # Here, `engine: auto` has been resolved.
     reward_weights: dict[str, float]
 

@@ -59,7 +59,7 @@ class SharedStatus:
 
     @staticmethod
     def create_keys(store: dist.Store) -> None:
-        """Reading a key that does not exist would block."""
+        """Sets every key to None, because reading a key that does not exist would block."""
         for key in KEYS:
             store.set(key, pickle.dumps(None))  # type: ignore[arg-type]
 
@@ -118,6 +118,7 @@ class SharedStatus:
             self._supervisor.relay_signal(shared_signal)
 
     def _stop_sampling(self, outcome: Outcome) -> None:
+        """Makes a sampling rank abandon its batch, because the training ranks have ended the run."""
         self._supervisor.heartbeat.shutdown_requested = True
         self._supervisor.heartbeat.scores_unwanted = True
         # A stop needs a deadline. After a failure, the watchdog has set one itself.
