@@ -73,7 +73,9 @@ class Link:
 
         self._command_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         reply_ranks = list(range(self._first_sampler + 1))
-        self._reply_group = dist.new_group(reply_ranks, backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        # This group has the job's backends, although it uses only gloo. If a script has made the job's group
+        # with `device_id`, the ranks that are left out call ncclCommSplit, and the members must do so too.
+        self._reply_group = dist.new_group(reply_ranks, timeout=COLLECTIVE_TIMEOUT)
         side_store = dist.PrefixStore(f"side-{self.side.start}", self._store)
         cleanup.enter_context(as_default_group(self.side, side_store, self.job.device))
         self.status = cleanup.enter_context(closing(SharedStatus(self._store, supervisor, samples)))
