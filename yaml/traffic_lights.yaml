@@ -1,4 +1,4 @@
-# A vision-language model learns to obey traffic lights, in minutes on two CPU cores.
+# Teaches a vision-language model to obey traffic lights, on two CPU cores.
 # It needs `pip install 'shardline[images]'`. traffic_lights.py drew the pictures.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
