@@ -24,7 +24,7 @@ EPISODES_PER_STEP = 16
 MAX_TURNS = 6
 TOKENS_PER_TURN = 4
 WARM_UP_STEPS = 2  # These start the workers and fill the queue, and are not measured.
-MEASURED_STEPS = 12
+MEASURED_STEPS = 10
 CARRY_OVERS = (0.0, 0.5, 1.0)
 SPLIT = {"rollout.lag": 1, "rollout.ranks": 1}
 
@@ -119,7 +119,7 @@ def describe_split(steps: list[Metrics]) -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        model = save_model(folder / "model", "small")
+        model = save_model(folder / "model", "small", num_hidden_layers=2)
         without_delays = run(model, folder, SPLIT, scale=0.0, steps=4)
         trainer_seconds = fmean(sides_of(step).trainer for step in without_delays)
         measured_steps = range(WARM_UP_STEPS + 1, WARM_UP_STEPS + MEASURED_STEPS + 1)
