@@ -8,12 +8,13 @@ for the image's content. With `#` for the placeholder id:
     prompt 2    a b # # # # c      with a dog      a b -2 # # # c
 
 The two prompts then share only `a b`. No segment of the pack ever begins or ends inside an image.
+`packing.py` explains a pack's row and its tree of segments.
 
 An image can change two more things, and a model's `ImageLayout` says whether it does:
 
 - With multi-axis positions (M-RoPE), its tokens have a time, a row and a column. The text after it continues
   from the largest of these, which is less than the number of its tokens.
-- Its tokens may attend to each other both ways.
+- Its tokens may attend to each other both ways (bidirectional attention), as in Gemma 3.
 """
 
 from bisect import bisect_right
@@ -30,9 +31,11 @@ from shardline.data.sequences import TokenSequence
 from shardline.rendering.types import ImageRef, TokenIds
 
 Indices = NDArray[np.int64]
-# The layers in which the tokens of an image attend to each other both ways. "sliding" means the layers
-# that have a sliding window. A window still limits how far back a token sees, except with "unwindowed",
-# which is "all" where a token sees the whole of its image.
+# The layers in which the tokens of an image attend to each other both ways:
+#   none         No layer. Images are causal, like text.
+#   all          Every layer. A sliding window still limits how far back a token sees.
+#   sliding      Only the layers that have a sliding window, with the same limit.
+#   unwindowed   Every layer, and a token sees all of its image even beyond the window.
 TwoWayLayers = Literal["none", "all", "sliding", "unwindowed"]
 
 
@@ -110,11 +113,12 @@ class ImageLayout:
             return text_positions[None]
         grids = [self.image_positions(image, ids[image.start : image.end]) for image in images]
 
-        # An image shifts the positions of all tokens that descend from its last token.
+        # An image takes fewer positions than it has tokens. The difference is noted at its last token, and
+        # shifts all tokens that descend from that one.
         own_shift = np.zeros(len(ids), np.int64)
         for image, grid in zip(images, grids, strict=True):
             own_shift[image.end - 1] = grid.advance - (image.end - image.start)
-        shift_after = np.zeros(len(ids), np.int64)
+        shift_after = np.zeros(len(ids), np.int64)  # the sum over each token and its ancestors
         start = 0
         for length, parent in zip(segment_lengths, parents, strict=True):  # Parents come first.
             segment = slice(start, start + length)
@@ -170,6 +174,7 @@ class ImageMarks:
         self._replaced_ids: dict[int, int] = {}  # by mark
 
     def mark(self, sequence: TokenSequence) -> TokenSequence:
+        """Returns the sequence with a mark in place of each image's first token."""
         if not sequence.images:
             return sequence
         ids = np.concatenate([sequence.prompt, sequence.continuation])
@@ -193,11 +198,11 @@ class ImageMarks:
 
 class _ImagePart(NamedTuple):
     image: ImageRef
-    rows: slice  # those of its features that belong to the shard
+    placeholders: slice  # those of the image's placeholders that lie in the shard
 
 
 class PackedImages:
-    """The images in one rank's shard of a row. The shard may hold only a part of an image.
+    """The images in one Ulysses rank's shard of a row. The shard may hold only a part of an image.
 
     Attributes:
         indices: [placeholders], ascending: the tokens of the shard that take a feature.
@@ -228,8 +233,8 @@ class PackedImages:
         """Returns [levels, len(indices), hidden_size]. It asks once for each image's features."""
         by_digest: dict[str, Tensor] = {}
         pieces = []
-        for image, rows in self._parts:
+        for image, placeholders in self._parts:
             if image.digest not in by_digest:
                 by_digest[image.digest] = features_of(image)
-            pieces.append(by_digest[image.digest][:, rows].to(self.indices.device))
+            pieces.append(by_digest[image.digest][:, placeholders].to(self.indices.device))
         return torch.cat(pieces, 1)

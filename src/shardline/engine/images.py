@@ -22,7 +22,7 @@ from shardline.weights.reshard import Resharder
 
 
 class EngineVision:
-    """The features and positions of the actor's images, for a model that passes the probe with images.
+    """The features and positions of the actor's images, for a model that can be packed with images.
 
     Attributes:
         layout: Says which positions the tokens of an image have, and which of them attend both ways.
@@ -46,7 +46,7 @@ class EngineVision:
             self._tower = VisionTower(path, vision.store, dtype, mesh.device)
             self._shapes = {name: weight.shape for name, weight in self._tower.tensors().items()}
             self._resharder = Resharder(mesh, int(config.rollout.bucket_mb * 2**20))
-            self.sleep()
+            self.sleep()  # The weights come with the first `update_weights`.
         else:
             self._tower = vision.frozen_tower(path)
 

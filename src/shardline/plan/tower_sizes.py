@@ -41,17 +41,18 @@ def measure_tower(hf_config: Any, is_trained: bool, is_packed: bool) -> TowerSiz
     width = _setting(tower_config, "embed_dim", "hidden_size") or ASSUMED_WIDTH
     mlp_width = _setting(tower_config, "intermediate_size") or 4 * width
     depth = _setting(tower_config, "num_hidden_layers", "depth") or ASSUMED_DEPTH
-    patches = _patches_per_token(hf_config, tower_config)
+    patches_per_token = _patches_per_token(hf_config, tower_config)
     return TowerSizes(
         parameters=sum(tensor.numel() for tensor in parts.vision_tensors().values()),
         is_trained=is_trained,
         is_shared=is_packed and not is_trained,
-        block_elements=patches * (WIDTH_TENSORS * width + MLP_TENSORS * mlp_width),
-        saved_elements=patches * depth * width if is_trained else 0,
+        block_elements=patches_per_token * (WIDTH_TENSORS * width + MLP_TENSORS * mlp_width),
+        saved_elements=patches_per_token * depth * width if is_trained else 0,
     )
 
 
 def _patches_per_token(hf_config: Any, tower_config: Any) -> float:
+    """Returns how many patches the tower reads for each placeholder, or 1 if the config does not say."""
     merged_side = _setting(hf_config, *MERGE_KEYS) or _setting(tower_config, *MERGE_KEYS)
     if merged_side:
         return merged_side**2

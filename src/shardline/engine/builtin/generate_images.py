@@ -1,7 +1,7 @@
 """Brings images into a batch that runs through transformers' `generate`.
 
-A model that has passed the probe with images gets their features, which a hook hands to its backbone. Any
-other model gets the processor's pixels and runs its own tower.
+A model that can be packed with images comes here only if it is recurrent. It gets their features, which a
+hook hands to its backbone. Any other model gets the processor's pixels and runs its own tower.
 """
 
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class PixelImages(BatchImages):
         images = states[0].request.images
         if not images:
             return {}
-        rows = [self.vision.model_inputs(ids, images) for ids in input_ids.int().cpu().numpy()]
+        rows = [self.vision.image_inputs(ids, images) for ids in input_ids.int().cpu().numpy()]
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
@@ -76,7 +76,7 @@ class FeatureImages(BatchImages):
 
 
 class _BackboneHook:
-    """Replaces the backbone's inputs. The first pass reads `input_ids`, and the others one token."""
+    """Replaces the backbone's inputs: the prefill's embeddings, and the positions of every pass."""
 
     def __init__(
         self,
@@ -95,27 +95,25 @@ class _BackboneHook:
             images = state.request.images
             num_padding = padding[row]
             ids = ids_on_host[row, num_padding:]
-            positions.append(
-                np.pad(vision.layout.sequence_positions(ids, images), ((0, 0), (num_padding, 0)))
-            )
+            row_positions = vision.layout.sequence_positions(ids, images)  # [axes, tokens]
+            positions.append(np.pad(row_positions, ((0, 0), (num_padding, 0))))
             indices.append(row * width + num_padding + np.flatnonzero(ids == vision.placeholder_id))
             features += [vision.features(image) for image in images]
         device = input_ids.device
-        self.positions = (
-            join_positions(positions).view(-1, num_rows, width).to(device)
-        )  # [axes, rows, tokens]
+        # [axes, rows, tokens]: the positions of the latest pass, which is the prefill at first.
+        self.positions = join_positions(positions).view(-1, num_rows, width).to(device)
 
         # `decoder_inputs` takes one row of tokens, so the rows are joined and its results are cut again.
         placeholder_indices = torch.from_numpy(np.concatenate(indices)).to(device)
         joined = decoder_inputs(
             parts.embedding, input_ids.view(1, -1), placeholder_indices, torch.cat(features, 1)
         )
-        self.prompt_inputs = {name: _split_rows(value, num_rows) for name, value in joined.items()}
+        self.prefill_inputs = {name: _split_rows(value, num_rows) for name, value in joined.items()}
 
     def __call__(self, module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if self.prompt_inputs:
-            kwargs = kwargs | {"input_ids": None} | self.prompt_inputs
-            self.prompt_inputs = {}
+        if self.prefill_inputs:
+            kwargs = kwargs | {"input_ids": None} | self.prefill_inputs
+            self.prefill_inputs = {}
         else:  # on every axis, a sampled token follows the greatest position so far
             next_positions = self.positions.amax((0, 2), keepdim=True) + 1
             self.positions = next_positions.expand(len(self.positions), -1, -1)

@@ -25,8 +25,8 @@ from shardline.weights.loading import StoredModel
 TOWER_WEIGHTS = re.compile("visual|vision|image|audio|projector|connector|merger")
 # SGLang's models accept features only if they embed their inputs with this function.
 SGLANG_EMBEDDING_ROUTINE = "general_mm_embed_routine"
-# SGLang's models name this if an image's tokens attend to each other both ways. They do so only with some
-# attention backends, and only for an image that is prefilled in one piece.
+# The source of an SGLang model has this word if an image's tokens should attend to each other both ways.
+# SGLang does that only with some attention backends, and only for an image that is prefilled in one piece.
 SGLANG_TWO_WAY_ATTENTION = "bidirectional"
 
 
@@ -79,7 +79,7 @@ def why_no_images(engine: str, model_path: str) -> str | None:
 
 
 def _sglang_source(class_name: str) -> str:
-    """Return the source files of one of SGLang's model classes and of its first base classes."""
+    """Return the text of the files that define an SGLang model class, its first base class, and so on."""
     spec = find_spec("sglang")
     assert spec is not None and spec.origin is not None
     definition = re.compile(rf"^class {class_name}\(\s*(\w+)", re.MULTILINE)

@@ -30,7 +30,7 @@ def to_mm_inputs(job: Job) -> Any:
     mm_inputs = MultimodalProcessorOutput(
         mm_items=items,
         padded_input_ids=MultimodalProcessorOutput.build_padded_input_ids(input_ids, items),
-        im_token_id=input_ids[job.vision.images[0].ref.start],
+        im_token_id=input_ids[job.vision.images[0].ref.start],  # An image begins with a placeholder.
     )
     positions = job.vision.positions
     if positions is not None:

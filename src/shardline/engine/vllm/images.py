@@ -13,7 +13,8 @@ MAX_IMAGES = 1 << 20  # in one request. Only the length of a sequence limits the
 def vision_arguments() -> dict[str, Any]:
     """Return the arguments that a run with images adds to vLLM's `EngineArgs`."""
     return {
-        # With a limit of 0, vLLM would build no tower, but its Qwen3-VL would then drop the DeepStack levels.
+        # A limit of 0 images would spare us vLLM's unused tower, but its Qwen3-VL would then drop the
+        # DeepStack levels.
         "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0, "audio": 0},
         "skip_mm_profiling": True,  # it would run the tower
         "mm_processor_cache_gb": 0,

@@ -16,7 +16,7 @@ from shardline.weights.building import ModelParts, empty_model, model_config
 def check_image_models(config: Config, processor: ImageProcessor, training: bool = True) -> None:
     """Raises a `UserError` if a model cannot take the images that the actor's `processor` prepares.
 
-    This is apart from `check_models`, because only the data may show that a run has images.
+    This is not part of `check_models`, because a run may learn that it has images only from its data.
     """
     for spec in model_specs(config, training).values():
         if spec.head == "classes":  # A reward model reads only the text.
@@ -32,7 +32,7 @@ def check_image_models(config: Config, processor: ImageProcessor, training: bool
                 f"model.train_vision=true cannot be combined with {spec.role}.lora, which freezes the "
                 "model's own weights. Turn one of them off."
             )
-        if spec.key != "model.path":
+        if spec.key != "model.path":  # A model from the actor's own path has the actor's processor.
             _check_same_processor(spec, processor)
 
 
@@ -40,7 +40,7 @@ def _check_same_processor(spec: ModelSpec, actor_processor: ImageProcessor) -> N
     """Every model reads the actor's token ids and pixel tensors."""
     folder = Path(spec.path)
     if folder.is_dir() and not any(folder.glob("*processor*.json")):
-        return
+        return  # The model was saved without a processor, so there is none to compare.
     processor = ImageProcessor.load(spec.path, actor_processor.arguments)
     picture = noise_picture(*PICTURE_SIZES[0])
     own = processor.process(picture)

@@ -55,7 +55,8 @@ CPU = torch.device("cpu")
 MAX_TINY_PARAMETERS = 200_000_000
 # One wide and one tall picture tell rows from columns. They are thin, so that processors cut few tiles.
 PICTURE_SIZES = ((200, 56), (60, 170))
-# The text before the first image, between the two, and after the second. Each is longer than a tiny window.
+# The text before the first image, between the two, and after the second. Each is longer than the tiny model's
+# sliding window.
 TEXTS = ("1 2 3 4 5 6 7 8 9 ", " a b c d e f g h i j ", " k l m n o p q r s t")
 
 
@@ -67,7 +68,7 @@ class _Example(NamedTuple):
     inputs: ImageInputs
 
     @property
-    def first_turn(self) -> int:
+    def prefix_length(self) -> int:
         """The length of a prefix that has the first image and some text after it."""
         first, second = self.images
         return (first.end + second.start) // 2
@@ -104,7 +105,10 @@ def _probe_cached(key: HashableConfig, processor: ImageProcessor) -> Capabilitie
 def _probe_with_retry(
     config: Any, tiny_settings: dict[str, Any], text_capabilities: Capabilities, example: _Example
 ) -> Capabilities:
-    """As with text, a near tie between two experts can make correct code disagree."""
+    """Probes one tiny config, and again with other random weights if it does worse than on text alone.
+
+    As with text, a near tie between two experts can make correct code disagree.
+    """
     capabilities = None
     for seed in range(NUM_SEEDS):
         with tiny_model_context(config, seed), torch.no_grad():
@@ -152,6 +156,7 @@ def _refusal(config: Any, reason: str) -> UserError:
 
 
 def _plain_path(text_capabilities: Capabilities, reason: str, attention: str | None) -> Capabilities:
+    """Describes a model that runs one sequence at a time. `attention=None` is transformers' default."""
     return Capabilities(
         plain_head=text_capabilities.plain_head,
         attention=attention,
@@ -179,9 +184,10 @@ class _ImageProbe:
         expected = self._logits(self.reference, len(example.ids))
         if not expected.isfinite().all():
             raise ValueError("its outputs are not finite")
-        first_turn = self._logits(self.reference, example.first_turn)
-        after_image = slice(example.images[0].end, example.first_turn)
-        if not is_close(first_turn[after_image], expected[after_image]):
+        prefix_logits = self._logits(self.reference, example.prefix_length)
+        # An image's own tokens may attend both ways, so the test is on the text that follows it.
+        after_image = slice(example.images[0].end, example.prefix_length)
+        if not is_close(prefix_logits[after_image], expected[after_image]):
             return None
 
         reason = "it gives different results when sequences with images are packed"
@@ -194,9 +200,11 @@ class _ImageProbe:
                 reason = f"it fails on packed sequences with images ({summarize(error)})"
 
         def default_agrees() -> bool:
-            return is_close(self._logits(self._copy_with_attention(None), example.first_turn), first_turn)
+            with_default_attention = self._copy_with_attention(None)
+            return is_close(self._logits(with_default_attention, example.prefix_length), prefix_logits)
 
-        return _plain_path(self.text_capabilities, reason, None if passes(default_agrees) else "eager")
+        attention = None if passes(default_agrees) else "eager"
+        return _plain_path(self.text_capabilities, reason, attention)
 
     def _logits(self, parts: ModelParts, length: int) -> Tensor:
         return parts.model(**self.example.model_inputs(length), use_cache=False).logits[0]
@@ -221,21 +229,23 @@ class _ImageProbe:
         if not is_close(encode_image(packed, first_image, example.inputs), features[first_image.digest]):
             return None
 
+        expected_logits = expected[example.prefix_length - 1 :]
         for two_way in get_args(TwoWayLayers):
             layout = image_layout(packed.model, example.inputs.store.processor.placeholder_id, two_way)
-            if is_close(self._packed_logits(packed, layout, features), expected[example.first_turn - 1 :]):
+            if is_close(self._packed_logits(packed, layout, features), expected_logits):
                 deepstack_depth = len(features[first_image.digest]) - 1
                 return replace(self.text_capabilities, two_way=two_way, deepstack_depth=deepstack_depth)
         return None
 
     def _packed_logits(self, packed: ModelParts, layout: ImageLayout, features: dict[str, Tensor]) -> Tensor:
-        """Returns the logits from the first turn's last token on, with other sequences in the pack."""
+        """Returns the logits from the prefix's last token on, with other sequences in the pack."""
         example = self.example
-        prompt, continuation = np.split(example.ids, [example.first_turn])
+        prompt, continuation = np.split(example.ids, [example.prefix_length])
+        some_text = example.ids[-3:]
         sequences = [
-            TokenSequence(example.ids[-3:]),
-            TokenSequence(prompt, example.ids[-3:], images=example.images[:1]),
-            TokenSequence(prompt, continuation, images=example.images),
+            TokenSequence(some_text),  # an unrelated sequence
+            TokenSequence(prompt, some_text, images=example.images[:1]),  # another response to the prompt
+            TokenSequence(prompt, continuation, images=example.images),  # the example
         ]
         pack = Pack(sequences, CPU, layout=layout)
         assert pack.images

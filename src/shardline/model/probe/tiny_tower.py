@@ -33,17 +33,19 @@ def shrunken_vision_configs(config: Any) -> Iterator[dict[str, Any]]:
     hidden_size = config.get_text_config().hidden_size
     for settings in shrunken_configs(config):
         tiny_hidden_size = (settings.get("text_config") or settings)["hidden_size"]
+        # First come the towers' own configs.
         tiny_widths = {}  # by the original width of a tower
         for key, value in original.items():
             if _is_tower(key, value):
                 settings[key] = _narrow(_shallow(value)) | _output_sizes(value, hidden_size, tiny_hidden_size)
                 tiny_widths[value.get("hidden_size")] = settings[key].get("hidden_size")
+        # Then come the top-level settings, which connect a tower to the language model.
         for key, value in original.items():
             if LAYER_INDEX_KEY.search(key):
                 settings[key] = _first_layers(value)
             elif TOKEN_ID_KEY.search(key) and not key.startswith("pad"):
-                settings[key] = value
-            elif value == hidden_size:
+                settings[key] = value  # The real processor writes these ids.
+            elif value == hidden_size:  # a projector's output
                 settings[key] = tiny_hidden_size
             elif type(value) is int and value in tiny_widths and "hidden" in key:  # a projector's input
                 settings[key] = tiny_widths[value]
@@ -62,6 +64,7 @@ def accept_real_ids(parts: ModelParts) -> None:
 
 
 def _shallow(tower: dict[str, Any]) -> dict[str, Any]:
+    """Keeps a few of a tower's layers, and adapts the settings that name or list its layers."""
     layer_lists = {key: _first_layers(value) for key, value in tower.items() if LAYER_INDEX_KEY.search(key)}
     longest = max((len(layers) for layers in layer_lists.values() if isinstance(layers, list)), default=0)
     depths = {
@@ -99,7 +102,8 @@ def _narrow(tower: dict[str, Any]) -> dict[str, Any]:
 
 
 def _output_sizes(tower: dict[str, Any], hidden_size: int, tiny_hidden_size: int) -> dict[str, int]:
+    """Returns new values for the tower's settings that must equal the language model's hidden size."""
     keys = [key for key in tower if OUTPUT_SIZE_KEY.search(key)]
-    if tower.get("embed_dim"):  # That is then the tower's own width.
+    if tower.get("embed_dim"):  # As in Qwen2-VL, this is the width, and `hidden_size` is the output's size.
         keys.append("hidden_size")
     return {key: tiny_hidden_size for key in keys if tower.get(key) == hidden_size}

@@ -6,7 +6,8 @@ separators. All of that happens in the model's own forward pass, before the back
 what the backbone would have received. `decoder_inputs` hands the same to the backbone for a whole pack.
 
 An image's *features* are one tensor of [levels, placeholders, hidden_size]. Level 0 replaces the embeddings
-of the placeholders. Further levels are DeepStack features, which are added after the first blocks.
+of the placeholders. Most models have only that level. With DeepStack, as in Qwen3-VL, level n is added to
+the placeholders' hidden states after the backbone's nth block.
 """
 
 from contextlib import ExitStack
@@ -46,7 +47,7 @@ def encode_image(parts: ModelParts, image: ImageRef, image_inputs: ImageInputs) 
         raise _Stop(kwargs)
 
     def detach(embedding: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return output.detach()  # All of these are replaced, so their gradient would only be zeros.
+        return output.detach()  # Features replace all these embeddings, so their gradient would be zero.
 
     ids = torch.full((image.num_placeholders,), image_inputs.store.processor.placeholder_id)
     inputs = image_inputs(ids, [image])
@@ -73,7 +74,7 @@ def decoder_inputs(
         indices: [placeholders], ascending: the tokens that take a feature.
         features: [levels, placeholders, hidden_size].
     """
-    # A placeholder's id may lie beyond the embedding's rows.
+    # A placeholder's id may lie beyond the embedding's rows, so id 0 is looked up instead.
     embeddings = embedding(input_ids.index_fill(1, indices, 0))  # [1, tokens, hidden_size]
     features = features.to(embeddings.dtype)
     inputs: dict[str, Any] = {"inputs_embeds": embeddings.index_copy(1, indices, features[:1])}
@@ -84,7 +85,10 @@ def decoder_inputs(
 
 
 def hidden_states(parts: ModelParts, inputs: dict[str, Any]) -> Tensor:
-    """Runs the model's own forward pass up to its head, and returns [1, tokens, hidden_size]."""
+    """Runs the model's own forward pass up to its head, and returns [1, tokens, hidden_size].
+
+    This serves the plain path, where `inputs` has pixels, which the backbone alone cannot read.
+    """
 
     def stop_after(backbone: nn.Module, args: Any, output: Any) -> None:
         raise _Stop(output.last_hidden_state)

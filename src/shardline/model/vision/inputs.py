@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 # The names under which processors say which tokens belong to an image.
 TOKEN_TYPE_NAMES = ("mm_token_type_ids", "token_type_ids")
-SAMPLE_SIZE = (224, 224)  # of the picture that shows which outputs a processor has
+TRIAL_PICTURE_SIZE = (224, 224)  # The processor is run on a blank picture to see which outputs it has.
 
 
 class ImageInputs:
-    """Gives token ids what the processor would have returned beside them.
+    """Rebuilds the processor's outputs other than `input_ids`, from a sequence's ids and its images.
 
-    The processor cannot simply be called on a sample, because sampled ids need not survive being decoded
-    and tokenized again.
+    The processor cannot simply be called on a sample. It takes text, and sampled ids may change when they
+    are decoded and tokenized again.
     """
 
     def __init__(self, store: ImageStore, dtype: torch.dtype, device: torch.device) -> None:
@@ -60,7 +60,7 @@ class ImageInputs:
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
     def _process_together(self, digests: tuple[str, ...]) -> dict[str, Tensor]:
-        """Each processor has its own way to pad and join the tensors of several images."""
+        """Processes several images in one call, since each processor pads and joins them in its own way."""
         pictures = [self.store.picture(digest) for digest in digests]
         outputs = self.run_processor(self.store.processor.marker * len(pictures), pictures)
         return {name: tensor for name, tensor in outputs.items() if name not in PER_TOKEN_OUTPUTS}
@@ -69,5 +69,6 @@ class ImageInputs:
     def _token_type_names(self) -> list[str]:
         import PIL.Image
 
-        outputs = self.run_processor(self.store.processor.marker, [PIL.Image.new("RGB", SAMPLE_SIZE)])
+        blank = PIL.Image.new("RGB", TRIAL_PICTURE_SIZE)
+        outputs = self.run_processor(self.store.processor.marker, [blank])
         return [name for name in TOKEN_TYPE_NAMES if name in outputs]

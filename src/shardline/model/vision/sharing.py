@@ -17,8 +17,9 @@ from shardline.model.vision.tower import VisionTower
 from shardline.parallel.mesh import Mesh
 from shardline.rendering.types import ImageRef
 
-# A rank keeps the features of this many passes like its largest. Those are the images that it sampled from,
-# its part of a pass over the whole batch, and its parts of the mini-batches.
+# A rank's cache grows to this many times the features of its largest pass. In one step it may need three
+# different sets of images: those that it samples from, its part of a pass over the whole batch, and its parts
+# of the mini-batches.
 CACHED_PASSES = 3
 
 
@@ -39,13 +40,18 @@ def share_features(
     states = mesh.all_gather_object(_RankState(list(features), sorted(set(needed) - features.keys())))
     sources = _choose_sources(states, images)
 
-    own_share = [digest for digest, rank in sources.items() if rank == mesh.rank and digest not in features]
-    if any(digest not in states[rank].cached for digest, rank in sources.items()):
-        tower.store.fetch(own_share, mesh)
-    for digest in own_share:
+    # `fetch` and `_exchange` are collective, so their conditions use only what all ranks know.
+    to_encode = [digest for digest, rank in sources.items() if rank == mesh.rank and digest not in features]
+    any_rank_encodes = any(digest not in states[rank].cached for digest, rank in sources.items())
+    if any_rank_encodes:
+        tower.store.fetch(to_encode, mesh)
+    for digest in to_encode:
         mesh.heartbeat.beat()
         features[digest] = tower.host_features(images[digest])
-    if any(sources[digest] != rank for rank, state in enumerate(states) for digest in state.missing):
+    any_rank_receives = any(
+        sources[digest] != rank for rank, state in enumerate(states) for digest in state.missing
+    )
+    if any_rank_receives:
         features |= _exchange(features, states, sources, mesh)
 
     own_features = {digest: features[digest] for digest in needed}
@@ -58,7 +64,10 @@ def share_features(
 
 
 def _choose_sources(states: list[_RankState], images: Mapping[str, ImageRef]) -> dict[str, int]:
-    """Returns the rank that provides each missing image. All ranks compute the same answer."""
+    """Returns the rank that provides each missing image. All ranks compute the same answer.
+
+    That is a rank that has the features, or else the least loaded of the ranks that need them.
+    """
     holders = {digest: rank for rank, state in enumerate(states) for digest in state.cached}
     needing_ranks = defaultdict(list)
     for rank, state in enumerate(states):

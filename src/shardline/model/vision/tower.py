@@ -21,7 +21,9 @@ class VisionTower:
     """A model's tower and projector, without its language model. Every rank holds them whole.
 
     No method is collective, so ranks can encode different numbers of images, or none. Each image is encoded
-    alone, which makes its features the same on any layout. The weights are allocated but not yet loaded.
+    alone, so its features do not depend on how a batch is split over the ranks.
+
+    The constructor only allocates the weights. `load` or a weight update must fill them.
     """
 
     def __init__(self, path: str, store: ImageStore, dtype: torch.dtype, device: torch.device) -> None:
@@ -36,7 +38,8 @@ class VisionTower:
         materialize(self.parts.model, device)
 
         self.num_encoded = 0  # How often this rank has run the tower.
-        self.cache_bytes = MIN_CACHE_BYTES  # The least recently used features are dropped beyond this.
+        # The least recently used features are dropped beyond this limit, which `share_features` may raise.
+        self.cache_bytes = MIN_CACHE_BYTES
         self._cache: OrderedDict[str, Tensor] = OrderedDict()  # by digest, in host memory
         self._cached_bytes = 0
 
@@ -55,6 +58,7 @@ class VisionTower:
 
     @torch.inference_mode(False)  # The trainer uses the features that were computed for the engine.
     def host_features(self, image: ImageRef) -> Tensor:
+        """Returns the same as `features`, in host memory."""
         features = self.cached(image.digest)
         if features is None:
             with torch.no_grad():
@@ -94,7 +98,10 @@ class _ZeroEmbedding(nn.Module):
 
 
 def remove_language_model(parts: ModelParts, dtype: torch.dtype) -> None:
-    """Leaves only the weights that `encode_image` needs."""
+    """Leaves only the weights of the tower and its projector.
+
+    The backbone stays as a module without weights, because `encode_image` runs the model until it is called.
+    """
     parts.keep_only(parts.backbone_name)
     embedding = _ZeroEmbedding(parts.embedding.embedding_dim, dtype)
     for name, child in list(parts.backbone.named_children()):

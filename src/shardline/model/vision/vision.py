@@ -15,18 +15,22 @@ from shardline.weights.building import empty_model, model_config
 
 
 class Vision:
-    """The images of a rank, and one frozen tower for each model path that has been asked for.
+    """Holds a rank's images, and the frozen towers that encode them.
+
+    Below, `path` is a model's folder or its name on the Hub. Models with the same path share one tower.
 
     Args:
         store: The rank's images, with the actor's processor.
         dtype: The dtype to compute in.
         device: The rank's device.
-        samples: Whether the run samples from the actor.
+        samples: Whether the run generates responses, as RL does. If not, no ids are excluded.
 
     Attributes:
         excluded_ids: The placeholder ids, which get no probability. A sampled placeholder would have no
             feature, so the engines leave them out, and the trainer must compute the same distribution.
-        model_inputs: `model_inputs(ids, images)` returns the arguments for a model's own forward pass.
+        image_inputs: `image_inputs(ids, images)` returns a model's arguments such as `pixel_values`.
+        layout: `layout(path)` returns the model's `ImageLayout`.
+        frozen_tower: `frozen_tower(path)` returns the model's `VisionTower`. The first call loads it.
     """
 
     def __init__(
@@ -36,7 +40,7 @@ class Vision:
         self.dtype = dtype
         self.device = device
         self.excluded_ids = store.processor.banned_ids if samples else ()
-        self.model_inputs = ImageInputs(store, dtype, device)
+        self.image_inputs = ImageInputs(store, dtype, device)
         self.layout = cache(self._layout)
         self.frozen_tower = cache(self._frozen_tower)
 
