@@ -12,8 +12,11 @@ from transformers import AutoProcessor
 
 from shardline.checkpoint.export import export_model
 from shardline.config.schema import Config, LoraConfig, ModelConfig, ParallelConfig
+from shardline.data.image_store import ImageStore
 from shardline.errors import UserError
 from shardline.model.probe.image_checks import check_image_models
+from shardline.model.probe.images import noise_picture
+from shardline.model.vision.inputs import ImageInputs
 from shardline.parallel.shards import shard_of
 from shardline.plan.anatomy import model_sizes
 from shardline.plan.estimate import MemoryEstimate, total
@@ -234,3 +237,15 @@ def test_what_cannot_work_is_refused_by_name(tiny, tiny_vision, tmp_path):
     settings["image_processor"]["image_mean"] = [0.1, 0.2, 0.3]
     (other / "processor_config.json").write_text(json.dumps(settings))
     assert "prepares images differently" in refusal(teacher=replace(config.teacher, path=str(other)))
+
+
+@pytest.mark.filterwarnings("error:.*max_pixels:FutureWarning")
+def test_max_pixels_is_built_into_the_processor_and_never_passed_in_a_call(tiny_vision):
+    path = tiny_vision("qwen3_vl")
+    processor = ImageProcessor.load(path, {"max_pixels": 16 * 16})
+    check_image_models(Config(model=ModelConfig(path, vision=True)), processor)
+
+    store = ImageStore(processor)
+    ids, images = store.encode(f"a{processor.marker}b{processor.marker}c", [noise_picture(64, 64)] * 2)
+    inputs = ImageInputs(store, torch.float32, torch.device("cpu"))(ids, images)
+    assert inputs["image_grid_thw"].tolist() == [[1, 4, 4], [1, 4, 4]]  # patches of 4 by 4 pixels

@@ -61,6 +61,7 @@ class ImageProcessor:
         arguments: `data.image_args`.
 
     Attributes:
+        call_arguments: The part of `arguments` that each call of `processor` must pass.
         marker: The text that stands for one image in a rendered prompt.
         placeholder_id: The id whose embedding the model replaces with a feature of an image.
         banned_ids: The placeholder ids of images, videos and audio. They are never sampled.
@@ -69,7 +70,7 @@ class ImageProcessor:
     def __init__(self, processor: Any, model_config: Any, arguments: Mapping[str, Any] | None = None) -> None:
         self.processor = processor
         self.arguments = dict(arguments or {})
-        self._call_arguments = _apply_arguments(processor, self.arguments)
+        self.call_arguments = _apply_arguments(processor, self.arguments)
         marker = getattr(processor, "image_token", None)
         placeholder_id = _declared_id(model_config, "image")
         if placeholder_id is None:
@@ -118,7 +119,7 @@ class ImageProcessor:
         """Returns the processor's own ids for a text with one marker."""
         try:
             outputs = self.processor(
-                text=[text], images=[[picture]], add_special_tokens=False, **self._call_arguments
+                text=[text], images=[[picture]], add_special_tokens=False, **self.call_arguments
             )
         except Exception as error:
             raise UserError(f"The model's processor refuses a prompt with an image: {error}") from None
@@ -204,7 +205,7 @@ class ImageProcessor:
             add_special_tokens=False,
             return_tensors="pt",
             return_text_replacement_offsets=True,
-            **self._call_arguments | options,
+            **self.call_arguments | options,
         )
         ids = outputs["input_ids"][0].tolist()
         replacements = outputs.get("text_replacement_offsets")

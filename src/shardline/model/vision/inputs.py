@@ -55,7 +55,7 @@ class ImageInputs:
             images=[pictures],
             add_special_tokens=False,
             return_tensors="pt",
-            **processor.arguments,
+            **processor.call_arguments,
         )
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
