@@ -1,7 +1,7 @@
 #!/bin/bash
 # Trains on some nodes while the others sample. Before the time limit it saves and requeues itself.
 #
-#   SAMPLING_NODES=4 sbatch --nodes=8 launch/slurm_split.sbatch --config dapo_32b_split.yaml [key.path=value ...]
+#   SAMPLING_NODES=5 sbatch --nodes=8 launch/slurm_split.sbatch --config dapo_7b_split.yaml [key.path=value ...]
 #
 # The config must set rollout.lag, or the two sides take turns. This script only sets rollout.ranks, and then
 # becomes slurm_multi_node.sbatch. Slurm runs a copy of it, so LAUNCH_DIR says where that other script is.

@@ -292,12 +292,12 @@ def test_queued_batches_keep_the_images_of_the_data_and_of_environments(tiny_vis
 
 
 def test_each_side_is_planned_with_only_what_it_holds(tmp_path):
-    path = save_big_config(tmp_path, "dapo_32b")
-    config = load_config("dapo_32b_split.yaml", [f"model.path={path}", "rollout.engine=sglang"])
+    path = save_big_config(tmp_path, "lora_7b")  # The same model.
+    config = load_config("dapo_7b_split.yaml", [f"model.path={path}", "rollout.engine=sglang"])
     models = model_sizes(config)
     owners = {}
-    for kind in (TrainerEstimate, SamplerEstimate):
-        estimate = kind(config, models, 32, 80e9, GPU)
+    for kind, ranks in ((TrainerEstimate, 24), (SamplerEstimate, 40)):
+        estimate = kind(config, models, ranks, 80e9, GPU)
         resources = choose(estimate)
         phases = estimate.phases(resources)
         assert peak(phases) < 0.8 * 80e9

@@ -21,10 +21,10 @@ algorithm:
 kl:
   coef: 0.0
 train:
-  steps: 12
+  steps: 16
   prompts_per_step: 12
 actor:
-  lr: 1.0e-4
+  lr: 3.0e-5
   schedule: linear
 parallel:
   shard: 1

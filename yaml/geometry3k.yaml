@@ -1,4 +1,4 @@
-# GRPO on Geometry3k's diagrams, for 8 GPUs of 80 GB. It needs `pip install 'shardline[images,datasets,math]'`.
+# GRPO on Geometry3k's diagrams, for 8 GPUs of 80 GB. It needs `pip install ".[images,datasets,math]"`.
 model:
   path: Qwen/Qwen2.5-VL-7B-Instruct
 data:

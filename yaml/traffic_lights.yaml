@@ -1,5 +1,5 @@
 # Teaches a vision-language model to obey traffic lights, on two CPU cores.
-# It needs `pip install 'shardline[images]'`. traffic_lights.py drew the pictures.
+# It needs `pip install ".[images]"`. traffic_lights.py drew the pictures.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
 data:

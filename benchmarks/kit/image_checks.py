@@ -65,7 +65,7 @@ def why_no_images() -> str | None:
     """Returns why transformers cannot process images here, or None if it can."""
     for module, package in (("PIL", "pillow"), ("torchvision", "torchvision")):
         if not find_spec(module):
-            return f"{package} is not installed (run pip install 'shardline[images]')"
+            return f"{package} is not installed (run pip install {package})"
     return None
 
 

@@ -100,7 +100,7 @@ class ImageProcessor:
             model_config = AutoConfig.from_pretrained(path, trust_remote_code=False)
         except ImportError as error:
             raise UserError(
-                f"The processor of {path} needs a package. Try pip install 'shardline[images]'. {error}"
+                f"The processor of {path} needs a package. The `images` extra has the usual ones. {error}"
             ) from None
         except Exception as error:  # The hub, JSON and each processor raise their own errors.
             raise UserError(f"Cannot load the processor of {path}: {error}") from error

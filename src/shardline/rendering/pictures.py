@@ -95,7 +95,7 @@ def _open(data: bytes) -> "ImageFile":
     try:
         import PIL.Image
     except ImportError:
-        raise UserError("images need Pillow: pip install 'shardline[images]'.") from None
+        raise UserError("images need Pillow: pip install pillow.") from None
 
     if len(data) > MAX_BYTES:
         raise UserError(f"the image has {len(data):,} bytes, and the limit is {MAX_BYTES:,}.")
