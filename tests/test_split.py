@@ -305,7 +305,7 @@ def test_each_side_is_planned_with_only_what_it_holds(tmp_path):
         owners[kind] = {key for usage in phases.values() for key, size in usage.items() if size}
     assert {owner for owner, _ in owners[TrainerEstimate]} == {"actor"}
     assert {key for key in owners[SamplerEstimate] if key[0] != "engine"} == {("actor", "weights")}
-    staged_bytes = 2 * models["actor"].parameters / 32
+    staged_bytes = 2 * models["actor"].parameters / 40
     assert phases["gen"]["actor", "weights"] == pytest.approx(staged_bytes)
     assert resources.engine_fraction == pytest.approx(0.85 - staged_bytes / 80e9, abs=1e-3)
 
