@@ -104,7 +104,7 @@ def fixed_batch(lengths=LENGTHS, scores=SCORES):
 
 def fixed_rollout(run, batch):
     """Makes the run's next rollout return this batch, with its scores and its reference log-probs."""
-    run._job.components.rollouts.rollout = lambda _: batch
+    run._job.components.rollouts.rollout = lambda: batch
     if run.reference:
         run.reference.log_probs = lambda _: batch["ref_log_probs"]
 
