@@ -8,10 +8,14 @@ import random
 import re
 from pathlib import Path
 
-QUESTION = "<image>Should the car stop or go? Answer in one word."
+QUESTION = "<image>Name the colour of the light."
 SIDE = 256  # pixels
 # Each lamp's place from the top, and the colours that it may shine in.
-LAMPS = {"stop": (0, ["red", "crimson", "firebrick"]), "go": (2, ["lime", "limegreen", "green"])}
+LAMPS = {
+    "red": (0, ["red", "crimson", "firebrick"]),
+    "yellow": (1, ["yellow", "gold"]),
+    "green": (2, ["lime", "limegreen", "green"]),
+}
 SKIES = ["white", "lightblue", "lightgrey", "skyblue", "beige", "lavender"]
 
 

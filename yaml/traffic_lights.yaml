@@ -1,4 +1,4 @@
-# Teaches a vision-language model to obey traffic lights, on two CPU cores.
+# Teaches a vision-language model to name a traffic light's colour in one word, on two CPU cores.
 # It needs `pip install ".[images]"`. traffic_lights.py drew the pictures.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
@@ -13,7 +13,7 @@ data:
     image_seq_len: 16                           # the model makes one token of 64 x 64 pixels
 rollout:
   samples_per_prompt: 8
-  max_new_tokens: 3
+  max_new_tokens: 2
 reward:
   function: traffic_lights.py:right_word
 algorithm:
@@ -21,10 +21,10 @@ algorithm:
 kl:
   coef: 0.0
 train:
-  steps: 18
+  steps: 12
   prompts_per_step: 8
 actor:
-  lr: 2.0e-5
+  lr: 1.0e-5
 parallel:
   shard: 1
 output:
