@@ -19,7 +19,7 @@ from shardline.config.user_objects import UserObjects
 from shardline.engine.interface import Response
 from shardline.errors import UserError
 from shardline.monitor.report import write_report
-from shardline.trainer import TRAIN_STEPS
+from shardline.trainer import LOOPS
 from shardline.trials import preview
 from support.agents import call
 from support.episode_runs import stop_after
@@ -263,7 +263,7 @@ def test_a_supervised_step_has_the_gradient_of_plain_transformers(tiny_vision, t
     cases = SFT_CASES if method == "sft" else [(*case, ONE, ["cat", "dog"]) for case in PAIR_CASES]
     config = image_config(model, tmp_path, {"train.method": method}, [case[0] for case in cases])
     with ExitStack() as stack:
-        batch, metrics = take_step(start_run(config, stack), TRAIN_STEPS[method])
+        batch, metrics = take_step(start_run(config, stack), LOOPS[method].train_step)
 
     plain = plain_vision_model(model, train_vision=False)
     processor = AutoProcessor.from_pretrained(model)

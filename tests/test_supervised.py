@@ -23,7 +23,7 @@ from shardline.monitor.report import write_report
 from shardline.plan.gpus import named
 from shardline.plan.planner import describe_plan
 from shardline.rendering.types import Fork
-from shardline.trainer import TRAIN_STEPS
+from shardline.trainer import LOOPS
 from shardline.trials import validate
 from support.jobs import Job
 from support.ranks import on_ranks
@@ -59,7 +59,7 @@ def first_steps(configs):
         with ExitStack() as stack:
             run = start_run(config, stack)
             watcher = Watcher(run.actor.sharded)
-            _, metrics = take_step(run, TRAIN_STEPS[config.train.method])
+            _, metrics = take_step(run, LOOPS[config.train.method].train_step)
             results.append((metrics, watcher.gradients[0], watcher.passes))
     return results
 

@@ -18,7 +18,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from shardline.config.schema import DpoConfig
-from shardline.trainer import TRAIN_STEPS
+from shardline.trainer import LOOPS
 from support.ranks import on_ranks
 from support.steps import start_run, take_step
 from support.supervised import supervised_config
@@ -179,7 +179,7 @@ def our_first_steps(configs):
     metrics = {}
     for name, config in configs.items():
         with ExitStack() as stack:
-            _, metrics[name] = take_step(start_run(config, stack), TRAIN_STEPS[config.train.method])
+            _, metrics[name] = take_step(start_run(config, stack), LOOPS[config.train.method].train_step)
     return metrics
 
 
