@@ -51,6 +51,9 @@ class ThreeTurns:
         self.peak_live = 0
         self.calls = []
 
+    def keep_images(self, results):
+        pass
+
     def run_episode(self, prompt, index, sampling, purpose):
         self.live += 1
         self.peak_live = max(self.peak_live, self.live)
@@ -255,6 +258,9 @@ class OneCall:
 
     def __init__(self):
         self.futures = []
+
+    def keep_images(self, results):
+        pass
 
     def run_episode(self, prompt, index, sampling, purpose):
         response = yield GenerateTurn(prompt.ids, sampling)

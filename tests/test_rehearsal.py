@@ -73,7 +73,7 @@ def check_training(cases):
         actor = sharded("actor", path, config, mesh, Resources(40, 60, fitting_tokens=(15, 200)))
         assert actor.dtype == torch.bfloat16
         for ours in (actor.forward(batch, entropy=True), actor.backward(batch, loss, entropy_grad=True)):
-            for got, plain, truth in zip(ours, baseline, expected, strict=True):
+            for got, plain, truth in zip(ours[:2], baseline, expected, strict=True):
                 assert distance(got, truth) < ROUNDING * distance(plain, truth), (path, overrides)
 
         squares = torch.zeros(2)

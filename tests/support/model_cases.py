@@ -46,12 +46,12 @@ def check_actor(path, config, mesh, resources, batch, weights):
     reference = sharded("reference", path, config, mesh, resources)
     assert_close(reference.forward(batch).log_probs, log_probs, **CLOSE)
     actor = sharded("actor", path, config, mesh, resources)
-    assert_close(tuple(actor.forward(batch, entropy=True)), (log_probs, entropy), **CLOSE)
+    assert_close(actor.forward(batch, entropy=True)[:2], (log_probs, entropy), **CLOSE)
 
     def loss(samples, output):
         return ((output.log_probs + 0.3 * output.entropy) * weights[batch.token_index(samples)]).sum()
 
-    assert_close(tuple(actor.backward(batch, loss, entropy_grad=True)), (log_probs, entropy), **CLOSE)
+    assert_close(actor.backward(batch, loss, entropy_grad=True)[:2], (log_probs, entropy), **CLOSE)
     compare_gradients(actor, dict(plain.named_parameters()))
 
     # One clipped update, then a second pass: gathered weights must not be stale, nor ties broken.
