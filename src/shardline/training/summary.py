@@ -70,7 +70,8 @@ def policy_metrics(batch: Batch, log_probs: Tensor, entropy: Tensor) -> Metrics:
             if batch.off_policy_mask.any():
                 metrics["training/off_policy/logprob_gap/mean"] = mean_or_zero(gaps[batch.off_policy_mask])
             gaps = gaps[~batch.off_policy_mask]
-            if not len(gaps):  # Older weights have sampled every token, so the engine cannot be judged.
+            # With a lag, older weights have usually sampled every token, and a gap of 0 would mislead.
+            if not len(gaps) and "policy_versions" in batch:
                 return metrics
         metrics["training/rollout_logprob_gap/mean"] = mean_or_zero(gaps)
         metrics["training/rollout_logprob_gap/max"] = float(gaps.max()) if len(gaps) else 0.0
