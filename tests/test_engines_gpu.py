@@ -62,7 +62,7 @@ def test_a_sleep_that_frees_nothing_names_the_way_out():
 
 
 def test_the_engines_share_is_of_the_device_not_of_what_is_free(tiny):
-    mesh = SimpleNamespace(device=torch.device("cuda", 0), kind=GPU)
+    mesh = SimpleNamespace(device=torch.device("cuda", 0), device_kind=GPU)
     settings = engine_settings(engine_config(tiny()), mesh, Resources(engine_fraction=0.5))
     with mock.patch("shardline.engine.sglang.engine.capacity", return_value=80 * GB):
         arguments = server_arguments(settings, mesh.device, free_bytes=50 * GB)

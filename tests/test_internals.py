@@ -14,7 +14,8 @@ from shardline.errors import UserError
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py")}
-STANDARD_LIBRARY = {"_exit", "_replace", "_current_frames"}
+STANDARD_LIBRARY = {"_exit", "_current_frames", "_replace", "_asdict", "_fields", "_field_defaults"}
+OUR_OWN = {"_for_built_in_loop", "_copy_errors"}  # These are hidden from users, on objects that users get.
 
 
 def private(name):
@@ -33,7 +34,7 @@ def foreign_private_names(tree):
         elif isinstance(node, ast.Import | ast.ImportFrom):
             paths = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
             used.update(part for path in paths for part in path.split("."))
-    return set(filter(private, used - defined)) - STANDARD_LIBRARY
+    return set(filter(private, used - defined)) - STANDARD_LIBRARY - OUR_OWN
 
 
 def test_only_one_file_uses_private_names():
