@@ -120,7 +120,8 @@ class Judge:
             del inputs["attention_mask"]
             for name in {"token_type_ids", "mm_token_type_ids"} & set(inputs):
                 inputs[name] = (ids == self.placeholders[0]).long()
-            inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
+            for name in [name for name in inputs if name.startswith("pixel_values")]:
+                inputs[name] = inputs[name].to(model.dtype)
         logits = model(**inputs | {"input_ids": ids}).logits[0, len(request.ids) - 1 : -1].float()
         logits[:, self.placeholders] = -torch.inf
         log_probs = (logits / (request.sampling.temperature or 1)).log_softmax(-1)
