@@ -4,8 +4,8 @@
     python tests/sweep_models.py --images [--write] [TYPE ...]
 
 Each type samples, takes a step and is exported. With `--images`, each image-text type samples and computes
-gradients on images, on one rank. `--write` puts the results into docs/models.md, where types that were not
-run keep theirs.
+gradients on images, on one rank. `--write` puts the results into docs/model_types.md, where types that were
+not run keep theirs.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from support import families, image_families
 from support.ranks import CONTEXT, on_ranks
 
 BOUND = 1e-4
-PAGE = Path(__file__).parents[1] / "docs/models.md"
+PAGE = Path(__file__).parents[1] / "docs/model_types.md"
 
 
 class Sweep(NamedTuple):
@@ -45,8 +45,9 @@ TEXT = Sweep(
     families.LEFT_OUT,
     families.try_type,
     "`python tests/sweep_models.py --ranks {ranks}` builds a tiny random model of each of {count} types. "
-    "Each samples, takes a step and is exported. The engine's, the trainer's and the export's "
-    "log-probs and the gradient's norm must be within {bound:g} of plain transformers.",
+    "Each model samples responses, trains for a step and is exported. The log-probs of the engine, the "
+    "trainer and the exported model must be within {bound:g} of plain transformers, and so must the "
+    "gradient's norm.",
 )
 IMAGES = Sweep(
     "## Every image-text type\n",
@@ -54,9 +55,9 @@ IMAGES = Sweep(
     image_families.LEFT_OUT,
     image_families.try_image_type,
     "`python tests/sweep_models.py --images` tries a tiny random model of each of {count} types, and "
-    "{trained} of them train on images. The log-probs of the torch engine, of a trained tower and of a "
-    "frozen one must be within {bound:g} of plain transformers. So must every weight's gradient, relative to "
-    "the largest.",
+    "{trained} of them train on images. The log-probs of the torch engine, and those of the trainer with a "
+    "trained and with a frozen vision tower, must be within {bound:g} of plain transformers. So must every "
+    "weight's gradient, relative to the largest gradient.",
 )
 
 

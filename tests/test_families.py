@@ -40,10 +40,10 @@ from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train, train_each, train_on
 
 PACKED = {
-    "qwen3_5": "packs with state",
-    "gemma4_text": "tree packs",
-    "mistral3": "tree packs",
-    "granitemoe": "tree packs",
+    "qwen3_5": "packed recurrent",
+    "gemma4_text": "packed attention",
+    "mistral3": "packed attention",
+    "granitemoe": "packed attention",
 }
 SAMPLE = [*PACKED, "llama4_text", "falcon_h1", "deepseek_v32", "bert"]
 

@@ -248,8 +248,8 @@ def test_lora_is_suggested_where_nothing_else_fits_these_ranks(big):
 @pytest.mark.parametrize(
     ("recipe", "capabilities"),
     [
-        ("qwen3_5_2b", "packs with state"),
-        *((name, "tree packs") for name in ("gpt_oss_20b", "deepseek_v3_671b")),
+        ("qwen3_5_2b", "packed recurrent"),
+        *((name, "packed attention") for name in ("gpt_oss_20b", "deepseek_v3_671b")),
     ],
 )
 def test_the_probe_finds_the_capabilities_of_a_real_config(big, recipe, capabilities):

@@ -78,7 +78,7 @@ class Capabilities:
         """Returns the short name of the model's path, as the table in docs/models.md has it."""
         if not self.supports_packing:
             return f"one sequence at a time, since {self.no_packing_reason}"
-        return "packs with state" if self.recurrent else "tree packs"
+        return "packed recurrent" if self.recurrent else "packed attention"
 
     def describe(self) -> str:
         """Returns a sentence for the log that says how the model is run."""
