@@ -25,7 +25,7 @@ MAX_RESPONSE_SPREAD = 3
 EPILOG = """\
 other commands:
   shardline export CHECKPOINT OUT   turn a checkpoint into a Hugging Face folder
-  shardline report RUN [RUN ...]    turn run folders into one HTML page
+  shardline report RUN [RUN ...]    turn runs and evaluations into one HTML page
 
 example:
   torchrun --nproc_per_node=2 -m shardline --config ppo.yaml train.steps=10 actor.lr=1e-5
@@ -73,7 +73,9 @@ def _train_parser() -> Parser:
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--print-config", action="store_true", help="print every setting as YAML, and stop")
     modes.add_argument(
-        "--validate", action="store_true", help="score model.path on data.validation, and stop"
+        "--validate",
+        action="store_true",
+        help="evaluate model.path (a model, adapter, checkpoint or run folder) on data.validation, and stop",
     )
     modes.add_argument(
         "--preview", action="store_true", help="show the first prompts and a trial of the reward, and stop"
@@ -145,9 +147,9 @@ def _train(arguments: list[str]) -> None:
         _preview(config, ranks)
     elif options.validate:
         check_run(without_split(config), ranks, training=False)
-        from shardline.trials import validate
+        from shardline.evaluation.job import evaluate
 
-        validate(config)
+        _print_on_rank0(json.dumps(evaluate(config).metrics, indent=2))
     else:
         check_run(config, ranks)
         from shardline.trainer import train
@@ -189,8 +191,10 @@ def _export(arguments: list[str]) -> None:
 
 
 def _report(arguments: list[str]) -> None:
-    parser = Parser(prog="shardline report", description="Turns run folders into one HTML page.")
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    parser = Parser(prog="shardline report", description="Turns runs and evaluations into one HTML page.")
+    parser.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="a run folder or an evaluation's folder"
+    )
     parser.add_argument("-o", "--out", type=Path, default=Path("report.html"), metavar="FILE")
     options = parser.parse_intermixed_args(arguments)
     from shardline.monitor.report import write_report

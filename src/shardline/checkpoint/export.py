@@ -6,7 +6,7 @@ them from a checkpoint, in a single process.
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -84,11 +84,17 @@ def gather_adapter_files(model: ShardedModel) -> dict[str, bytes]:
 
 
 def export_checkpoint(
-    checkpoint: Path, out: Path, role: str = "actor", dtype: str | None = None, adapter: bool = False
+    checkpoint: Path,
+    out: Path,
+    role: str = "actor",
+    dtype: str | None = None,
+    adapter: bool = False,
+    beat: Callable[[], None] = lambda: None,
 ) -> None:
     """Exports one model of a checkpoint, or with `adapter` only its adapter. It needs no ranks and no GPU.
 
-    `checkpoint` may also be a run folder, which stands for its newest checkpoint.
+    `checkpoint` may also be a run folder, which stands for its newest checkpoint. `beat` is called before
+    each tensor, to tell a watchdog that the export is making progress.
     """
     checkpoint = _find_checkpoint(checkpoint)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -97,7 +103,7 @@ def export_checkpoint(
     if adapter:
         _export_saved_adapter(model, out)
     else:
-        _export_saved_model(model, out, getattr(torch, dtype) if dtype else model.hf_config.dtype)
+        _export_saved_model(model, out, getattr(torch, dtype) if dtype else model.hf_config.dtype, beat)
 
 
 def _find_checkpoint(path: Path) -> Path:
@@ -118,7 +124,7 @@ def _export_saved_adapter(model: SavedModel, out: Path) -> None:
     _write_adapter(adapter_files(model.adapter_plan, factors, model.source_path), out)
 
 
-def _export_saved_model(model: SavedModel, out: Path, dtype: torch.dtype) -> None:
+def _export_saved_model(model: SavedModel, out: Path, dtype: torch.dtype, beat: Callable[[], None]) -> None:
     sizes = model.weight_sizes()
     source = model.source
     copied_tensors = {}
@@ -136,6 +142,7 @@ def _export_saved_model(model: SavedModel, out: Path, dtype: torch.dtype) -> Non
     for file, names in writer.files.items():
         tensors = {}
         for name in names - copied_tensors.keys():
+            beat()
             for piece in writer.stored_pieces(shard_of(name, model.read_weight(name))):
                 tensors[piece.name] = piece.tensor
         writer.write_weights(file, tensors)

@@ -1,4 +1,4 @@
-"""Turns the arguments of `shardline.train` and `shardline.Run` into a checked config. It imports no torch."""
+"""Turns the arguments of `train`, `evaluate` and `Run` into a checked config. It imports no torch."""
 
 import os
 from collections.abc import Mapping
@@ -7,7 +7,9 @@ from typing import Any
 from shardline.config.checks import check_run
 from shardline.config.load import from_source, to_dict
 from shardline.config.schema import Config
+from shardline.config.sides import without_split
 from shardline.config.user_objects import UserObjects, callables, named_rows
+from shardline.errors import UserError
 
 
 def resolve_arguments(
@@ -19,11 +21,14 @@ def resolve_arguments(
     environment: Any,
     callbacks: Any,
     needs_reward: bool,
+    training: bool = True,
+    model: Any = None,
 ) -> tuple[Config, UserObjects]:
     """Returns the checked config, and the Python objects that were passed with it.
 
     A config cannot hold Python objects, so a placeholder such as `<data>` stands in for the datasets, the
     tools and the environment. `needs_reward` is false for `Run`, whose user may score the samples.
+    `training` is false for `evaluate`, whose argument `model` replaces `model.path`.
     """
     placeholders: dict[str, Any] = {}
     tables: dict[str, Any] = {}
@@ -45,10 +50,15 @@ def resolve_arguments(
         placeholders["agent.tools"] = ["<tools>"]
     if environment:
         placeholders["agent.environment"] = "<environment>"
+    if model is not None:
+        if not isinstance(model, str | os.PathLike):
+            raise UserError(f"model takes a folder or a name on the Hub, not a {type(model).__name__}.")
+        placeholders["model.path"] = os.fspath(model)
 
     if isinstance(config, Config):
         config = to_dict(config)  # A `Config` that was built by hand has not been checked yet.
     config = from_source(config, placeholders)
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    check_run(config, ranks, has_reward=bool(user_objects.rewards) or not needs_reward)
+    has_reward = bool(user_objects.rewards) or not needs_reward
+    check_run(config if training else without_split(config), ranks, has_reward, training)
     return config, user_objects

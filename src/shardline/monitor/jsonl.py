@@ -25,6 +25,12 @@ def store_lines(path: Path, mode: str, records: list[Line]) -> None:
         os.fsync(file.fileno())
 
 
+def store_record(path: Path, record: Line) -> None:
+    """Writes one record as an indented JSON file."""
+    text = json.dumps(_to_json(record), indent=2, ensure_ascii=False)
+    path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+
 def _encode(record: Line) -> str:
     try:
         text = json.dumps(record, ensure_ascii=False, allow_nan=False)

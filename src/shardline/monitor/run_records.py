@@ -53,16 +53,11 @@ class RunRecords:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name
-        config_path = folder / "config.yaml"
         try:
             self.records = [record for record in read_lines(folder / "metrics.jsonl") if "step" in record]
-            config_tree = yaml.safe_load(config_path.read_bytes()) if config_path.exists() else {}
-        except (OSError, yaml.YAMLError) as error:
+        except OSError as error:
             raise UserError(f"Cannot read the run in {folder}: {error}\nName a run's output.dir.") from None
-
-        self.config: dict[str, str] = {}  # Each setting's value as text, by its dotted key.
-        if isinstance(config_tree, dict):
-            self.config = {key: _setting_text(value) for key, value in flatten(config_tree, ())}
+        self.config = read_settings(folder / "config.yaml")
         if not self.records and not self.events:
             raise UserError(f"The run in {folder} has not finished a step yet.")
 
@@ -196,6 +191,17 @@ class RunRecords:
         else:
             pairs = list(zip(early.values(), late.values(), strict=False))
         return pairs[:MAX_COMPARED_PROMPTS]
+
+
+def read_settings(path: Path) -> dict[str, str]:
+    """Returns each setting's value as text, by its dotted key. A missing file has no settings."""
+    try:
+        tree = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    if not isinstance(tree, dict):
+        return {}
+    return {key: _setting_text(value) for key, value in flatten(tree, ())}
 
 
 def turns_of(sample: Line) -> list[Turn]:

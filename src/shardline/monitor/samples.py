@@ -55,36 +55,48 @@ class SampleWriter:
         self._write("validation", step, batch, range(len(batch)))
 
     def _write(self, kind: str, step: int, batch: Batch, indices: Iterable[int]) -> list[Line]:
-        scores = _scores(batch)
-        lines = [self._line(batch, scores, index) for index in indices]
+        lines = sample_lines(batch, indices, self.tokenizer, self.keep_special_tokens)
         if lines:
             store_lines(self.folder / f"{kind}-{step:06d}.jsonl", "w", lines)
         return lines
 
-    def _line(self, batch: Batch, scores: Tensor | None, index: int) -> Line:
-        sample = batch.samples[index]
-        response = self.tokenizer.decode(sample.visible_ids, skip_special_tokens=not self.keep_special_tokens)
-        line = {
-            "row": sample.prompt.row,
-            "sample": sample.index,
-            "prompt": sample.prompt.text,
-            "response": response,
-            "prompt_ids": sample.prompt.ids.tolist(),
-            "response_ids": sample.ids.tolist(),
-            "score": None if scores is None else scores[index].item(),
-            "finished": sample.finish_reason == "stop",
-            "extras": batch.reward_extras[index] if batch.reward_extras else {},
-        }
-        if "policy_versions" in batch:
-            tokens = batch.token_slice(range(index, index + 1))
-            line["policy_versions"] = batch["policy_versions"][tokens].tolist()
-        if sample.prompt.images:
-            line["images"] = [image.digest for image in sample.prompt.images]
-        if sample.images:
-            line["response_images"] = [image.digest for image in sample.images]
-        if batch.reward_parts and len(batch.reward_parts[index]) > 1:
-            line["rewards"] = batch.reward_parts[index]
-        return line | _episode_fields(sample) | _failure_fields(sample)
+
+def sample_lines(
+    batch: Batch, indices: Iterable[int], tokenizer: Any, keep_special_tokens: bool
+) -> list[Line]:
+    """Returns these samples of the batch as the lines of a samples file."""
+    scores = _scores(batch)
+    lines = []
+    for index in indices:
+        visible_ids = batch.samples[index].visible_ids
+        response = tokenizer.decode(visible_ids, skip_special_tokens=not keep_special_tokens)
+        lines.append(_line(batch, scores, index, response))
+    return lines
+
+
+def _line(batch: Batch, scores: Tensor | None, index: int, response: str) -> Line:
+    sample = batch.samples[index]
+    line = {
+        "row": sample.prompt.row,
+        "sample": sample.index,
+        "prompt": sample.prompt.text,
+        "response": response,
+        "prompt_ids": sample.prompt.ids.tolist(),
+        "response_ids": sample.ids.tolist(),
+        "score": None if scores is None else scores[index].item(),
+        "finished": sample.finish_reason == "stop",
+        "extras": batch.reward_extras[index] if batch.reward_extras else {},
+    }
+    if "policy_versions" in batch:
+        tokens = batch.token_slice(range(index, index + 1))
+        line["policy_versions"] = batch["policy_versions"][tokens].tolist()
+    if sample.prompt.images:
+        line["images"] = [image.digest for image in sample.prompt.images]
+    if sample.images:
+        line["response_images"] = [image.digest for image in sample.images]
+    if batch.reward_parts and len(batch.reward_parts[index]) > 1:
+        line["rewards"] = batch.reward_parts[index]
+    return line | _episode_fields(sample) | _failure_fields(sample)
 
 
 def choose_samples(batch: Batch, max_samples: int | None) -> dict[str, list[int]]:

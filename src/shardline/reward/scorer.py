@@ -221,7 +221,7 @@ def reward_metrics(batch: Batch) -> dict[str, float]:
         scores_by_source[sample.prompt.source or sample.prompt.file].append(score)
     for source, scores in scores_by_source.items():
         if source:
-            metrics[f"sources/{source}/score"] = _mean(scores)
+            metrics[f"sources/{source}/score"] = safe_mean(scores)
 
     metrics["reward_errors"] = sum(FAILED in extras for extras in batch.reward_extras)
     return metrics
@@ -233,10 +233,10 @@ def _column_means(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
         for key, value in row.items():
             if isinstance(value, float):
                 columns[key].append(value)
-    return {key: _mean(values) for key, values in columns.items()}
+    return {key: safe_mean(values) for key, values in columns.items()}
 
 
-def _mean(values: list[float]) -> float:
+def safe_mean(values: list[float]) -> float:
     if max(map(abs, values)) < 1e300:
         return fmean(values)
     return sum(value / len(values) for value in values)  # The sum itself might overflow.

@@ -96,7 +96,8 @@ class RolloutManager:
             )
             # With the purpose "training", an environment gets the same seed as for the rest of the group.
             self._greedy_rounds = RoundRunner("training", config.seed, 1, greedy, engine, mesh, scorer.offer)
-        _log_sampling_params("training", training)
+        if stream is not None:
+            _log_sampling_params("training", training)
         if config.data.validation:
             _log_sampling_params("validation", validation)
 

@@ -5,70 +5,105 @@ from math import comb
 from statistics import fmean
 
 from shardline.data.batch import Batch
-from shardline.reward.scorer import mean_extras
+from shardline.reward.scorer import mean_extras, safe_mean
+from shardline.training.standard_error import named_errors, standard_error
 
 # This separates right from wrong for 0/1 and -1/+1 rewards alike, with or without a small format score.
 PASS_THRESHOLD = 0.5
 
 
 def validation_metrics(batch: Batch) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for source, source_batch in _by_source(batch).items():
+        metrics |= _source_metrics(source, source_batch)
+    return metrics
+
+
+def validation_errors(batch: Batch) -> dict[str, float]:
+    """Returns the standard error over prompts of each mean and each pass rate."""
+    errors: dict[str, float | None] = {}
+    for source, source_batch in _by_source(batch).items():
+        scored = _ScoredSource(source, source_batch)
+        for key, values in scored.columns.items():
+            by_prompt = [[values[index] for index in members if index in values] for members in scored.groups]
+            totals = [sum(prompt_values) for prompt_values in by_prompt]
+            counts = [len(prompt_values) for prompt_values in by_prompt]
+            errors[scored.mean_name(key)] = standard_error(totals, counts)
+        for name, rates in scored.pass_rates().items():
+            errors[name] = standard_error(rates)
+    return named_errors(errors)
+
+
+def _by_source(batch: Batch) -> dict[str, Batch]:
     indices_by_source = defaultdict(list)
     for index, sample in enumerate(batch.samples):
         indices_by_source[sample.prompt.source or "default"].append(index)
-    metrics: dict[str, float] = {}
-    for source, indices in indices_by_source.items():
-        metrics |= _source_metrics(source, batch.select(indices))
-    return metrics
+    return {source: batch.select(indices) for source, indices in indices_by_source.items()}
 
 
 def _source_metrics(source: str, batch: Batch) -> dict[str, float]:
-    """The core metric is the accuracy if the reward reports one, and otherwise the reward itself."""
-    assert batch.scores is not None and batch.reward_extras is not None
-    means = mean_extras([*batch.reward_extras, *_separate_rewards(batch)])
-    metrics = {f"val-aux/{source}/timeouts": means.pop("timeouts")}
-    scores = batch.scores.tolist()
-    means["reward"] = fmean(scores)
-    means["response_length"] = batch.lengths.double().mean().item()
-
-    core_name = "reward"
-    core_values = scores
-    if "acc" in means:
-        core_name = "acc"
-        core_values = [_accuracy(extras.get("acc")) for extras in batch.reward_extras]
-        means["acc"] = fmean(core_values)
-
-    groups = batch.group_members()
-    group_size = len(batch) // len(groups)
-    for name, mean in means.items():
-        section = "val-core" if name == core_name else "val-aux"
-        metrics[f"{section}/{source}/{name}/mean@{group_size}"] = mean
-    for k, pass_rate in _pass_rates(core_values, groups, group_size).items():
-        metrics[f"val-core/{source}/{core_name}/pass@{k}"] = pass_rate
+    assert batch.reward_extras is not None
+    scored = _ScoredSource(source, batch)
+    metrics = {f"val-aux/{source}/timeouts": mean_extras(batch.reward_extras)["timeouts"]}
+    for key, values in scored.columns.items():
+        metrics[scored.mean_name(key)] = safe_mean(list(values.values()))
+    for name, rates in scored.pass_rates().items():
+        metrics[name] = fmean(rates)
     return metrics
+
+
+class _ScoredSource:
+    """The numbers of one data source's samples.
+
+    Attributes:
+        columns: For each key, such as `acc`, the value of each sample that has one, by the sample's index.
+        core_key: `acc` if the reward reports an accuracy, and otherwise `reward`.
+    """
+
+    def __init__(self, source: str, batch: Batch) -> None:
+        assert batch.scores is not None and batch.reward_extras is not None
+        self.source = source
+        self.groups = batch.group_members()
+        self.group_size = len(batch) // len(self.groups)
+
+        self.columns: dict[str, dict[int, float]] = {}
+        for rows in (batch.reward_extras, _separate_rewards(batch)):
+            for index, row in enumerate(rows):
+                for key, value in row.items():
+                    if isinstance(value, float) and key != "timeouts":
+                        self.columns.setdefault(key, {})[index] = value
+        self.columns["reward"] = dict(enumerate(batch.scores.tolist()))
+        self.columns["response_length"] = dict(enumerate(batch.lengths.tolist()))
+
+        self.core_key = "reward"
+        if "acc" in self.columns:
+            self.core_key = "acc"
+            # A response without an accuracy, for example after a timeout, counts as wrong.
+            reported = self.columns["acc"]
+            self.columns["acc"] = {index: reported.get(index, 0.0) for index in range(len(batch))}
+
+    def mean_name(self, key: str) -> str:
+        section = "val-core" if key == self.core_key else "val-aux"
+        return f"{section}/{self.source}/{key}/mean@{self.group_size}"
+
+    def pass_rates(self) -> dict[str, list[float]]:
+        """Returns each prompt's pass@k by the metric's name, for k = 1, 2, 4, ... and the group size."""
+        values = self.columns[self.core_key]
+        passes = [sum(values[index] > PASS_THRESHOLD for index in members) for members in self.groups]
+        powers_of_two = [2**exponent for exponent in range((self.group_size - 1).bit_length())]
+        rates = {}
+        for k in [*powers_of_two, self.group_size]:
+            name = f"val-core/{self.source}/{self.core_key}/pass@{k}"
+            rates[name] = [pass_at(k, self.group_size, num_passed) for num_passed in passes]
+        return rates
 
 
 def _separate_rewards(batch: Batch) -> list[dict[str, float]]:
     """Returns each sample's rewards under their metric names, if the run has more than one reward."""
     return [
-        {f"rewards/{name}": value for name, value in parts.items()}
+        {f"rewards/{name}": value for name, value in parts.items() if len(parts) > 1}
         for parts in batch.reward_parts or []
-        if len(parts) > 1
     ]
-
-
-def _accuracy(reported: object) -> float:
-    """A response without an accuracy, for example after a timeout, counts as wrong."""
-    return reported if isinstance(reported, float) else 0.0
-
-
-def _pass_rates(values: list[float], groups: list[list[int]], group_size: int) -> dict[int, float]:
-    """Returns the mean pass@k for k = 1, 2, 4 and so on, and for the group size itself."""
-    passes_per_group = [sum(values[index] > PASS_THRESHOLD for index in members) for members in groups]
-    powers_of_two = [2**exponent for exponent in range((group_size - 1).bit_length())]
-    return {
-        k: fmean(pass_at(k, group_size, num_passed) for num_passed in passes_per_group)
-        for k in [*powers_of_two, group_size]
-    }
 
 
 def pass_at(k: int, num_samples: int, num_passed: int) -> float:

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline.algorithm.ragged import sequence_sums
 from shardline.data.batch import Batch
 from shardline.data.joined_groups import join_group
 from shardline.errors import UserError
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.objective import LossInputs, Objective, Outputs, Terms
+from shardline.training.standard_error import standard_error
 from shardline.training.step import Metrics
 
 
@@ -74,3 +76,18 @@ class SupervisedObjective(Objective):
         with torch.no_grad():
             _, terms = self.total_loss(inputs)
         return {name: float(term) for name, term in terms.items()}
+
+    def standard_errors(self, outputs: Outputs, is_token_mean: bool) -> dict[str, float | None]:
+        """Returns the standard error over rows of the loss, and of the metrics of a per-group loss."""
+        inputs = self.loss_inputs(self._slice(range(len(self.batch)), slice(None)), outputs)
+        if self.is_per_group:
+            result = self.loss.checked(self.loss(inputs), len(self.members), per="group")
+            per_group = result.metrics | {self.loss_metric: result.values}
+            return {name: standard_error(values.tolist()) for name, values in per_group.items()}
+
+        losses, _ = self.token_losses(inputs)
+        lengths = self.batch.lengths
+        shares = self.sample_weights * sequence_sums(losses, lengths)  # These add up to the loss.
+        # In a mean over tokens, a row weighs as much as it has tokens. Otherwise all rows weigh the same.
+        counts = lengths if is_token_mean else torch.ones_like(lengths)
+        return {self.loss_metric: standard_error((shares * counts.sum()).tolist(), counts.tolist())}

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from shardline.compat import private_api
+from shardline.config.saved_folders import require_model
 from shardline.errors import UserError
 
 # Matches the names of the sub-configs of towers, which are the encoders for inputs other than text.
@@ -37,6 +38,7 @@ def model_config(path: str) -> Any:
     try:
         return AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # the hub, the JSON parser and the config's validators raise many types
+        require_model(path)
         raise UserError(f"Cannot read the config of the model {path!r}: {error}") from error
 
 

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.quantizers import AutoHfQuantizer
 
+from shardline.config.saved_folders import require_model
 from shardline.errors import UserError
 from shardline.parallel.shards import Shard, shard_of
 from shardline.weights.building import ModelParts, empty_model, model_config, parameter_aliases
@@ -36,6 +37,7 @@ def _weight_files(path: str) -> list[Path]:
         return [single_file]
     index = folder / "model.safetensors.index.json"
     if not index.exists():
+        require_model(path)
         raise UserError(f"{path} has no model.safetensors. Load it in transformers and save it again.")
     file_names = set(json.loads(index.read_text())["weight_map"].values())
     return [folder / name for name in sorted(file_names)]

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from shardline.compat import private_api
 from shardline.config.models import ModelSpec
+from shardline.config.saved_folders import require_adapter
 from shardline.errors import UserError
 from shardline.model.lora.peft_config import MERGE_REMEDY, PeftConfig, dump_config
 from shardline.model.lora.plan import PEFT_KEY_PREFIX, UP_SUFFIX, AdapterPlan, replace_prefix
@@ -81,6 +82,7 @@ def _serialize(plan: AdapterPlan, factors: Mapping[str, Tensor], base_model: str
 
 def adapter_folder(path: str) -> Path:
     """Returns the local folder of an adapter, and downloads it first if `path` is a name on the hub."""
+    require_adapter(path)
     try:
         return model_folder(path, [CONFIG_FILE, WEIGHTS_FILE])
     except (OSError, ValueError) as error:
