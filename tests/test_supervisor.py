@@ -10,6 +10,7 @@ import threading
 import time
 from dataclasses import replace
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -64,8 +65,15 @@ def fail_in_background(heartbeat):
 
 
 def doze(_):
-    for _ in range(3000):  # Python misses a signal that comes just as it enters a long sleep
-        time.sleep(0.1)
+    time.sleep(300)
+
+
+def doze_while_another_thread_gets_the_signals(_):
+    """The handler then stays due, just as after a signal that arrives right before the sleep begins."""
+    threading.Thread(target=time.sleep, args=(300,), daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    print("dozing", flush=True)
+    time.sleep(300)
 
 
 def hold_the_gil(_):
@@ -200,9 +208,45 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_step(tmp_path, number, statu
         assert job.output.count(f"Stopped after step {step},") == 1 and "Traceback" not in job.output
 
 
-def test_a_second_ctrl_c_leaves_at_once(tmp_path):
-    with Job(tmp_path, 1, loop, tmp_path, 0, doze) as job:
+def ask_twice_with_a_signal_in_the_first_vote(number):
+    def vote_and_get_a_signal(function):
+        votes = run_on_all_ranks(function)
+        signal.raise_signal(number)
+        return votes
+
+    with supervised(Config()) as supervisor:
+        supervisor.interruptible = False
+        with mock.patch.object(supervisor_module, "run_on_all_ranks", vote_and_get_a_signal):
+            first = supervisor.should_stop()
+        return first, supervisor.should_stop(), supervisor.stop_signal
+
+
+def get_one_ctrl_c_on_each_rank_with_a_vote_between():
+    with supervised(Config()) as supervisor:
+        supervisor.interruptible = False
+        for rank in range(2):
+            if dist.get_rank() == rank:
+                signal.raise_signal(signal.SIGINT)
+            assert supervisor.should_stop()
+        return supervisor.stop_signal
+
+
+def signals_at_awkward_moments():
+    outcomes = [ask_twice_with_a_signal_in_the_first_vote(n) for n in (signal.SIGINT, signal.SIGUSR1)]
+    return outcomes, get_one_ctrl_c_on_each_rank_with_a_vote_between()
+
+
+def test_a_signal_during_the_vote_is_kept_and_another_ranks_ctrl_c_is_not_counted():
+    for outcomes, last_signal in on_ranks(2, signals_at_awkward_moments):
+        assert outcomes == [(False, True, signal.SIGINT), (False, True, signal.SIGUSR1)]
+        assert last_signal == signal.SIGINT
+
+
+@pytest.mark.parametrize("trouble", [doze, doze_while_another_thread_gets_the_signals])
+def test_a_second_ctrl_c_leaves_at_once(tmp_path, trouble):
+    with Job(tmp_path, 1, loop, tmp_path, 0, trouble) as job:
         job.wait_for((tmp_path / "running").exists)
+        job.wait_for(lambda: trouble is doze or "dozing" in job.output)
         os.kill(job.ranks[0].pid, signal.SIGINT)
         job.wait_for(lambda: "Asked to stop" in job.output)
         os.killpg(job.ranks[0].pid, signal.SIGINT)

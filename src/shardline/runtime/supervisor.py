@@ -33,7 +33,7 @@ import socket
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -51,6 +51,7 @@ from shardline.runtime.device import claim_device
 from shardline.runtime.heartbeat import Heartbeat
 from shardline.runtime.log_setup import set_up_logging
 from shardline.runtime.rendezvous import join_ranks
+from shardline.runtime.signal_waker import SignalWaker
 from shardline.runtime.watchdog import EXIT_CRASHED, POLL_INTERVAL, Report, Watchdog
 
 EXIT_USER_ERROR = 2
@@ -97,19 +98,28 @@ class Supervisor:
         # True while there is nothing to save. Any signal but SIGUSR1 then ends the run at once.
         self.interruptible = True
         self.stop_signal = 0  # the number of the signal that asked the run to stop, or 0
-        # The same for a signal to another rank. It is kept apart, so that it never counts as a first Ctrl-C.
-        self._relayed_signal = 0
+        self._relayed_signal = 0  # the same for a signal to a rank of the other side
+        # Only this rank's own Ctrl-C counts. `stop_signal` may come from a rank that got the same one sooner.
+        self._had_ctrl_c = False
 
     def should_stop(self) -> bool:
         """Returns whether any rank was asked to stop. As a collective, it also proves that all are alive."""
-        self.stop_signal = self.stop_signal or self._relayed_signal
+        agreed_signal = max(run_on_all_ranks(self._requested_signal))
+        # A signal may arrive after this rank has voted. It must stay in `stop_signal` for the next vote.
+        if agreed_signal:
+            self.stop_signal = agreed_signal
+        return bool(agreed_signal)
+
+    def _requested_signal(self) -> int:
+        """Returns the signal that stands for this rank's reason to stop, or 0."""
+        other_reason = 0
         stop_file = os.environ.get("SHARDLINE_STOP_FILE")
-        if not self.stop_signal and stop_file and Path(stop_file).exists():
-            self.stop_signal = signal.SIGUSR1
-        if not self.stop_signal and self.heartbeat.shutdown_requested:
-            self.stop_signal = signal.SIGHUP  # Sampling noticed the death of torchrun before `_monitor` did.
-        self.stop_signal = max(run_on_all_ranks(lambda: int(self.stop_signal)))
-        return bool(self.stop_signal)
+        if stop_file and Path(stop_file).exists():
+            other_reason = signal.SIGUSR1
+        elif self.heartbeat.shutdown_requested:
+            other_reason = signal.SIGHUP  # Sampling noticed the death of torchrun before `_monitor` did.
+        # The signals are read last, because a handler that runs just now sets `shutdown_requested` too.
+        return int(self.stop_signal or self._relayed_signal or other_reason)
 
     def leave(self, step: int, halt: str | None) -> NoReturn:
         """Ends the run early. All ranks must call it, after `step` has been saved.
@@ -136,7 +146,9 @@ class Supervisor:
         raise SystemExit(EXIT_SIGNAL_BASE + signal.SIGHUP if exit_status is None else exit_status)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        is_second_ctrl_c = number == signal.SIGINT and self.stop_signal == signal.SIGINT
+        is_second_ctrl_c = number == signal.SIGINT and self._had_ctrl_c
+        if number == signal.SIGINT:
+            self._had_ctrl_c = True
         if is_second_ctrl_c or (self.interruptible and number != signal.SIGUSR1):
             raise KeyboardInterrupt(number)
         self._request_stop(number)
@@ -165,12 +177,14 @@ class Supervisor:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it stays ignored.
             numbers.append(signal.SIGHUP)
         with ExitStack() as stack:
+            waker = None
             if threading.current_thread() is threading.main_thread():
+                waker = stack.enter_context(closing(SignalWaker(numbers)))
                 for number in numbers:
                     previous = signal.signal(number, self._on_signal)
                     stack.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
             run_ended = threading.Event()
-            monitor = threading.Thread(target=self._monitor, args=(run_ended,), daemon=True)
+            monitor = threading.Thread(target=self._monitor, args=(run_ended, waker), daemon=True)
             monitor.start()
             # If the thread were not joined, it might hold the last reference to the run. It would then free
             # tensors while Python exits, which aborts the rank.
@@ -178,13 +192,15 @@ class Supervisor:
             stack.callback(run_ended.set)
             yield
 
-    def _monitor(self, run_ended: threading.Event) -> None:
+    def _monitor(self, run_ended: threading.Event, waker: SignalWaker | None) -> None:
         """Watches for the death of torchrun and for failed background threads, and logs a request to stop."""
         watchdog = self.watchdog
         parent_pid = os.getppid()
         under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         stop_logged = False
         while not run_ended.wait(POLL_INTERVAL):
+            if waker:
+                waker.poll()
             if under_torchrun and os.getppid() != parent_pid:
                 self._request_stop(signal.SIGHUP)
                 log.info("Asked to stop, because torchrun has ended.")
