@@ -48,10 +48,19 @@ def train(
 ) -> Result:
     """Trains with the built-in loop, or resumes an earlier run. Call it on every rank.
 
-    `config` is a `Config`, a dict shaped like the YAML, a YAML file or the name of a recipe. `reward`,
-    `data`, `validation`, `tools` and `environment` replace the settings `reward.function`, `data.train`,
-    `data.validation`, `agent.tools` and `agent.environment`. Each callback gets the number and the metrics
-    of every step, and can end the run by returning true. Bad input raises `UserError`.
+    It returns when the run has finished and the model is exported. Bad input raises `UserError`.
+
+    Args:
+        config: A `Config`, a dict shaped like the YAML, a YAML file or the name of a recipe.
+        reward: A reward function or a list of them, in place of the setting `reward.function`.
+        data: The training rows, in place of `data.train`. It takes a list of dicts, a `datasets` object or
+            a pandas table. A list of several datasets mixes them.
+        validation: The validation rows, in place of `data.validation`. It takes the same forms as `data`.
+        tools: Functions that the model may call, in place of `agent.tools`.
+        environment: An environment's class, or a dict with a class for each data source, in place of
+            `agent.environment`.
+        callbacks: Functions that get the number and the metrics of every step. A callback can end the run
+            by returning true.
     """
     resolved = resolve_arguments(
         config, reward, data, validation, tools, environment, callbacks, needs_reward=True

@@ -4,8 +4,8 @@
 class UserError(Exception):
     """A problem with the user's config, data or code.
 
-    It is printed once for the whole job, without a traceback, so its message must name the cause and
-    the remedy.
+    The message names the cause and the remedy. The command line prints it once for the whole job, without a
+    traceback.
     """
 
 

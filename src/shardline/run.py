@@ -139,6 +139,7 @@ class Run:
 
     @property
     def rank(self) -> int:
+        """The number of this process among all ranks, counted from 0."""
         return self._sampling_job.link.job.rank if self._sampling_job else self._job.mesh.rank
 
     @property
@@ -148,38 +149,43 @@ class Run:
 
     @property
     def tokenizer(self) -> Any:
+        """The actor's tokenizer, as transformers loads it."""
         return (self._sampling_job or self._job).inputs.tokenizer
 
     @property
     def actor(self) -> Actor:
+        """The model that is trained."""
         if self._sampling_job:
             return stand_in("run.actor")
         return self._job.roles.actor
 
     @property
     def engine(self) -> RolloutEngine | None:
-        """None for the supervised methods, which do not sample."""
+        """The engine that samples responses. It is None for the supervised methods, which do not sample."""
         if self._sampling_job:
             return stand_in("run.engine")
         return self._job.engine if isinstance(self._job, RLJob) else None
 
     @property
     def critic(self) -> Critic | None:
-        """None unless `algorithm.advantage` is `gae` or `algorithm.critic` is true."""
+        """The value model. It is None unless `algorithm.advantage` is `gae` or `algorithm.critic` is true."""
         if self._sampling_job:
             return stand_in("run.critic") if self.config.uses_critic else None
         return self._job.roles.critic
 
     @property
     def reference(self) -> FrozenModel | None:
-        """In RL, None if `kl.coef` is 0. Of the supervised methods, only DPO has a reference."""
+        """The frozen model against which the KL is measured.
+
+        In RL it is None if `kl.coef` is 0. Of the supervised methods, only DPO has a reference.
+        """
         if self._sampling_job:
             return stand_in("run.reference") if self.config.uses_reference else None
         return self._job.roles.reference
 
     @property
     def teacher(self) -> Teacher | None:
-        """None unless `teacher.path` is set."""
+        """The frozen model that distillation learns from. It is None unless `teacher.path` is set."""
         if self._sampling_job:
             return stand_in("run.teacher") if self.config.teacher.path else None
         return self._job.roles.teacher

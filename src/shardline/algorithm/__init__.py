@@ -6,5 +6,5 @@ Per-token tensors are flat. They hold the sampled tokens of all responses end to
     lengths     [2, 3]            shape [samples]
     log_probs   [a, a, b, b, b]   shape [tokens]
 
-ragged.py has the operations that this layout needs.
+The module `ragged` has the operations that this layout needs.
 """

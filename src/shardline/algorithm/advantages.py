@@ -25,6 +25,7 @@ from shardline.algorithm.ragged import discounted_sums, per_token, running_sums,
 def raw_gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
     """Generalized advantage estimation, without whitening. Adding `values` gives the critic's targets.
 
+    `gamma` is the discount per token, and `lam` is GAE's lambda, which trades bias for variance.
     The value after a response's last token is 0, even if the response was cut off.
     """
     next_values = torch.where(tokens_after(lengths) > 0, values.roll(-1), 0)

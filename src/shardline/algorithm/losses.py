@@ -5,7 +5,16 @@ outputs, columns and settings that its parameters name, and then weights the tok
 `algorithm.aggregation`. Only the model outputs `log_probs`, `entropy` and `values` carry a gradient. A loss
 is called on a few whole responses at a time, so it must not take statistics over the batch.
 
-Log-ratios are clamped before `exp` only to prevent an overflow.
+A token's *ratio* is its probability under the actor now, divided by its probability before the step's first
+update. The losses share these parameters:
+
+    log_probs       [tokens]    the actor's log-probs in this pass
+    old_log_probs   [tokens]    the actor's log-probs before the step's first update
+    advantages      [tokens]    the result of the advantage function
+    lengths         [samples]   the number of tokens in each response
+
+Parameters such as `clip_low`, `dual_clip` and `value_clip` are the settings of the same names in the config's
+section `algorithm`. Log-ratios are clamped before `exp` only to prevent an overflow.
 """
 
 from collections.abc import Sequence
@@ -16,7 +25,7 @@ from torch import Tensor
 from shardline.algorithm.advantages import raw_gae
 from shardline.algorithm.ragged import per_token, sequence_means, sequence_sums
 
-Losses = tuple[Tensor, dict[str, Tensor]]  # Each token's loss, and per-token metrics by name.
+Losses = tuple[Tensor, dict[str, Tensor]]  # Each token's loss, and a dict of per-token metrics.
 
 
 def ppo(
@@ -27,7 +36,10 @@ def ppo(
     clip_high: float,
     dual_clip: float | None,
 ) -> Losses:
-    """PPO's clipped loss. `dual_clip` also caps the ratio where the advantage is negative."""
+    """PPO's loss, which clips the ratio to the range from `1 - clip_low` to `1 + clip_high`.
+
+    `dual_clip` also caps the ratio where the advantage is negative.
+    """
     ratios = (log_probs - old_log_probs).clamp(-20, 20).exp()
     losses, is_clipped = clipped_surrogate(ratios, advantages, clip_low, clip_high)
     if dual_clip is None:
@@ -64,7 +76,10 @@ def cispo(
 
 
 def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, sapo_tau: Sequence[float]) -> Losses:
-    """Replaces PPO's clip with a sigmoid gate, whose slope is 1 at a ratio of 1."""
+    """Replaces PPO's clip with a sigmoid gate, whose slope is 1 at a ratio of 1.
+
+    `sapo_tau` holds the gate's temperatures for positive and for negative advantages.
+    """
     positive_tau, negative_tau = sapo_tau
     ratios = (log_probs - old_log_probs).clamp(-20, 20).exp()
     taus = torch.full_like(advantages, negative_tau).masked_fill(advantages > 0, positive_tau)

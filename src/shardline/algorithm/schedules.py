@@ -7,6 +7,7 @@ def lr_factor(step: int, steps: int, schedule: str, warmup: int, floor: float) -
     """Returns the factor on the peak learning rate.
 
     It rises to 1 over `warmup` steps, and then decays so that it would reach `floor` after the last step.
+    `schedule` is the shape of the decay: "constant", "linear" or "cosine".
     """
     if step <= warmup:
         return step / warmup

@@ -877,6 +877,11 @@ class OutputConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """All settings of a run. `load_config` builds and checks one, and it cannot be changed afterward.
+
+    Its attributes follow the YAML file, so the setting `actor.lr` is `config.actor.lr`.
+    """
+
     seed: int = setting(
         0, "The random seed. It determines the order of the prompts and every sampled response.", minimum=0
     )
@@ -915,18 +920,21 @@ class Config:
 
     @property
     def uses_critic(self) -> bool:
+        """Whether the run has a value model."""
         if self.is_supervised:
             return False
         return self.algorithm.advantage == "gae" or self.algorithm.critic
 
     @property
     def uses_reference(self) -> bool:
+        """Whether the run has a reference model."""
         if self.is_supervised:
             return self.train.method == "dpo"
         return self.kl.coef > 0
 
     @property
     def updates_per_step(self) -> int:
+        """The number of optimizer updates that the built-in loop gives a model in each step."""
         prompts_per_update = self.train.prompts_per_update or self.train.prompts_per_step
         updates_per_epoch = math.ceil(self.train.prompts_per_step / prompts_per_update)
         return self.algorithm.epochs * updates_per_epoch

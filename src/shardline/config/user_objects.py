@@ -27,11 +27,11 @@ NO_USER_OBJECTS = UserObjects()
 
 @dataclass(frozen=True)
 class Result:
-    """What `train` returns."""
+    """The outcome of a finished run. `train` returns it, and a loop of your own finds it in `run.result`."""
 
-    model: Path  # the folder of the final model
-    folder: Path  # the run folder
-    metrics: dict[str, Any]  # the metrics of the last step
+    model: Path  # The folder of the final model, in the Hugging Face format.
+    folder: Path  # The run folder, which `output.dir` names.
+    metrics: dict[str, Any]  # The metrics of the last step, by name.
 
 
 def callables(name: str, given: Any) -> list[Callable[..., Any]]:

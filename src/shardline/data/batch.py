@@ -58,29 +58,37 @@ class BuiltInColumn(Generic[T]):
 
 
 class Batch:
-    """Samples with any named columns. Read and write a column as `batch["name"]`."""
+    """Samples with any named columns. `run.rollout()` and `run.next_batch()` return a batch.
+
+    Read and write a column as `batch["name"]`. `"name" in batch` and `del batch["name"]` work as for a dict,
+    and `len(batch)` is the number of samples. The built-in columns are also attributes, which are None until
+    the column is set.
+
+    A column has one entry per sample or one per sampled token. A per-token column is flat: it holds the
+    sampled tokens of all samples end to end, and `lengths` says how many belong to each sample.
+    """
 
     scores = BuiltInColumn[Tensor]("sample")  # The weighted sum of all rewards.
     totals = BuiltInColumn[Tensor]("sample")  # The score minus the KL penalty.
     reward_parts = BuiltInColumn[list[dict[str, Any]]]("sample")  # Each reward's score, before its weight.
     reward_extras = BuiltInColumn[list[dict[str, Any]]]("sample")  # What else the rewards returned.
-    sampler_log_probs = BuiltInColumn[Tensor]("token")  # From the engine.
-    off_policy_mask = BuiltInColumn[Tensor]("token")  # In partial rollouts: True if older weights sampled it.
-    old_log_probs = BuiltInColumn[Tensor]("token")  # From the actor, before the step's first update.
-    entropy = BuiltInColumn[Tensor]("token")  # From the same pass.
-    ref_log_probs = BuiltInColumn[Tensor]("token")
-    teacher_log_probs = BuiltInColumn[Tensor]("token")
-    teacher_top_ids = BuiltInColumn[Tensor]("token")  # [tokens, teacher.top_k]
-    teacher_top_log_probs = BuiltInColumn[Tensor]("token")  # [tokens, teacher.top_k]
-    sum_pi_squared = BuiltInColumn[Tensor]("token")  # From the same pass as `old_log_probs`.
+    sampler_log_probs = BuiltInColumn[Tensor]("token")  # The log-probs that the engine reported.
+    off_policy_mask = BuiltInColumn[Tensor]("token")  # True where older weights sampled the token.
+    old_log_probs = BuiltInColumn[Tensor]("token")  # The actor's log-probs before the step's first update.
+    entropy = BuiltInColumn[Tensor]("token")  # The actor's entropy before the step's first update.
+    ref_log_probs = BuiltInColumn[Tensor]("token")  # The log-probs of the reference model.
+    teacher_log_probs = BuiltInColumn[Tensor]("token")  # The log-probs of the teacher.
+    teacher_top_ids = BuiltInColumn[Tensor]("token")  # [tokens, teacher.top_k]: the teacher's likeliest ids.
+    teacher_top_log_probs = BuiltInColumn[Tensor]("token")  # The log-probs of `teacher_top_ids`.
+    sum_pi_squared = BuiltInColumn[Tensor]("token")  # The sum of the actor's squared probabilities.
     greedy_scores = BuiltInColumn[Tensor]("sample")  # The score of a greedy response to the same prompt.
-    values = BuiltInColumn[Tensor]("token")  # From the critic, before the step's first update.
+    values = BuiltInColumn[Tensor]("token")  # The critic's values before the step's first update.
     rewards = BuiltInColumn[Tensor]("token")  # The score on the last token, minus each token's KL penalty.
-    advantages = BuiltInColumn[Tensor]("token")
+    advantages = BuiltInColumn[Tensor]("token")  # The advantages, which the policy losses read.
     returns = BuiltInColumn[Tensor]("token")  # The critic's targets.
 
     def __init__(self, samples: list[Sample], scores: Tensor | None = None, **columns: Any) -> None:
-        self.samples = samples
+        self.samples = samples  # The list of samples. Each is a `Sample`.
         self.columns: dict[str, Column] = {}
         # How many updates the actor had received when these samples were drawn. None if that is unknown.
         self.policy_version: int | None = None
@@ -98,6 +106,7 @@ class Batch:
     # Columns
 
     def keys(self) -> list[str]:
+        """Returns the names of the batch's columns."""
         return [*DERIVED_COLUMNS, *self.columns]
 
     def __iter__(self) -> Iterator[str]:
@@ -117,6 +126,7 @@ class Batch:
         return self.columns[name].values
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Returns a column, or `default` if the batch has no column of that name."""
         return self[name] if name in self else default  # noqa: SIM401 - this is that method
 
     def __setitem__(self, name: str, values: Any) -> None:
@@ -292,7 +302,7 @@ class Batch:
     # Working through a large batch
 
     def chunks(self) -> list[range]:
-        """Splits the samples into consecutive ranges of about `CHUNK_TOKENS` tokens.
+        """Splits the samples into consecutive ranges of about `CHUNK_TOKENS` (131,072) tokens.
 
         A batch can have tens of millions of tokens. Work that is done a chunk at a time stays in the CPU's
         cache, and its temporary tensors stay small. A chunk has no tokens only if the batch has none.

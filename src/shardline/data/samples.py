@@ -21,7 +21,7 @@ class Prompt:
 
     position: int  # The index in the prompt stream. It identifies the group and seeds its samples.
     row: int  # The row in the data, counted from 0.
-    ids: TokenIds
+    ids: TokenIds  # The token ids that the model reads.
     text: str = ""  # What the model reads, including the chat template.
     content: str | list[dict[str, Any]] = ""  # The text or the chat messages before the template.
     answer: Any = None  # Reward functions receive this as `ground_truth`.
@@ -80,10 +80,10 @@ class Episode:
 class Sample:
     """One response to a prompt. In an episode, the response includes tool results and observations."""
 
-    prompt: Prompt
+    prompt: Prompt  # The prompt that this sample answers.
     index: int  # The sample's number within its group.
     ids: TokenIds  # All tokens after the prompt, including the stop token if one was sampled.
-    finish_reason: FinishReason = "stop"
+    finish_reason: FinishReason = "stop"  # "stop" for a stop token or string, or "length" for a token limit.
     loss_mask: NDArray[np.bool_] | None = None  # True for the ids that the policy sampled. None means all.
     forks: tuple[Fork, ...] = ()  # The places where the chat template rewrote the history.
     episode: Episode | None = None

@@ -29,6 +29,7 @@ class RolloutEngine:
 
     @property
     def is_awake(self) -> bool:
+        """Whether the engine has the actor's weights and can sample."""
         return self.policy_version is not None
 
     def wake_up(self, actor: Actor) -> None:
@@ -48,7 +49,11 @@ class RolloutEngine:
 
 
 def reshard(actor: Actor, engine: RolloutEngine | None) -> None:
-    """Wakes the engine and gives it the actor's current weights, converted to its layout. Collective."""
+    """Wakes the engine and copies the actor's current weights into it.
+
+    The trainer and the engine may divide the weights among the ranks in different ways, and this call
+    converts between the two. It is collective. Call it in every step, before `run.rollout()`.
+    """
     if is_stand_in(engine):
         raise not_a_training_rank("shardline.reshard")
     if engine is None:

@@ -24,13 +24,15 @@ from shardline.training.summary import mean_or_zero, policy_metrics
 
 
 class TokenStatistics(NamedTuple):
-    log_probs: Tensor
-    entropy: Tensor
+    """What `actor.token_statistics` returns. Each tensor has one entry per sampled token."""
+
+    log_probs: Tensor  # The log-prob of the sampled token.
+    entropy: Tensor  # The entropy of the distribution from which it was sampled.
     sum_pi_squared: Tensor  # The sum of the squared probabilities over the vocabulary.
 
 
 class Actor(TrainedModel):
-    """`run.actor`."""
+    """`run.actor`: the model that RL trains. It also has the methods of any trained model."""
 
     def __init__(
         self,

@@ -50,7 +50,7 @@ class ValueObjective(Objective):
 
 
 class Critic(TrainedModel):
-    """`run.critic`."""
+    """`run.critic`: the value model, which predicts the return at each token. It is a trained model too."""
 
     def __init__(
         self,

@@ -15,7 +15,10 @@ from shardline.training.step import Metrics, Phases
 
 
 class Model:
-    """A model of the run. All its methods are collective: every rank calls them with the same batch."""
+    """The actor, the critic and the reference all have these methods.
+
+    All methods of a model are collective: every rank calls them with the same batch.
+    """
 
     def __init__(self, sharded: ShardedModel, offloader: Offloader, phases: Phases, timer_name: str) -> None:
         self.sharded = sharded  # The model's shards on this rank. This attribute is not a public interface.
@@ -35,7 +38,7 @@ class Model:
 
 
 class FrozenModel(Model):
-    """The reference model."""
+    """`run.reference`: the frozen model against which the KL is measured."""
 
     def log_probs(self, batch: Batch) -> Tensor:
         """Returns the log-prob of each sampled token at the sampling temperature, without gradients."""

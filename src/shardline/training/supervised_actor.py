@@ -19,7 +19,7 @@ from shardline.training.supervised_objective import SupervisedObjective
 
 
 class SupervisedActor(Actor):
-    """`run.actor` in SFT and DPO."""
+    """`run.actor` in SFT and DPO. It also has the methods of RL's actor."""
 
     output_names: tuple[str, ...] = ("log_probs", "entropy")  # What a loss may ask the model for.
 

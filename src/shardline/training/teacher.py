@@ -19,13 +19,18 @@ from shardline.training.summary import mean_or_zero
 
 
 class TeacherTopK(NamedTuple):
-    log_probs: Tensor  # [tokens]: of the sampled tokens
-    top_ids: Tensor  # [tokens, k]: the most likely ids, in descending order
-    top_log_probs: Tensor  # [tokens, k]
+    """What `teacher.top_k` returns."""
+
+    log_probs: Tensor  # [tokens]: the log-probs of the sampled tokens.
+    top_ids: Tensor  # [tokens, k]: the most likely ids, in descending order.
+    top_log_probs: Tensor  # [tokens, k]: the log-probs of those ids.
 
 
 class Teacher:
-    """`run.teacher`. Each sample goes to the model of its data source. All methods are collective."""
+    """`run.teacher`: the frozen model that distillation learns from. All its methods are collective.
+
+    If `teacher.path` names a model for each data source, each sample goes to the model of its source.
+    """
 
     def __init__(
         self,
