@@ -11,7 +11,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 import shardline
 from shardline import UserError
@@ -29,7 +29,13 @@ from support.jobs import Job
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train_each, train_on
 from support.steps import Watcher, start_run, take_step
-from support.supervised import PAIRS, pair_scores, plain_loss_and_gradients, supervised_config
+from support.supervised import (
+    PAIRS,
+    pair_scores,
+    plain_loss_and_gradients,
+    saved_tokenizer,
+    supervised_config,
+)
 from support.tiny import save_tiny_model
 
 METHODS = ("sft", "dpo", "reward_model")
@@ -205,7 +211,7 @@ def test_a_reward_model_scores_alike_in_training_in_transformers_and_in_rl(
     train_on(ranks, config, rl)
     export_checkpoint(run, tmp_path / "exported")
 
-    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    tokenizer = saved_tokenizer(run / "model")
     last = read_metrics(run)[-1]
     assert last["val/loss"] < read_metrics(run)[0]["val/loss"]
     models = []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from shardline.config.load import from_dict
 
@@ -36,6 +36,11 @@ def supervised_config(method, model, folder, overrides=None, rows=None):
         "output.trackers": [],
     }
     return from_dict(settings | (overrides or {}))
+
+
+def saved_tokenizer(path):
+    """Reads tokenizer.json as it is. AutoTokenizer would give a tiny Qwen2 rules that lose its spaces."""
+    return PreTrainedTokenizerFast.from_pretrained(path)
 
 
 def answer_log_probs(model, tokenizer, prompt, answer):
@@ -102,6 +107,6 @@ def plain_loss_and_gradients(config, path=None):
     kind = AutoModelForSequenceClassification if method == "reward_model" else AutoModelForCausalLM
     model = kind.from_pretrained(path or config.model.path, attn_implementation="eager")
     loss_of = {"sft": sft_loss, "dpo": dpo_loss, "reward_model": reward_model_loss}[method]
-    loss = loss_of(model, AutoTokenizer.from_pretrained(config.model.path), config)
+    loss = loss_of(model, saved_tokenizer(config.model.path), config)
     loss.backward()
     return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
