@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from shardline.engine.builtin.generate_images import BatchImages
+from shardline.engine.builtin.mamba_time_steps import limited_time_steps
 from shardline.engine.builtin.token_sampler import BannedTokens, can_sample_together, sample_tokens
 from shardline.engine.interface import Request, SamplingParams
 from shardline.engine.requests import RequestState
@@ -201,7 +202,7 @@ class _StaticBatch:
 
         self.model.generation_config = GenerationConfig()  # the model's own would force and forbid tokens
         max_new_tokens = max(state.limit - len(state.ids) for state in self.states)
-        with self.images.hooked(self.states, input_ids, padding):
+        with self.images.hooked(self.states, input_ids, padding), limited_time_steps(self.model):
             self.model.generate(
                 input_ids=input_ids,
                 attention_mask=attention_mask,
