@@ -24,6 +24,7 @@ from shardline.config.schema import Config, ParallelConfig
 from shardline.data.batch import Batch
 from shardline.data.samples import Prompt, Sample
 from shardline.errors import UserError
+from shardline.model.probe.capabilities import probe_model
 from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
 from shardline.rendering.tokenizer import load_tokenizer
@@ -56,6 +57,10 @@ def test_a_sample_of_all_types_trains_as_in_plain_transformers(tmp_path):
     for kind, result in zip(SAMPLE, on_ranks(2, try_types, tmp_path)[0], strict=True):
         assert result["route"].startswith(PACKED.get(kind, "one sequence at a time")), (kind, result)
         assert max(result["errors"].values()) < 1e-4, (kind, result)
+
+
+def test_a_config_whose_sections_refuse_unknown_keys_can_be_probed(small):
+    assert probe_model(StoredModel(small("dbrx")).config).supports_packing
 
 
 @pytest.fixture(scope="module")

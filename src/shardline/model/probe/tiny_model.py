@@ -69,6 +69,8 @@ QUERY_HEAD_COUNT_KEYS = (
     "decoder_attention_heads",
     "attention_heads",
 )
+# `to_dict` writes these into every section of a config, but DBRX's sections refuse to read them again.
+BOOKKEEPING_KEYS = ("_name_or_path", "output_attentions")
 
 
 def shrunken_configs(config: Any) -> Iterator[dict[str, Any]]:
@@ -93,7 +95,11 @@ def _shrink_section(settings: dict[str, Any], cap_hidden_size: bool, outer_ratio
     else:
         ratio = outer_ratio
     shrinker = _Shrinker(settings, num_query_heads, min(ratio, Fraction(1)), cap_hidden_size)
-    return {key: shrinker.shrink(str(key), value) for key, value in settings.items()}
+    return {
+        key: shrinker.shrink(str(key), value)
+        for key, value in settings.items()
+        if key not in BOOKKEEPING_KEYS
+    }
 
 
 def _find_num_query_heads(settings: dict[str, Any]) -> int | None:
