@@ -9,20 +9,26 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
+from shardline.config.load import from_dict
 from shardline.engine.serving.model_folder import ModelFolder
 from shardline.engine.serving.quantization import require_unquantized
 from shardline.engine.start import with_chosen_engine
 from shardline.errors import UserError
-from support.engines import engine_config, installed
+from support.engines import engine_config, installed, needs_sglang, needs_vllm
+from support.families import save_small_model
 from support.tiny import tiny_tokenizer
 
 FP8_CONFIG = {"quantization_config": {"quant_method": "fp8"}}
 
 
 def choose_engine(path, device="cuda", **rollout):
+    return choose_engine_for(engine_config(path, **rollout), device)
+
+
+def choose_engine_for(config, device="cuda"):
     mesh = SimpleNamespace(device=torch.device(device), is_rank0=True)
     with installed("sglang", "vllm"):
-        return with_chosen_engine(engine_config(path, **rollout), mesh).rollout.engine
+        return with_chosen_engine(config, mesh).rollout.engine
 
 
 @pytest.mark.parametrize(
@@ -61,6 +67,45 @@ def test_an_argument_that_quantizes_the_weights_is_refused_by_name(tiny, engine,
 )
 def test_a_quantized_kv_cache_and_other_overrides_are_allowed(tiny, engine, arguments):
     assert choose_engine(tiny(), engine=engine, **{engine: arguments}) == engine
+
+
+@pytest.mark.parametrize(
+    ("engine", "name", "value", "others"),
+    [
+        ("sglang", "speculative_algorithm", "NGRAM", {}),
+        ("sglang", "speculative_algorithm", "ngram", {"sglang_process": "child"}),
+        ("sglang", "speculative_algorithm", "EAGLE3", {}),
+        ("vllm", "speculative_config", {"method": "ngram", "num_speculative_tokens": 3}, {}),
+        ("vllm", "spec_method", "ngram", {}),
+        ("vllm", "spec_model", "a/draft-model", {}),
+        ("vllm", "spec_tokens", 3, {}),
+    ],
+)
+def test_an_engines_speculative_decoding_is_refused_by_name(tiny, engine, name, value, others):
+    with pytest.raises(UserError, match=rf"rollout\.{engine}\.{name}=.* speculative decoding"):
+        choose_engine(tiny(), engine=engine, **{engine: {name: value}}, **others)
+    assert choose_engine(tiny(), engine=engine, **{engine: {name: None}}, **others) == engine
+
+
+def test_speculative_decoding_is_refused_under_verls_keys_too(tiny):
+    settings = {
+        "actor_rollout_ref.model.path": tiny(),
+        "actor_rollout_ref.rollout.name": "sglang",
+        "actor_rollout_ref.rollout.engine_kwargs.sglang.speculative_algorithm": "NGRAM",
+    }
+    with pytest.raises(UserError, match=r"rollout\.sglang\.speculative_algorithm=NGRAM"):
+        choose_engine_for(from_dict(settings))
+    with pytest.raises(UserError, match="multi-token prediction"):
+        from_dict({"actor_rollout_ref.model.mtp.enable_rollout": True})
+
+
+@needs_sglang
+@needs_vllm
+def test_auto_skips_sglang_for_gpt_oss_with_expert_parallelism(tmp_path):
+    path = save_small_model(tmp_path, "gpt_oss")
+    for expert_parallel, expected in ((1, "sglang"), (2, "vllm")):
+        config = engine_config(path, engine="auto", tensor_parallel=2, expert_parallel=expert_parallel)
+        assert choose_engine_for(config) == expected
 
 
 def test_the_arguments_of_an_engine_that_is_not_used_are_not_checked(tiny):

@@ -6,12 +6,14 @@ experts are stored transposed and interleaved, with biases that only one rank of
 
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from shardline.config.resources import Resources
+from shardline.errors import UserError
 from support.engines import engine_config, needs_sglang, needs_vllm, on_engine_ranks, start
 from support.families import save_small_model
 from support.models import sharded
@@ -59,18 +61,46 @@ def compare_with_the_engines_loader(config):
         torch.testing.assert_close(weights, expected, rtol=0, atol=0)  # a NaN fails too
 
 
-@pytest.mark.parametrize(
-    ("ranks", "expert_parallel"), [(2, 1), pytest.param(2, 2, marks=sweep), pytest.param(1, 1, marks=sweep)]
-)
-@pytest.mark.parametrize(
-    "engine", [pytest.param("sglang", marks=needs_sglang), pytest.param("vllm", marks=needs_vllm)]
-)
-def test_the_weights_are_equal_bit_for_bit(tmp_path, engine, ranks, expert_parallel):
-    path = save_small_model(tmp_path, "gpt_oss")
+def bfloat16_config(folder, **rollout):
+    path = save_small_model(folder, "gpt_oss")
     # From a float32 checkpoint, SGLang would keep digits of the experts' biases that the trainer rounds off.
-    checkpoint = tmp_path / "model.safetensors"
+    checkpoint = folder / "model.safetensors"
     rounded = {name: tensor.bfloat16() for name, tensor in load_file(checkpoint).items()}
     save_file(rounded, checkpoint, metadata={"format": "pt"})
-    config = engine_config(path, engine=engine, tensor_parallel=ranks, expert_parallel=expert_parallel)
-    config = replace(config, model=replace(config.model, dtype="bfloat16"))
+    config = engine_config(path, **rollout)
+    return replace(config, model=replace(config.model, dtype="bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "expert_parallel"),
+    [
+        pytest.param("sglang", 2, 1, marks=needs_sglang),
+        pytest.param("sglang", 1, 1, marks=[needs_sglang, sweep]),
+        pytest.param("vllm", 2, 1, marks=needs_vllm),
+        pytest.param("vllm", 2, 2, marks=[needs_vllm, sweep]),
+        pytest.param("vllm", 1, 1, marks=[needs_vllm, sweep]),
+    ],
+)
+def test_the_weights_are_equal_bit_for_bit(tmp_path, engine, ranks, expert_parallel):
+    config = bfloat16_config(tmp_path, engine=engine, tensor_parallel=ranks, expert_parallel=expert_parallel)
     on_engine_ranks(engine, ranks, compare_with_the_engines_loader, config)
+
+
+def be_refused_and_try_sglangs_loader(config):
+    config = with_an_unused_attention_backend(config)
+    with pytest.raises(UserError, match=r"experts of gpt_oss with rollout\.expert_parallel=2"):
+        start(config)
+
+    # If a new version of SGLang loads the checkpoint, the refusal can go.
+    with mock.patch("shardline.engine.start.SGLANG_TYPES_WITHOUT_EXPERT_PARALLEL", ()):
+        engine, _ = start(config)
+    checkpoint = load_file(Path(config.model.path) / "model.safetensors")
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"\(4\) must match .* \(8\) .* dimension 0"):
+        engine.backend.model.load_weights(checkpoint.items())
+
+
+@sweep
+@needs_sglang
+def test_expert_parallelism_is_refused_because_sglangs_own_loader_fails(tmp_path):
+    config = bfloat16_config(tmp_path, engine="sglang", tensor_parallel=2, expert_parallel=2)
+    on_engine_ranks("sglang", 2, be_refused_and_try_sglangs_loader, config)

@@ -19,6 +19,7 @@ from shardline.engine.interface import Engine
 from shardline.engine.serving.image_text_model import why_no_images
 from shardline.engine.serving.quantization import refuse_quantization_arguments
 from shardline.engine.serving.settings import EngineSettings
+from shardline.engine.serving.speculative import refuse_speculative_arguments
 from shardline.engine.serving.text_model import supports_model
 from shardline.engine.sglang.engine import SglangEngine
 from shardline.engine.sglang.in_process import InProcessBackend
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 
 # SGLang's attention backends that support float32 on a GPU.
 SGLANG_FLOAT32_BACKENDS = ("triton", "torch_native", "flex_attention")
+# SGLang loads the unquantized experts of these model types as one tensor, without picking out a rank's share.
+SGLANG_TYPES_WITHOUT_EXPERT_PARALLEL = ("gpt_oss",)
 
 
 def prepare_environment(rollout: RolloutConfig) -> None:
@@ -71,8 +74,10 @@ def with_chosen_engine(
         config = replace(config, rollout=rollout)
     if rollout.engine == "sglang":
         refuse_quantization_arguments("sglang", rollout.sglang)
+        refuse_speculative_arguments("sglang", rollout.sglang)
     elif rollout.engine == "vllm":
         refuse_quantization_arguments("vllm", rollout.vllm)
+        refuse_speculative_arguments("vllm", rollout.vllm)
     return config
 
 
@@ -151,7 +156,7 @@ def _why_unusable(engine: str, config: Config, device: torch.device, images: Ima
     reason = why_missing(engine, on_gpu)
     if reason:
         return reason
-    reason = why_vllm_cannot_run(config) if engine == "vllm" else _why_sglang_cannot_restart(config.rollout)
+    reason = why_vllm_cannot_run(config) if engine == "vllm" else _why_sglang_cannot_run(config)
     if reason:
         return reason
     if images is not None:
@@ -175,7 +180,15 @@ def _why_no_images(engine: str, config: Config, images: ImageStore) -> str | Non
     return reason
 
 
-def _why_sglang_cannot_restart(rollout: RolloutConfig) -> str | None:
+def _why_sglang_cannot_run(config: Config) -> str | None:
+    rollout = config.rollout
+    if rollout.expert_parallel > 1:
+        model_type = model_config(config.model.path).get_text_config().model_type
+        if model_type in SGLANG_TYPES_WITHOUT_EXPERT_PARALLEL:
+            return (
+                f"SGLang cannot load the unquantized experts of {model_type} with "
+                f"rollout.expert_parallel={rollout.expert_parallel} (set it to 1, or use vLLM)"
+            )
     if rollout.sglang_process == "same" and InProcessBackend.has_started:
         return (
             "SGLang can start only once in a process, and an earlier run has started it "

@@ -24,7 +24,6 @@ MANAGED_ARGUMENTS = {
     "distributed_executor_backend": "torchrun's ranks",
     "enable_sleep_mode": "rollout.release",
     "logprobs_mode": "algorithm.sampling_mask",
-    "speculative_config": "rollout.engine=torch, which has speculative decoding,",
 }
 
 
