@@ -141,6 +141,7 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_fused_kernels(config.model)
     yield from _check_response_limits(rollout, config.reward, algorithm)
     yield from _check_group_size(algorithm, rollout)
+    yield from _check_curriculum(config.data, config.train, algorithm, rollout)
     yield from _check_loss(algorithm)
     yield from _check_advantage(algorithm, config.teacher, config.kl)
     yield from _check_teacher(config.teacher)
@@ -213,6 +214,22 @@ def _check_group_size(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> Ite
         yield f"algorithm.advantage={algorithm.advantage} {explanation}"
     if algorithm.filter_groups:
         yield f"algorithm.filter_groups {explanation}"
+
+
+def _check_curriculum(
+    data: DataConfig, train: TrainConfig, algorithm: AlgorithmConfig, rollout: RolloutConfig
+) -> Iterator[str]:
+    if not data.curriculum:
+        return
+    if train.method != "rl":
+        yield f"data.curriculum needs scored samples, and train.method={train.method} has none. Turn it off."
+    elif algorithm.advantage == "none":
+        yield "data.curriculum goes by scores, which algorithm.advantage=none ignores. Turn it off."
+    elif rollout.samples_per_prompt == 1:
+        yield (
+            "data.curriculum compares the responses to one prompt. "
+            "Set rollout.samples_per_prompt to 2 or more."
+        )
 
 
 def _check_loss(algorithm: AlgorithmConfig) -> Iterator[str]:

@@ -138,6 +138,11 @@ class DataConfig:
         None, "For SFT on a run's samples: only the rows whose score is at least this value are trained on."
     )
     shuffle: bool = setting(True, "Whether to shuffle the prompts anew for each pass over the data.")
+    curriculum: bool = setting(
+        False,
+        "Whether to sample fewer of the prompts that the policy always or never solves, which are those "
+        "whose samples all got the same score. It acts from the second pass over the data.",
+    )
 
 
 @dataclass(frozen=True)

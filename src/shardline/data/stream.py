@@ -1,5 +1,6 @@
 """The order in which a run takes its prompts."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
@@ -64,6 +65,9 @@ class IndexStream:
     def index_at(self, position: int) -> int:
         """Returns the index at any position, without advancing the stream."""
         entry, num_taken = entry_at(position, self._weights)
+        return self._index_in_entry(entry, num_taken)
+
+    def _index_in_entry(self, entry: int, num_taken: int) -> int:
         indices = self._indices_by_entry[entry]
         epoch, offset = divmod(num_taken, len(indices))
         if self.shuffle:
@@ -120,3 +124,23 @@ def entry_at(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
             return entry, num_taken
         position -= num_taken
     raise ValueError("no weight is above 0")
+
+
+def position_of(entry: int, num_taken: int, weights: Sequence[Fraction]) -> int:
+    """The inverse of `entry_at`: returns the position that an entry fills after `num_taken` earlier ones."""
+    share = weights[entry] / sum(weights[entry:])
+    position = math.ceil((num_taken + 1) / share) - 1  # Among those that the earlier entries leave.
+    for earlier in reversed(range(entry)):
+        share_left = 1 - weights[earlier] / sum(weights[earlier:])
+        position = int(position / share_left)
+    return position
+
+
+def counts_before(position: int, weights: Sequence[Fraction]) -> list[int]:
+    """Returns how many of the positions before this one each entry fills."""
+    counts = []
+    for entry, weight in enumerate(weights):
+        count = int(position * weight / sum(weights[entry:])) if weight else 0
+        counts.append(count)
+        position -= count
+    return counts

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from shardline.data.batch import Batch
+from shardline.data.curriculum import CurriculumStream, StreakUpdate
 from shardline.data.image_store import ImageStore
 from shardline.data.stream import PromptStream
 from shardline.lifecycle.sampler import BatchOrder, Tables, gather_image_files
@@ -45,6 +46,7 @@ class RemoteSampler:
         self._in_flight: dict[str, Any] = {}
         self._completed_steps = 0
         self._epoch = 0
+        self._streak_updates: list[StreakUpdate] = []  # They travel with the next command.
         self._is_sampling_ahead = False  # Whether the reply to `start_batch` has yet to be received.
         self._batch_ahead: ScoredBatch | None = None  # That reply, until `finish_batch` returns it.
         self._rollout_metrics: dict[Batch, Metrics] = {}  # For the batches that `score` has not seen.
@@ -69,6 +71,11 @@ class RemoteSampler:
     def begin_step(self, completed_steps: int, epoch: int) -> None:
         self._completed_steps = completed_steps
         self._epoch = epoch
+
+    def update_curriculum(self, update: StreakUpdate) -> None:
+        assert isinstance(self._stream, CurriculumStream)
+        self._stream.apply(update)
+        self._streak_updates.append(update)
 
     def rollout(self, tables: Tables | None) -> Batch:
         if tables is not None:  # Rows may come from a generator, which cannot be pickled.
@@ -156,7 +163,8 @@ class RemoteSampler:
 
     def _send(self, task: messages.Task) -> None:
         self._wait_until_idle()
-        self._link.send(messages.Command(task, self._completed_steps, self._epoch))
+        self._link.send(messages.Command(task, self._completed_steps, self._epoch, self._streak_updates))
+        self._streak_updates = []
 
     def _wait_until_idle(self) -> None:
         if self._is_sampling_ahead:

@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardline.checkpoint.changes import RunHistory, read_run_history
+from shardline.checkpoint.saving import Stateful
 from shardline.config.schema import Config, RolloutConfig
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
+from shardline.data.curriculum import CurriculumStream, training_stream
 from shardline.data.stream import PromptStream
 from shardline.errors import UserError
+from shardline.lifecycle.curriculum import Curriculum, is_from_stream, warn_if_no_prompt_repeats
 from shardline.lifecycle.job import TrainingJob
 from shardline.lifecycle.reshard import ReshardTarget, RolloutEngine
 from shardline.lifecycle.roles import Roles
@@ -65,7 +68,7 @@ class RLJob(TrainingJob):
         inputs = self.inputs
         check_sources(config.teacher, inputs.train, inputs.validation)
         self.config = config = inputs.config
-        self.stream = PromptStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
+        self.stream = training_stream(inputs.train, config.seed, config.data)
 
         user_code = [*inputs.reward_functions.values(), advantage.function, loss.function]
         self._open_folder(source_digests(user_code) | agent_digests)
@@ -84,7 +87,10 @@ class RLJob(TrainingJob):
         self.queue = RolloutQueue(config.rollout.lag, self.sampler, components.models["actor"], self.stream)
         self._updates_at_step_start = 0
         self._epoch_of_queued_batch: int | None = None  # Set if this step's batch has come from the queue.
-        self._resume({"in_flight": self.sampler, "queue": self.queue}, sampling.rollout_config.engine)
+        self._curriculum = self._start_curriculum(built_in_loop)
+        states: dict[str, Stateful] = {"curriculum": self._curriculum} if self._curriculum else {}
+        states |= {"in_flight": self.sampler, "queue": self.queue}
+        self._resume(states, sampling.rollout_config.engine)
 
     def _start_inputs(
         self, config: Config, user_objects: UserObjects, history: RunHistory, built_in_loop: bool
@@ -106,6 +112,18 @@ class RLJob(TrainingJob):
         sampler = LocalSampler(inputs, components.rollouts, self.stream, components.timer)
         return Sampling(sampler, components.engine, components.rollout_config, inputs.scorer.weights)
 
+    def _start_curriculum(self, built_in_loop: bool) -> Curriculum | None:
+        if not isinstance(self.stream, CurriculumStream):
+            return None
+        config = self.config
+        filters_groups = bool(config.algorithm.filter_groups)
+        # In the other cases, the number of steps does not tell whether a prompt comes up twice.
+        if built_in_loop and not filters_groups and not config.data.weights:
+            warn_if_no_prompt_repeats(
+                config.train.steps * config.train.prompts_per_step, self.stream.num_rows
+            )
+        return Curriculum(self.stream, self.sampler, filters_groups)
+
     def before_first_step(self) -> None:
         """Samples the batch that was unfinished when the run was saved, if there is one."""
         if not self.queue.unfinished:
@@ -119,6 +137,8 @@ class RLJob(TrainingJob):
 
     def begin_step(self) -> None:
         self.sampler.begin_step(self.completed_steps, self.stream.epoch)
+        if self._curriculum:
+            self._curriculum.begin_step()
         self._updates_at_step_start = self.roles.actor.version
         self._epoch_of_queued_batch = None
 
@@ -186,7 +206,18 @@ class RLJob(TrainingJob):
 
     def end_step(self) -> None:
         self.engine.sleep()  # Every step starts alike, whether or not the run was resumed before it.
+        if self._curriculum:
+            self.phases.step.log(self._curriculum.end_step(self._scored_batches_from_stream()))
         self.sampler.end_step()
+
+    def _scored_batches_from_stream(self) -> list[Batch]:
+        """Sampling ranks score every batch, even if the loop never asks. Other layouts must do the same."""
+        batches = [batch for batch in self.phases.step.rollouts if is_from_stream(batch)]
+        for batch in batches:
+            if batch.scores is None and self.has_rewards:
+                with self.phases.enter("reward"):
+                    self.sampler.score(batch)
+        return batches
 
     def resource_metrics(self, batch: Batch) -> Metrics:
         metrics = super().resource_metrics(batch)

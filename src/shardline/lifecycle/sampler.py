@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from shardline.data.batch import Batch
+from shardline.data.curriculum import CurriculumStream, StreakUpdate
 from shardline.data.image_store import ImageStore
 from shardline.data.stream import PromptStream
 from shardline.lifecycle.startup import Inputs
@@ -30,6 +31,9 @@ class Sampler(Protocol):
 
     def begin_step(self, completed_steps: int, epoch: int) -> None:
         """Sets the `trainer_state` that reward functions read."""
+
+    def update_curriculum(self, update: StreakUpdate) -> None:
+        """Changes the streaks of `data.curriculum` for everything that is sampled from now on."""
 
     def rollout(self, tables: Tables | None) -> Batch:
         """Samples a batch for the current step: for the next prompts, or for the user's own rows."""
@@ -67,6 +71,10 @@ class LocalSampler:
 
     def begin_step(self, completed_steps: int, epoch: int) -> None:
         self._inputs.scorer.enter_step(completed_steps, epoch)
+
+    def update_curriculum(self, update: StreakUpdate) -> None:
+        assert isinstance(self._stream, CurriculumStream)
+        self._stream.apply(update)
 
     def rollout(self, tables: Tables | None) -> Batch:
         if tables is None:

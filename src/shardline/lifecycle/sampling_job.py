@@ -10,7 +10,7 @@ from shardline.checkpoint.changes import read_run_history
 from shardline.config.schema import Config
 from shardline.config.sides import sampler_config
 from shardline.config.user_objects import Result, UserObjects
-from shardline.data.stream import PromptStream
+from shardline.data.curriculum import training_stream
 from shardline.engine.start import with_chosen_engine
 from shardline.errors import UserError
 from shardline.lifecycle.sampler import BatchOrder, LocalSampler
@@ -71,7 +71,7 @@ class SamplingJob:
         side_config = with_working_fusion(sampler_config(config), mesh)
         side_config = with_chosen_engine(side_config, mesh, history.engine, inputs.images)
         loaded = load_models(side_config, mesh, training=True, images=inputs.images, only_samples=True)
-        self._stream = PromptStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
+        self._stream = training_stream(inputs.train, config.seed, config.data)
         with launcher_variables(self.link.side):
             self._components = start_sampling(inputs, side_config, loaded, cleanup, self._stream)
         self._sampler = LocalSampler(inputs, self._components.rollouts, self._stream, loaded.timer)
@@ -99,6 +99,8 @@ class SamplingJob:
             command: messages.Command | None = self.link.wait_for_command()
             if command is None:
                 break
+            for update in command.streak_updates:
+                self._sampler.update_curriculum(update)
             if isinstance(command.task, messages.ReceiveWeights):
                 # An error is not caught here: the training ranks would be stuck in the reshard, and could
                 # not save, so the job must end at once.

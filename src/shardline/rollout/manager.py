@@ -11,6 +11,7 @@ from shardline.agent.start import Agent, episode_metrics
 from shardline.config.inflight import num_extra_groups
 from shardline.config.schema import Config
 from shardline.data.batch import Batch
+from shardline.data.curriculum import CurriculumStream, GroupOutcome
 from shardline.data.image_store import ImageStore
 from shardline.data.prompts import PromptSet
 from shardline.data.samples import Prompt
@@ -24,7 +25,7 @@ from shardline.rendering.tokenizer import stop_ids
 from shardline.reward.scorer import Scorer, reward_metrics
 from shardline.rollout.carried import GroupState, checksum
 from shardline.rollout.episode_images import images_to_json, restore_images, retain_images
-from shardline.rollout.filtering import sample_varied_groups
+from shardline.rollout.filtering import sample_varied_groups, varied_groups
 from shardline.rollout.overlong import overlong_penalties
 from shardline.rollout.partial_rollout import MAX_CARRIES
 from shardline.rollout.rounds import RoundRunner, warn_about_restarts
@@ -291,13 +292,24 @@ class RolloutManager:
         num_groups = self.config.train.prompts_per_step
         generate = partial(self._generate_from_stream, algorithm.filter_prompts or num_groups)
         batch, metrics = sample_varied_groups(
-            partial(self._generate_and_score, generate),
+            partial(self._generate_for_filter, generate),
             key=str(algorithm.filter_groups),
             num_groups=num_groups,
             max_rounds=algorithm.filter_rounds,
         )
         metrics |= self._apply_overlong_penalty(batch) | self._rollout_metrics(batch)
         self._pending_scores[batch] = lambda: metrics
+        return batch
+
+    def _generate_for_filter(self, generate: Callable[[], Batch]) -> Batch:
+        """Also tells a curriculum the filter's verdict on every group, since a step sees only some."""
+        batch = self._generate_and_score(generate)
+        if isinstance(self.stream, CurriculumStream):
+            key = str(self.config.algorithm.filter_groups)
+            varied = {members[0] for members in varied_groups(batch, key)}
+            for members in batch.group_members():
+                position = batch.samples[members[0]].prompt.position
+                self.stream.filter_outcomes.append(GroupOutcome(position, members[0] not in varied))
         return batch
 
     def _finish_scoring(

@@ -4,10 +4,11 @@ The sampling ranks send two replies as they start: `InputFacts`, and then `Engin
 command but `ReceiveWeights` gets one.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardline.config.schema import RolloutConfig
+from shardline.data.curriculum import StreakUpdate
 from shardline.monitor.timer import PhaseUsage
 from shardline.rollout.batch_file import ScoredBatch
 
@@ -53,6 +54,7 @@ class Command(NamedTuple):
     # Reward functions read these two as `trainer_state`.
     completed_steps: int
     epoch: int
+    streak_updates: Sequence[StreakUpdate] = ()  # For `data.curriculum`. They apply before the task.
 
 
 class SamplerState(NamedTuple):
