@@ -14,7 +14,15 @@ from shardline.errors import UserError
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py")}
-STANDARD_LIBRARY = {"_exit", "_current_frames", "_replace", "_asdict", "_fields", "_field_defaults"}
+STANDARD_LIBRARY = {
+    "_exit",
+    "_current_frames",
+    "_getframe",
+    "_replace",
+    "_asdict",
+    "_fields",
+    "_field_defaults",
+}
 OUR_OWN = {"_for_built_in_loop", "_copy_errors"}  # These are hidden from users, on objects that users get.
 
 

@@ -11,10 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from shardline.errors import UserError
 
 _PACKAGE_DIR = Path(__file__).parent
+_IMPORTED_CODE: WeakKeyDictionary[ModuleType, bytes] = WeakKeyDictionary()
 _MISSING_VERL_HINT = (
     "Only verl's scorers for maths and questions, and its tool classes, work without verl. Install it, or "
     "use a built-in reward: gsm8k, math, dapo, numina, qa or auto."
@@ -51,7 +53,10 @@ def load_module(source: str, spec: str) -> ModuleType:
 
 
 def _import_file(source: str) -> ModuleType:
-    """Imports a file. It runs only once in a process, however its path is spelled."""
+    """Imports a file. It runs only once in a process, however its path is spelled, unless it is edited.
+
+    A notebook's process outlives its runs, and the next run must not use the old version of a reward.
+    """
     path = Path(source).expanduser().resolve()
     # The file may import its neighbours. Its folder goes last, so that it hides no installed package.
     if str(path.parent) not in sys.path:
@@ -59,16 +64,19 @@ def _import_file(source: str) -> ModuleType:
     importlib.invalidate_caches()
 
     name = _module_name(path)
-    if name not in sys.modules:
+    code = path.read_bytes()
+    if name not in sys.modules or _IMPORTED_CODE.setdefault(sys.modules[name], code) != code:
         module_spec = importlib.util.spec_from_file_location(name, path)
-        assert module_spec and module_spec.loader
+        assert module_spec
         module = importlib.util.module_from_spec(module_spec)
         sys.modules[name] = module  # dataclasses and pickle look the module up here.
         try:
-            module_spec.loader.exec_module(module)
+            # Python's cache of compiled files misses an edit that keeps the size and the second.
+            exec(compile(code, path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
+        _IMPORTED_CODE[module] = code
     return sys.modules[name]
 
 

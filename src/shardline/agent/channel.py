@@ -9,14 +9,11 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shardline.agent.images import with_files
 from shardline.rendering.types import Message, Schema, TokenIds
-from shardline.runtime.worker_protocol import CallResult
-
-if TYPE_CHECKING:  # It needs torch, and the endpoint does not.
-    from shardline.runtime.worker_pool import WorkerPool
+from shardline.runtime.worker_protocol import CallResult, Pool
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ class Channel:
     The endpoint calls `ask`, the worker pool calls `end`, and the episode calls the other methods.
     """
 
-    def __init__(self, workers: "WorkerPool") -> None:
+    def __init__(self, workers: Pool) -> None:
         self.workers = workers
         self.session_id = workers.new_session()
         # The endpoint refuses an oversized body itself, so only this tells the episode that a limit was hit.

@@ -8,8 +8,7 @@ from typing import Any
 from shardline.agent.environments import EnvironmentSpec
 from shardline.agent.tool_runner import Close, Command
 from shardline.agent.trajectory import ReplayMismatch, WaitForCalls, WaitResult, wait_for
-from shardline.runtime.worker_pool import WorkerPool
-from shardline.runtime.worker_protocol import PROCESS_ENDED, CallResult
+from shardline.runtime.worker_protocol import PROCESS_ENDED, CallResult, Pool
 
 
 class EnvironmentLost(Exception):
@@ -19,7 +18,7 @@ class EnvironmentLost(Exception):
 class EnvironmentSession:
     """Sends commands to an environment, and rebuilds the environment if a command costs it its process."""
 
-    def __init__(self, workers: WorkerPool, spec: EnvironmentSpec) -> None:
+    def __init__(self, workers: Pool, spec: EnvironmentSpec) -> None:
         self.workers = workers
         self.spec = spec
         self.session_id = workers.new_session()

@@ -21,8 +21,9 @@ from shardline.config.schema import AgentConfig
 from shardline.errors import StepFailed, UserError
 from shardline.rendering import image_tags
 from shardline.rendering.types import Message, Schema, ToolCall
+from shardline.runtime.debug_pool import InlinePool
 from shardline.runtime.worker_pool import WorkerPool
-from shardline.runtime.worker_protocol import CallResult, PoolOptions
+from shardline.runtime.worker_protocol import NO_TIMEOUT, CallResult, Pool, PoolOptions
 
 
 class ToolAgent:
@@ -39,6 +40,7 @@ class ToolAgent:
         environments: Environments,
         prompt_builder: PromptBuilder,
         copy_environments: bool,
+        debug: bool = False,
     ) -> None:
         self.registry = registry
         self.environments = environments
@@ -46,11 +48,13 @@ class ToolAgent:
         self.copy_environments = copy_environments
         options = PoolOptions(config.timeout, sessions_per_worker=config.episodes_per_process)
         takes_images = prompt_builder.renderer.encoder.images is not None
-        self.workers = WorkerPool(ToolRunner(registry, environments, takes_images), options)
+        runner = ToolRunner(registry, environments, takes_images)
+        self.workers: Pool = InlinePool(runner) if debug else WorkerPool(runner, options)
         self.servers: McpServers | None = None
         try:
             if config.servers:
-                self.servers = McpServers(config.servers, config.timeout, takes_images)
+                timeout = NO_TIMEOUT if debug else config.timeout
+                self.servers = McpServers(config.servers, timeout, takes_images)
             self._check_tools()
         except BaseException:
             self.close()

@@ -6,8 +6,10 @@ The agent runs in a worker (function_runner.py). Its requests arrive through the
 
 import logging
 import secrets
+import threading
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field, replace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -34,8 +36,9 @@ from shardline.errors import StepFailed, UserError
 from shardline.plugins import load_function
 from shardline.rendering.renderer import Renderer
 from shardline.runtime import processes
+from shardline.runtime.debug_pool import ThreadPool
 from shardline.runtime.worker_pool import WorkerPool
-from shardline.runtime.worker_protocol import CallResult, PoolOptions
+from shardline.runtime.worker_protocol import CallResult, Pool, PoolOptions
 
 if TYPE_CHECKING:
     from shardline.agent.endpoint.server import Endpoint
@@ -65,6 +68,7 @@ class FunctionAgent:
         max_context_tokens: The most tokens that the run's models can read.
         columns: The names that the function's parameters may take from a row.
         needs_score: Whether the run has no reward besides what the agent returns.
+        debug: Whether the agent runs in threads of the rank.
     """
 
     def __init__(
@@ -74,9 +78,12 @@ class FunctionAgent:
         max_context_tokens: int,
         columns: Collection[str],
         needs_score: bool,
+        debug: bool = False,
     ) -> None:
         assert config.function
-        has_client = takes_client(config.function, columns)
+        self.debug = debug
+        self.workers: Pool
+        self.has_client = has_client = takes_client(config.function, columns)
         self.channels: dict[str, Channel] = {}  # Of the live episodes, by API key.
         policy = describe_policy(renderer, max_context_tokens, keeps_stop_strings=has_client)
         self.endpoint = _start_endpoint(self.channels.get, policy)
@@ -96,7 +103,8 @@ class FunctionAgent:
     def _start_workers_with_client(self, spec: str, options: PoolOptions, needs_score: bool) -> None:
         import_client()  # Once, before the workers are forked.
         self.function = load_function(spec)
-        self.workers = WorkerPool(FunctionRunner(self.function, needs_score, None), options)
+        runner = FunctionRunner(self.function, needs_score, None)
+        self.workers = ThreadPool(runner) if self.debug else WorkerPool(runner, options)
 
     def _start_workers_with_env_vars(self, spec: str, options: PoolOptions, needs_score: bool) -> None:
         """Imports the agent and forks the workers while environment variables point clients to the policy.
@@ -109,11 +117,21 @@ class FunctionAgent:
                 "a process to itself. Give the function a `client` parameter to share processes."
             )
         env_vars = PolicyEnvironment(self.endpoint.port, self.endpoint.keys.run_key)
-        with env_vars.applied(), fresh_user_modules(spec):
+        agent_modules: dict[str, ModuleType] = {}
+        one_at_a_time = threading.Lock()  # An agent may run on after its episode has ended.
+
+        def run_in_rank(command: RunAgent) -> dict[str, Any]:
+            with one_at_a_time, env_vars.applied(), fresh_user_modules(spec, agent_modules):
+                return runner(command)
+
+        with env_vars.applied(), fresh_user_modules(spec, agent_modules):
             self.function = load_function(spec)
             preload_clients()
             runner = FunctionRunner(self.function, needs_score, env_vars)
-            self.workers = WorkerPool(runner, replace(options, sessions_per_worker=1))
+            if self.debug:
+                self.workers = ThreadPool(run_in_rank)
+            else:
+                self.workers = WorkerPool(runner, replace(options, sessions_per_worker=1))
 
     def run_episode(self, trajectory: Trajectory, index: int, row: dict[str, Any]) -> EpisodeSteps:
         if len(self.channels) >= self.max_connections:

@@ -45,20 +45,23 @@ def takes_client(spec: str, columns: Collection[str]) -> bool:
 
 
 @contextmanager
-def fresh_user_modules(spec: str) -> Iterator[None]:
+def fresh_user_modules(spec: str, agent_modules: dict[str, ModuleType] | None = None) -> Iterator[None]:
     """Has the agent's file and the modules beside it imported anew, and restores the old ones afterwards.
 
     A reward function or an earlier run may have imported them already, with clients that point elsewhere.
+    `agent_modules` keeps the new modules from one use of this block to the next.
     """
     folder = _user_folder(spec)
     hidden = _modules_in(folder)
     for name in hidden:
         del sys.modules[name]
+    agent_modules = {} if agent_modules is None else agent_modules
+    sys.modules.update(agent_modules)
     try:
         yield
     finally:
         for name in _modules_in(folder):
-            del sys.modules[name]
+            agent_modules[name] = sys.modules.pop(name)
         sys.modules.update(hidden)
 
 

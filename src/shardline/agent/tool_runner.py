@@ -5,8 +5,8 @@ Checkpoints record the replies, so they are JSON values of a fixed shape. A comm
 images travel beside the value (see images.py).
 """
 
-import threading
 from collections.abc import Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,8 +55,8 @@ class Close(NamedTuple):
 Command = Reset | CallTool | Step | GetReward | Close
 
 
-class _SessionState(threading.local):
-    """Episodes that share a process have a thread each, so this is per episode."""
+class _SessionState:
+    """Episodes that share a process have a thread or a context each, so this is per episode."""
 
     environment: Any = None
     images: ImageCollector | None = None  # Of the current command. None in a run without vision.
@@ -71,7 +71,13 @@ class ToolRunner:
         self.takes_images = takes_images
         self.registry = registry
         self.environments = environments
-        self.state = _SessionState()
+        self._state: ContextVar[_SessionState] = ContextVar("session")
+
+    @property
+    def state(self) -> _SessionState:
+        if self._state.get(None) is None:
+            self._state.set(_SessionState())
+        return self._state.get()
 
     def __call__(self, command: Command) -> dict[str, Any]:
         images = ImageCollector(Path()) if self.takes_images else None

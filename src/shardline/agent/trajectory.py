@@ -29,7 +29,7 @@ from shardline.rendering.renderer import EncodedPrompt, Renderer
 from shardline.rendering.strict_json import replace_surrogates
 from shardline.rendering.tool_calls import ParsedResponse
 from shardline.rendering.types import Content, ImageRef, Schema, TokenIds, as_messages, images_within
-from shardline.runtime.worker_protocol import POOL_FAILED, CallResult
+from shardline.runtime.worker_protocol import POOL_FAILED, STOPPED_AT_BREAKPOINT, CallResult
 
 
 class GenerateTurn(NamedTuple):
@@ -76,14 +76,14 @@ class WaitResult(NamedTuple):
 def wait_for(
     futures: list[Future[CallResult]], recorded: bool = True
 ) -> Generator[WaitForCalls, Any, list[WaitResult]]:
-    """Waits for calls. A failure of the worker pool itself stops the run, since it is no episode's fault."""
+    """Waits for calls. A breakpoint or a failed worker pool stops the run, since it is no episode's fault."""
     results = yield WaitForCalls(futures, recorded)
     if not isinstance(results, list) or len(results) != len(futures):
         raise ReplayMismatch("the episode now waits for other calls than those that were recorded")
     waits = []
     for future, result in zip(futures, results, strict=True):
         live = future.result() if future.done() else result
-        if live.error.startswith(POOL_FAILED):
+        if live.error.startswith((POOL_FAILED, STOPPED_AT_BREAKPOINT)):
             raise StepFailed(live.error)
         waits.append(WaitResult(result, live))
     return waits

@@ -80,7 +80,7 @@ def seal(folder: Path, state: dict[str, Any], known_checksums: dict[str, str]) -
 
 
 def publish(partial: Path, final: Path) -> None:
-    """Gives a finished folder its final name, once all of its content is on the disk."""
+    """Gives a finished folder or file its final name, once all of its content is on the disk."""
     for path in (*partial.rglob("*"), partial):
         _fsync(path)
     partial.rename(final)
@@ -93,6 +93,16 @@ def remove(folder: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     folder.rename(partial)
     shutil.rmtree(partial, ignore_errors=True)
+
+
+def unused_path(preferred: str) -> Path:
+    """Returns `preferred`, or if that is taken, the first free one of `preferred-2`, `preferred-3`, ..."""
+    path = preferred
+    number = 1
+    while os.path.lexists(path):
+        number += 1
+        path = f"{preferred}-{number}"
+    return Path(path)
 
 
 def _fsync(path: Path) -> None:

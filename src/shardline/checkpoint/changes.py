@@ -31,6 +31,7 @@ HALT_LIMITS = {"kl.halt", "train.max_bad_updates"}
 # Changing these settings cannot fix what made a run halt.
 UNRELATED_TO_HALT = re.compile(
     r"(output|parallel|memory)\.|model\.fused|train\.(steps|data_passes|max_tokens)|kl\.warn|rollout\.ranks"
+    r"|debug"
 )
 
 # A run may resume on edited data if the changed rows are within the larger of these two limits, and are
@@ -49,6 +50,9 @@ class RunHistory(NamedTuple):
     data_fingerprint: str | None  # of the training prompts, or None for a new run
 
 
+NO_HISTORY = RunHistory(archive.FORMAT, engine=None, data_fingerprint=None)  # of a new run
+
+
 class DataChange(NamedTuple):
     description: str
     is_minor: bool  # so few rows changed that the run may continue
@@ -65,7 +69,7 @@ def newest_state(run: Path) -> dict[str, Any] | None:
 def read_run_history(run: Path) -> RunHistory:
     state = newest_state(run)
     if state is None:
-        return RunHistory(archive.FORMAT, engine=None, data_fingerprint=None)
+        return NO_HISTORY
     return RunHistory(state["first_format"], state["engine"], state["data"])
 
 
@@ -102,7 +106,8 @@ def resumable_steps(
         replaced.append("set of prompts")
     if replaced:
         raise UserError(
-            f"{run} holds a run with another {' and '.join(replaced)}. Change output.dir to start a new run. "
+            f"{run} holds a run with another {' and '.join(replaced)}. To start a new run, add --restart "
+            "(restart=True in Python) or change output.dir. "
             f"What has changed:{listing or ' the files of the model, but no setting.'}"
         )
     if state["halt"]:
@@ -110,7 +115,7 @@ def resumable_steps(
     if steps and steps[0] > config.train.steps:
         raise UserError(
             f"{run} is at step {steps[0]}, past train.steps ({config.train.steps}). "
-            "Raise train.steps, or change output.dir to start a new run."
+            "Raise train.steps, or start a new run with --restart or another output.dir."
         )
     if listing:
         log.warning("This has changed since step %d:%s", state["step"], listing)

@@ -5,7 +5,6 @@ them to `earlier/`, or renames checkpoints to end in `.damaged` or `.abandoned`.
 """
 
 import logging
-import os
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from shardline.checkpoint import archive
 from shardline.checkpoint.changes import resumable_steps
 from shardline.checkpoint.fingerprints import role_fingerprint
 from shardline.checkpoint.lock import RunLock
+from shardline.checkpoint.restart import Restart, move_run_aside
 from shardline.config.load import to_yaml
 from shardline.config.models import ModelSpec, model_specs
 from shardline.config.schema import Config
@@ -50,11 +50,19 @@ class RunFolder:
         candidates: The steps from which the run may resume, newest first.
     """
 
-    def __init__(self, config: Config, mesh: Mesh, prompts: PromptSet, code: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        prompts: PromptSet,
+        code: Mapping[str, str],
+        restart: Restart | None = None,
+    ) -> None:
         self.config = config
         self.path = Path(config.output.dir)
         self.prompts = prompts
         self.code = code
+        self._restart = restart
         self._lock = RunLock(self.path)
         check_same_on_all_ranks("data", {"fingerprint of data.train": prompts.fingerprint})
         try:
@@ -75,6 +83,8 @@ class RunFolder:
         specs = model_specs(self.config).values()
         self._check_inputs_are_not_overwritten(specs)
         fingerprints = {str(spec.role): role_fingerprint(spec) for spec in specs if spec.optimizer}
+        if self._restart and self._restart.starts_anew:
+            move_run_aside(self.config)
 
         # This is decided first, because taking the lock creates the lock file.
         has_checkpoints = bool(archive.saved_steps(self.path))
@@ -90,6 +100,8 @@ class RunFolder:
 
         with archive.writing(f"the run folder {self.path} (output.dir)"):
             owner = self._lock.acquire()
+            if self._restart:
+                self._restart.record(self.path)
             # The previous owner may have saved a checkpoint just before it released the lock.
             if archive.saved_steps(self.path):
                 steps = resumable_steps(self.config, self.prompts, fingerprints, self.code)
@@ -143,7 +155,7 @@ class RunFolder:
         names = [CONFIG_FILE, *results]
         if written_by_run:
             names += self._existing(OTHER_RESULTS)
-        earlier = _unused_path(str(self.path / "earlier"))
+        earlier = archive.unused_path(str(self.path / "earlier"))
         earlier.mkdir()
         for name in reversed(names):  # the config moves last, so that a kill here leaves a run folder
             (self.path / name).rename(earlier / name)
@@ -179,21 +191,11 @@ class RunFolder:
             for later_step in sorted(later_steps):
                 checkpoint = archive.checkpoint_path(self.path, later_step)
                 if later_step in damaged:
-                    checkpoint.rename(_unused_path(f"{checkpoint}.damaged"))
+                    checkpoint.rename(archive.unused_path(f"{checkpoint}.damaged"))
                     continue
                 if metrics_file.exists():
                     shutil.copy(metrics_file, checkpoint)  # the run's own file will be cut back to `step`
-                checkpoint.rename(_unused_path(f"{checkpoint}.abandoned"))
+                checkpoint.rename(archive.unused_path(f"{checkpoint}.abandoned"))
 
     def close(self) -> None:
         self._lock.release()
-
-
-def _unused_path(preferred: str) -> Path:
-    """Returns `preferred`, or if that is taken, the first free one of `preferred-2`, `preferred-3`, ..."""
-    path = preferred
-    number = 1
-    while os.path.lexists(path):
-        number += 1
-        path = f"{preferred}-{number}"
-    return Path(path)

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
+from weakref import WeakSet
 
 from shardline.errors import UserError
 
@@ -17,6 +18,8 @@ LOCK_FILE = "run.lock"
 # A network file system may show another node's write late, so the other ranks look several times.
 VISIBILITY_ATTEMPTS = 20
 VISIBILITY_WAIT_SECONDS = 0.5
+
+_HELD_LOCKS: "WeakSet[RunLock]" = WeakSet()
 
 log = logging.getLogger("shardline")
 
@@ -49,6 +52,10 @@ class RunLock:
                 "%s cannot be locked (%s). Make sure that only one run uses it.", self.folder, error.strerror
             )
 
+        if not self._is_at_its_path(file):  # Another run's --restart has moved the folder just now.
+            raise UserError(f"{self.folder} is in use by another run. Stop it, or change output.dir.")
+        _HELD_LOCKS.add(self)
+
         owner = f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%F %T')}"
         file.seek(0)
         self._previous_owner = file.read()
@@ -57,6 +64,17 @@ class RunLock:
         file.flush()
         os.fsync(file.fileno())
         return owner
+
+    def _is_at_its_path(self, file: IO[str]) -> bool:
+        return self.path.exists() and os.path.samestat(os.fstat(file.fileno()), self.path.stat())
+
+    def refuse_if_held_by_this_process(self) -> None:
+        """`acquire` cannot notice that, because the kernel gives a process its own lock again."""
+        if any(lock._file and self._is_at_its_path(lock._file) for lock in _HELD_LOCKS):
+            raise UserError(
+                f"{self.folder} is in use by a run of this process. Leave its `with` block first, or change "
+                "output.dir."
+            )
 
     def keep_owner(self) -> None:
         """Makes the new owner's text permanent. Until then, a refused run leaves the file as it was."""
@@ -78,6 +96,7 @@ class RunLock:
     def release(self) -> None:
         if self._file is None:
             return
+        _HELD_LOCKS.discard(self)
         with suppress(OSError), self._file:
             if self._previous_owner is not None:
                 self._file.truncate(0)

@@ -1,13 +1,14 @@
-"""Every private name of torch, transformers and vLLM that shardline uses.
+"""Every private name of torch, transformers, vLLM and asyncio that shardline uses.
 
 Private names may change in any release, so they are looked up here and nowhere else. If a run can do without
 a missing name, the function here returns None or False. Otherwise it raises an error that gives the name and
 the library versions that are known to have it.
 """
 
+import asyncio
 import inspect
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -237,3 +238,14 @@ def count_image_tokens(processor: Any, width: int, height: int) -> int | None:
         return int(processor._get_num_multimodal_tokens(image_sizes=[[height, width]])["num_image_tokens"][0])
     except Exception:
         return None
+
+
+@contextmanager
+def outside_running_event_loop() -> Iterator[None]:
+    """Hides the event loop in which a notebook runs its cells, so that the block can run its own."""
+    running_loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(running_loop)

@@ -15,6 +15,7 @@ NULL_WORDS = ("", "~", "null", "Null", "NULL", "None")
 INTEGER = re.compile(r"[-+]?\d[\d_]{0,30}(?<!_)", re.ASCII)
 REAL = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 QUOTES = "\"'"
+FILES_READ: set[Path] = set()  # The config files of this process, which --restart must not move.
 
 
 class Setting(NamedTuple):
@@ -93,6 +94,7 @@ def read_file(path: Path, whole: Container[str]) -> list[Setting]:
     except (OSError, EOFError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
 
+    FILES_READ.add(path.absolute())
     document = YamlDocument(text, str(path))
     tree = document.parse() or {}
     if not isinstance(tree, dict):

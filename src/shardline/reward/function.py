@@ -14,10 +14,12 @@ from shardline.parallel.mesh import Mesh
 from shardline.reward.failed_episodes import is_unscorable
 from shardline.reward.interface import Groups, Score
 from shardline.reward.responses import ResponseText
+from shardline.reward.rules import RULES
 from shardline.reward.signatures import UserFunction
+from shardline.runtime.debug_pool import InlinePool
 from shardline.runtime.heartbeat import Interrupted
 from shardline.runtime.worker_pool import WorkerPool
-from shardline.runtime.worker_protocol import CallResult, PoolOptions
+from shardline.runtime.worker_protocol import STOPPED_AT_BREAKPOINT, CallResult, Pool, PoolOptions
 from shardline.text import short_repr
 
 # A call that gave no score has one of these as its only extra.
@@ -45,7 +47,13 @@ class FunctionReward:
     """Implements `Reward` for one function, which has a worker pool of its own."""
 
     def __init__(
-        self, function: UserFunction, weight: float, config: RewardConfig, text: ResponseText, mesh: Mesh
+        self,
+        function: UserFunction,
+        weight: float,
+        config: RewardConfig,
+        text: ResponseText,
+        mesh: Mesh,
+        debug: bool = False,
     ) -> None:
         self.function = function
         self.name = function.name
@@ -55,8 +63,14 @@ class FunctionReward:
         self.mesh = mesh
         async_calls = config.async_calls if function.is_async else None
         options = PoolOptions(config.timeout, config.workers, async_calls, interrupts=function.is_async)
-        self.workers = WorkerPool(function, options)
-        self.max_backlog = BACKLOG_PER_CONCURRENT_CALL * (async_calls or config.workers)
+        self.workers: Pool
+        # A built-in rule keeps its timeout, because some responses would keep it busy for ever.
+        if debug and function.function not in RULES.values():
+            self.workers = InlinePool(function)
+            self.max_backlog = 0  # No call starts before sampling has ended.
+        else:
+            self.workers = WorkerPool(function, options)
+            self.max_backlog = BACKLOG_PER_CONCURRENT_CALL * (async_calls or config.workers)
         self.submitted: dict[CallKey, Future[CallResult]] = {}
 
     def offer(self, group: Sequence[Sample]) -> None:
@@ -90,7 +104,7 @@ class FunctionReward:
         return calls
 
     def _submit(self, samples: Sequence[Sample]) -> None:
-        call = self.function.prepare_call(samples, [self.text(sample) for sample in samples])
+        call = self.function.prepare_call(samples, self.text)
         self.submitted[_call_key(samples[0])] = self.workers.submit(call)
 
     def _finish(
@@ -128,7 +142,7 @@ class FunctionReward:
                     self.mesh.heartbeat.beat()  # Any finished call tells the watchdog of progress.
             result = future.result()
             results[key] = result
-            if result.error and self.config.on_error == "stop":
+            if result.error and (self.config.on_error == "stop" or _is_breakpoint(result)):
                 break
             failures_in_a_row = failures_in_a_row + 1 if result.timed_out or result.error else 0
             if failures_in_a_row >= OUTAGE_CALLS and self.config.max_timeouts < 1:
@@ -138,6 +152,8 @@ class FunctionReward:
     def _check_failed_calls(self, calls: Calls, results: dict[CallKey, CallResult], outage: bool) -> None:
         """Stops the run or warns, if any call raised or timed out."""
         config = self.config
+        for result in filter(_is_breakpoint, results.values()):
+            raise StepFailed(result.error)  # This is no failure that `reward.on_error` could score.
         failed_keys = [key for key, result in results.items() if result.error]
         first_error = ""
         if failed_keys:
@@ -174,6 +190,10 @@ class FunctionReward:
             f"  response:     {short_repr(self.text(first), 600)}\n"
             f"  ground truth: {short_repr(first.prompt.answer, 600)}\n{error}"
         )
+
+
+def _is_breakpoint(result: CallResult) -> bool:
+    return result.error.startswith(STOPPED_AT_BREAKPOINT)
 
 
 def _call_key(sample: Sample) -> CallKey:

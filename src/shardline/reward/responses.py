@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardline.data.samples import Sample
+from shardline.rendering.types import TokenIds
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,21 @@ class ResponseText:
             self._watched_ids = sorted(special_ids - structural_ids - set(stop_ids))
 
     def __call__(self, sample: Sample) -> str:
-        ids = sample.visible_ids
+        return self._decode(sample.visible_ids)
+
+    def model_text(self, sample: Sample) -> str:
+        """Decodes only the tokens that the model sampled. An episode's turns are joined by newlines."""
+        mask = sample.loss_mask
+        if sample.episode is None or mask is None:
+            return self(sample)
+        if not mask.any():
+            return ""
+        boundaries = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+        spans = np.split(sample.ids, boundaries)  # Sampled spans alternate with the others.
+        turns = spans[0::2] if mask[0] else spans[1::2]
+        return "\n".join(self._decode(turn) for turn in turns)
+
+    def _decode(self, ids: TokenIds) -> str:
         if self.keep_special_tokens and len(ids) and ids[-1] in self.stop_ids:
             ids = ids[:-1]
         return self.tokenizer.decode(ids, skip_special_tokens=not self.keep_special_tokens)

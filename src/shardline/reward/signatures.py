@@ -15,12 +15,14 @@ from shardline.data.image_store import ImageStore
 from shardline.data.samples import Sample
 from shardline.errors import UserError
 from shardline.reward.interface import Score
+from shardline.reward.responses import ResponseText
 from shardline.reward.results import read_score
 from shardline.runtime.worker import resolve
 from shardline.text import short_repr
 
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-NAMED_ONLY_ARGUMENTS = ("prompt", "prompt_text", "response_ids", "messages")  # Never passed to **kwargs.
+# These are never passed to **kwargs.
+NAMED_ONLY_ARGUMENTS = ("prompt", "prompt_text", "response_ids", "messages", "model_text")
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
 TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
 
@@ -103,9 +105,9 @@ class UserFunction:
             return arguments
         return tuple(argument for argument in arguments if argument != "environments")
 
-    def prepare_call(self, samples: Sequence[Sample], texts: Sequence[str]) -> RewardCall:
+    def prepare_call(self, samples: Sequence[Sample], decode: ResponseText) -> RewardCall:
         """Builds the call for a whole group, or for a single sample if the function has verl's signature."""
-        values = [self._sample_values(sample, text) for sample, text in zip(samples, texts, strict=True)]
+        values = [self._sample_values(sample, decode) for sample in samples]
         if self.inputs.images and not set(self._image_arguments).isdisjoint(self.argument_names):
             # The samples of a call come from one row, so they share the images, which are decoded once.
             prompt = samples[0].prompt
@@ -120,8 +122,9 @@ class UserFunction:
             arguments["trainer_state"] = self.inputs.trainer_state
         return RewardCall(len(samples), arguments)
 
-    def _sample_values(self, sample: Sample, text: str) -> dict[str, Any]:
-        """The value of every possible argument for one sample, whose response is `text`."""
+    def _sample_values(self, sample: Sample, decode: ResponseText) -> dict[str, Any]:
+        """The value of every possible argument for one sample."""
+        text = decode(sample)
         prompt = sample.prompt
         episode = sample.episode
         extra_info = prompt.extra
@@ -135,6 +138,7 @@ class UserFunction:
         values = {
             "data_source": prompt.source,
             "solution_str": text,
+            "model_text": decode.model_text(sample) if "model_text" in self.argument_names else None,
             "ground_truth": prompt.answer,
             "extra_info": extra_info,
             "prompt": prompt.content,

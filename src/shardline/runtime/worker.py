@@ -9,14 +9,15 @@ import ctypes
 import inspect
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
 from shardline.plugins import user_traceback
 from shardline.runtime import processes
+from shardline.runtime.breakpoints import refuse_breakpoints, unless_stopped
 from shardline.runtime.worker_protocol import (
     CONTROL_SIGNAL,
     Alive,
@@ -42,6 +43,17 @@ class _ThreadState(threading.local):
 
 
 _thread_state = _ThreadState()
+
+
+@contextmanager
+def using_event_loop(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Makes `resolve` use this loop in this thread. A loop that stayed in a rank would be shared by forks."""
+    earlier_loop = _thread_state.loop
+    _thread_state.loop = loop
+    try:
+        yield
+    finally:
+        _thread_state.loop = earlier_loop
 
 
 def resolve(result: Any) -> Any:
@@ -70,6 +82,7 @@ def resolve(result: Any) -> Any:
 def serve(manager: Connection, function: Callable[[Any], Any], mode: WorkerMode, interrupts: bool) -> None:
     """Runs the manager's calls until the process is killed."""
     signal.signal(CONTROL_SIGNAL, signal.SIG_DFL)
+    refuse_breakpoints()
     processes.tag_descendants()
     processes.restore_stop_signals_in_children()
     if mode is WorkerMode.SEQUENTIAL:
@@ -99,7 +112,7 @@ class _SequentialWorker:
             result = self._run_call(call)
             signal.alarm(0)  # An alarm that the call left behind would hit the next call.
             processes.flush_output()
-            self.manager.send(Finished(call.session_id, result))
+            self.manager.send(Finished(call.session_id, unless_stopped(result)))
 
     def _run_call(self, call: Call) -> CallResult:
         try:
@@ -168,7 +181,7 @@ class _SessionThread(threading.Thread):
             if session_ended:
                 del self.worker.threads[call.session_id]
             processes.flush_output()
-            self.worker.send(Finished(call.session_id, result))
+            self.worker.send(Finished(call.session_id, unless_stopped(result)))
         if self.loop:
             self.loop.close()
 
@@ -234,7 +247,7 @@ class _AsyncWorker:
         del self.tasks[call.session_id]
         self.interrupted.discard(call.session_id)
         processes.flush_output()
-        self.manager.send(Finished(call.session_id, result))
+        self.manager.send(Finished(call.session_id, unless_stopped(result)))
 
 
 def _result_of_exception(error: BaseException) -> CallResult:

@@ -2,9 +2,10 @@
 
 import signal
 import sys
+from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 # No terminal or job scheduler sends this signal, and it leaves SIGALRM to users' code. It tells the manager
 # to shut down, and it tells a sequential worker to interrupt its call.
@@ -12,14 +13,35 @@ CONTROL_SIGNAL = signal.SIGVTALRM
 # The beginnings of `CallResult.error` when the call itself did not raise.
 PROCESS_ENDED = "Its process ended"
 POOL_FAILED = "The worker pool failed"
+STOPPED_AT_BREAKPOINT = "A breakpoint has stopped the run"
+NO_TIMEOUT = 365 * 24 * 3600.0  # With debug=true. Timers do not take infinity.
 
 
 class CallResult(NamedTuple):
     """How a call ended. Checkpoints store these three fields in this order."""
 
     value: Any = None
-    error: str = ""  # A traceback, or a text that begins with PROCESS_ENDED or POOL_FAILED.
+    error: str = ""  # A traceback, or a text with one of the beginnings above.
     timed_out: bool = False
+
+
+class Pool(Protocol):
+    """Runs users' code. `WorkerPool` documents the methods, and debug_pool.py has the pools of `debug`."""
+
+    @property
+    def num_pending(self) -> int: ...
+
+    def new_session(self) -> int: ...
+
+    def submit(
+        self, argument: Any, session_id: int | None = None, *, ends_session: bool = True
+    ) -> Future[CallResult]: ...
+
+    def pause_timeout(self, session_id: int) -> None: ...
+
+    def restart_timeout(self, session_id: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class WorkerMode(Enum):
