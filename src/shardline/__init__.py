@@ -13,13 +13,26 @@ from shardline.config.load import Source, load_config
 from shardline.config.schema import Config
 from shardline.config.user_objects import Callback, Result
 from shardline.errors import UserError
+from shardline.evaluation.result import Evaluation
 
 if TYPE_CHECKING:
     from shardline.data.batch import Batch
     from shardline.lifecycle.reshard import reshard
     from shardline.run import Run
 
-__all__ = ["Batch", "Config", "Result", "Run", "UserError", "__version__", "load_config", "reshard", "train"]
+__all__ = [
+    "Batch",
+    "Config",
+    "Evaluation",
+    "Result",
+    "Run",
+    "UserError",
+    "__version__",
+    "evaluate",
+    "load_config",
+    "reshard",
+    "train",
+]
 __version__ = "0.1.0"
 
 # These names need torch, so they are imported when they are first used.
@@ -69,3 +82,42 @@ def train(
     from shardline import trainer  # This loads torch, so bad arguments are refused first.
 
     return trainer.train(*resolved)
+
+
+def evaluate(
+    config: Config | Mapping[str, Any] | Source,
+    reward: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    *,
+    model: Source | None = None,
+    data: Iterable[Any] | None = None,
+    validation: Iterable[Any] | None = None,
+    tools: Sequence[Callable[..., Any]] = (),
+    environment: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+    callbacks: Sequence[Callback] = (),
+    restart: bool = False,
+) -> Evaluation:
+    """Evaluates a model on the validation data, without training. Call it on every rank.
+
+    `model` replaces the setting `model.path`. Either may name a model, a LoRA adapter, a checkpoint or a run
+    folder. The other arguments are those of `train`, so that both functions can be called alike. `data`,
+    `callbacks` and `restart` concern only training, and have no effect here.
+
+    The metrics and all responses are returned, and saved in a new folder under `<output.dir>/evaluations`.
+    Bad input raises `UserError`.
+    """
+    resolved = resolve_arguments(
+        config,
+        reward,
+        data,
+        validation,
+        tools,
+        environment,
+        callbacks,
+        needs_reward=True,
+        training=False,
+        model=model,
+    )
+
+    from shardline.evaluation import job  # This loads torch, so bad arguments are refused first.
+
+    return job.evaluate(*resolved)

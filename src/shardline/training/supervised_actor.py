@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline.algorithm.ragged import sequence_sums
 from shardline.data.batch import Batch
 from shardline.errors import UserError
 from shardline.model.extra_outputs import TopK
 from shardline.training.actor import Actor
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.objective import Outputs
+from shardline.training.standard_error import named_errors, standard_error
 from shardline.training.step import Metrics
 from shardline.training.summary import mean_or_zero
 from shardline.training.supervised_objective import SupervisedObjective
@@ -50,8 +52,13 @@ class SupervisedActor(Actor):
         metrics["train/loss"] = metrics.pop("loss")
         return metrics
 
-    def evaluate(self, batch: Batch, loss: Callable[..., Any] | None = None) -> Metrics:
-        """Returns the loss under the name `loss`, and its metrics, without computing gradients."""
+    def evaluate(
+        self, batch: Batch, loss: Callable[..., Any] | None = None, standard_errors: bool = False
+    ) -> Metrics:
+        """Returns the loss under the name `loss`, and its metrics, without computing gradients.
+
+        `standard_errors` adds the standard errors over the rows, under the names `<metric>/stderr`.
+        """
         with self._phases.enter("testing"):
             self._offloader.onload(self.sharded)
             objective = self._objective(batch, loss)
@@ -59,7 +66,10 @@ class SupervisedActor(Actor):
             # The groups need not be joined here, because the loss is computed only after the whole pass.
             output = self.sharded.forward(batch, "entropy" in self.output_names, self._extra_outputs())
             self.sharded.flop_counter.flops = flops_before  # This pass does not count toward MFU.
-            return self._metrics(objective, output)
+            metrics = self._metrics(objective, output)
+            if standard_errors:
+                metrics |= named_errors(self._standard_errors(objective, output))
+            return metrics
 
     def _objective(self, batch: Batch, loss: Callable[..., Any] | None) -> SupervisedObjective:
         function = self._configured_loss if loss is None else AlgorithmFunction(loss)
@@ -85,14 +95,28 @@ class SupervisedActor(Actor):
         return TopK(k=1, num_ids=self.sharded.base.parts.vocab_size)
 
     def _metrics(self, objective: SupervisedObjective, output: Any) -> Metrics:
-        targets = [sequence.targets for sequence in objective.batch.sequences if sequence.targets is not None]
-        is_correct = output.top_ids[:, 0] == torch.from_numpy(np.concatenate(targets))
+        is_correct = _is_most_likely(objective.batch, output)
         if objective.is_per_group:  # TRL counts only the chosen answers of pairs.
             is_correct = is_correct[objective.batch.token_index([group[0] for group in objective.members])]
         return objective.metrics(self._named_outputs(output)) | {
             "entropy": mean_or_zero(output.entropy),
             "mean_token_accuracy": mean_or_zero(is_correct),
         }
+
+    def _standard_errors(self, objective: SupervisedObjective, output: Any) -> dict[str, float | None]:
+        is_token_mean = self._loss_settings.algorithm.aggregation == "token-mean"
+        errors = objective.standard_errors(self._named_outputs(output), is_token_mean)
+        if not objective.is_per_group:
+            lengths = objective.batch.lengths
+            num_correct = sequence_sums(_is_most_likely(objective.batch, output).long(), lengths)
+            errors["mean_token_accuracy"] = standard_error(num_correct.tolist(), lengths.tolist())
+        return errors
+
+
+def _is_most_likely(batch: Batch, output: Any) -> Tensor:
+    """Returns, for each trained token, whether the model would have chosen it."""
+    targets = [sequence.targets for sequence in batch.sequences if sequence.targets is not None]
+    return output.top_ids[:, 0] == torch.from_numpy(np.concatenate(targets))
 
 
 class RewardModelActor(SupervisedActor):
