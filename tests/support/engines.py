@@ -22,7 +22,7 @@ from shardline.engine.start import start_engine
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local_shards
 from shardline.runtime.heartbeat import Interrupted
-from support.ranks import on_ranks
+from support.ranks import PRELOADED, on_ranks
 
 needs_sglang, needs_vllm = (
     pytest.mark.skipif(
@@ -38,9 +38,7 @@ def on_engine_ranks(engine, size, function, *args):
     """`on_ranks`, without the seconds that each rank would spend on importing the engine."""
     if not (server := _SERVERS.get(engine)):
         return on_ranks(size, function, *args)
-    server.set_forkserver_preload(
-        ["pytest", "shardline.trainer", f"support.{engine}_preload", "support.warm"]
-    )
+    server.set_forkserver_preload([*PRELOADED, f"support.{engine}_preload", "support.warm"])
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         server.ensure_running()
     with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):

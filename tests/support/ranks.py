@@ -10,20 +10,20 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import wait
 
+PRELOADED = [
+    "support.cold",
+    "pytest",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.utils.tensorboard",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3_moe", "gpt2")),
+    "shardline.trainer",
+    "tensorboard.backend.event_processing.plugin_event_accumulator",
+]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "pytest",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.utils.tensorboard",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3_moe", "gpt2")),
-        "shardline.trainer",
-        "support.warm",
-    ]
-)
+CONTEXT.set_forkserver_preload([*PRELOADED, "support.warm"])
 
 
 def free_port():

@@ -4,9 +4,12 @@ import os
 import re
 from collections import defaultdict
 from copy import deepcopy
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -15,6 +18,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     PreTrainedModel,
 )
+from transformers.utils import CONFIG_NAME
 
 from shardline.compat import private_api
 from shardline.config.saved_folders import require_model
@@ -36,10 +40,32 @@ def model_config(path: str) -> Any:
             "If another run writes it, finish that run first."
         )
     try:
-        return AutoConfig.from_pretrained(path, trust_remote_code=False)
+        content = _config_content(path)
+        if content is None:
+            return AutoConfig.from_pretrained(path, trust_remote_code=False)
+        return deepcopy(_cached_config(path, content))
     except Exception as error:  # the hub, the JSON parser and the config's validators raise many types
         require_model(path)
         raise UserError(f"Cannot read the config of the model {path!r}: {error}") from error
+
+
+def _config_content(path: str) -> bytes | None:
+    """Returns the config.json of a folder, or a hub model's last downloaded one. It uses no network."""
+    file = (
+        os.path.join(path, CONFIG_NAME) if os.path.exists(path) else try_to_load_from_cache(path, CONFIG_NAME)
+    )
+    if isinstance(file, str) and os.path.isfile(file):
+        return Path(file).read_bytes()
+    return None
+
+
+@lru_cache(maxsize=16)
+def _cached_config(path: str, content: bytes) -> Any:
+    """Start-up reads a config a dozen times, and for a hub model each read would be a request.
+
+    `content` is part of the key, so that a file that has changed is read again.
+    """
+    return AutoConfig.from_pretrained(path, trust_remote_code=False)
 
 
 def _auto_class(config: Any, classifier: bool) -> Any:
