@@ -69,6 +69,9 @@ def _train_parser() -> Parser:
     parser.add_argument(
         "--config", action="append", metavar="FILE", help="a YAML file or a recipe; a later one wins"
     )
+    parser.add_argument(
+        "--restart", action="store_true", help="move the run folder aside, and train from step 1"
+    )
 
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--print-config", action="store_true", help="print every setting as YAML, and stop")
@@ -154,7 +157,7 @@ def _train(arguments: list[str]) -> None:
         check_run(config, ranks)
         from shardline.trainer import train
 
-        train(config)
+        train(config, restart=options.restart)
 
 
 def _plan(config: Config, ranks: int, gpu: gpus.Gpu | None, options: argparse.Namespace) -> None:

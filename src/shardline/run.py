@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from torch import Tensor
 
+from shardline.checkpoint.restart import plan_restart
 from shardline.config.arguments import resolve_arguments
 from shardline.config.load import Source
 from shardline.config.schema import Config
@@ -17,6 +19,7 @@ from shardline.engine.start import prepare_environment
 from shardline.errors import StepFailed, UserError
 from shardline.lifecycle.failures import keeping_finished_steps
 from shardline.lifecycle.job import TrainingJob
+from shardline.lifecycle.opening import AlreadyFinished, Opening
 from shardline.lifecycle.reshard import RolloutEngine
 from shardline.lifecycle.rl_job import RLJob
 from shardline.lifecycle.sampling_job import SamplingJob, serving_on_exit
@@ -57,23 +60,38 @@ class Run:
         tools: Sequence[Callable[..., Any]] = (),
         environment: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
         callbacks: Sequence[Callback] = (),
+        restart: bool = False,
     ) -> None:
         resolved = resolve_arguments(
             config, reward, data, validation, tools, environment, callbacks, needs_reward=False
         )
-        self._prepare(*resolved, built_in_loop=False)
+        self._prepare(*resolved, built_in_loop=False, restart=restart)
 
     @classmethod
-    def _for_built_in_loop(cls, config: Config, user_objects: UserObjects) -> "Run":
-        """Makes the run of `shardline.train` or the command line, which have checked the arguments."""
+    def _for_built_in_loop(
+        cls,
+        config: Config,
+        user_objects: UserObjects,
+        restart: bool = False,
+        skips_finished_run: bool = False,
+    ) -> "Run":
+        """Makes the run of `shardline.train` or the command line, which have checked the arguments.
+
+        With `skips_finished_run`, a run that is already finished has only its `result`, and no models.
+        """
         run = cls.__new__(cls)
-        run._prepare(config, user_objects, built_in_loop=True)
+        run._prepare(config, user_objects, built_in_loop=True, restart=restart)
+        # The sampling ranks of `rollout.ranks` start their engines without waiting for the run folder.
+        run._skips_finished_run = skips_finished_run and not config.rollout.ranks
         return run
 
-    def _prepare(self, config: Config, user_objects: UserObjects, built_in_loop: bool) -> None:
+    def _prepare(self, config: Config, user_objects: UserObjects, built_in_loop: bool, restart: bool) -> None:
         self._config = config
         self._user_objects = user_objects
         self._built_in_loop = built_in_loop
+        self._restart = restart
+        self._skips_finished_run = False
+        self._earlier_result: Result | None = None  # Set if a finished run has been skipped.
         self._loop: StepLoop | None = None
         self._sampling_job: SamplingJob | None = None  # A rank that only samples has this and no loop.
 
@@ -83,24 +101,29 @@ class Run:
         with ExitStack() as stack:
             supervisor = stack.enter_context(supervised(self._config))
             watchdog = supervisor.watchdog
+            restart = plan_restart(Path(self._config.output.dir)) if self._restart else None
+            opening = Opening(restart, self._skips_finished_run)
             if watchdog.rank < num_training_ranks(self._config.rollout, watchdog.world_size):
-                self._loop = StepLoop(self._start_job(supervisor, stack))
-                stack.enter_context(keeping_finished_steps(self._loop))
+                try:
+                    self._loop = StepLoop(self._start_job(supervisor, opening, stack))
+                    stack.enter_context(keeping_finished_steps(self._loop))
+                except AlreadyFinished as finished:
+                    self._earlier_result = finished.result
             else:
-                job = SamplingJob(self._config, self._user_objects, supervisor, self._built_in_loop)
+                job = SamplingJob(self._config, self._user_objects, supervisor, self._built_in_loop, opening)
                 self._sampling_job = job
                 stack.enter_context(serving_on_exit(job))
             self._exit_stack = stack.pop_all()  # Start-up has succeeded, so all stay open until __exit__.
         return self
 
-    def _start_job(self, supervisor: Supervisor, stack: ExitStack) -> TrainingJob:
+    def _start_job(self, supervisor: Supervisor, opening: Opening, stack: ExitStack) -> TrainingJob:
         if self._config.is_supervised:
-            return SupervisedJob(self._config, self._user_objects, supervisor)
+            return SupervisedJob(self._config, self._user_objects, supervisor, opening)
         if not self._config.rollout.ranks:
-            return RLJob(self._config, self._user_objects, supervisor, self._built_in_loop)
+            return RLJob(self._config, self._user_objects, supervisor, self._built_in_loop, opening)
         link = TrainerLink(supervisor, self._config.rollout.ranks)
         stack.enter_context(reporting_outcome(link, supervisor, lambda: self._step_loop.result))
-        return SplitJob(self._config, self._user_objects, supervisor, self._built_in_loop, link)
+        return SplitJob(self._config, self._user_objects, supervisor, self._built_in_loop, opening, link)
 
     def __exit__(
         self,
@@ -205,7 +228,7 @@ class Run:
     @property
     def result(self) -> Result:
         """The final model's folder and the last metrics. It exists once the run has finished."""
-        result = (self._sampling_job or self._step_loop).result
+        result = self._earlier_result or (self._sampling_job or self._step_loop).result
         if result is None:
             raise UserError("The run has no result until its loop over run.steps() has finished.")
         return result
@@ -221,6 +244,8 @@ class Run:
 
         A rank that only samples gets no step. It serves the training ranks here, until their run ends.
         """
+        if self._earlier_result:
+            return iter(())
         if self._sampling_job:
             return self._sampling_job.steps()
         return self._step_loop.steps({} if state is None else state)

@@ -10,9 +10,9 @@ from shardline.run import Run
 LOOPS = {"rl": rl, "sft": sft, "dpo": dpo, "reward_model": reward_model}  # By train.method.
 
 
-def train(config: Config, user_objects: UserObjects = NO_USER_OBJECTS) -> Result:
+def train(config: Config, user_objects: UserObjects = NO_USER_OBJECTS, restart: bool = False) -> Result:
     """Trains with a config that has been checked already."""
-    with Run._for_built_in_loop(config, user_objects) as run:
+    with Run._for_built_in_loop(config, user_objects, restart, skips_finished_run=True) as run:
         for step in run.steps():
             LOOPS[config.train.method].train_step(run, step)
     result = run.result

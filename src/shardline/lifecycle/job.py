@@ -11,6 +11,7 @@ from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
 from shardline.data.stream import IndexStream
+from shardline.lifecycle.opening import AlreadyFinished, Opening, conclude, is_finished
 from shardline.lifecycle.roles import Roles
 from shardline.lifecycle.startup import LoadedModels
 from shardline.monitor.events import Events
@@ -35,16 +36,21 @@ class TrainingJob(ABC):
     components: LoadedModels
     roles: Roles
 
-    def __init__(self, config: Config, user_objects: UserObjects, supervisor: Supervisor) -> None:
+    def __init__(
+        self, config: Config, user_objects: UserObjects, supervisor: Supervisor, opening: Opening
+    ) -> None:
         self.supervisor = supervisor
+        self.opening = opening
         self.callbacks = user_objects.callbacks
         self.mesh = Mesh(config.parallel, supervisor.heartbeat)
         self.events = supervisor.cleanup.enter_context(closing(Events()))
 
     def _open_folder(self, code_digests: Mapping[str, str]) -> None:
         """Claims the run folder. A resumed run warns if the files in `code_digests` have changed."""
-        folder = RunFolder(self.config, self.mesh, self.inputs.train, code_digests)
+        folder = RunFolder(self.config, self.mesh, self.inputs.train, code_digests, self.opening.restart)
         self.folder = self.supervisor.cleanup.enter_context(closing(folder))
+        if self.opening.skips_finished_run and is_finished(folder, self.mesh):
+            raise AlreadyFinished(conclude(folder.path, self.config.train.steps, has_trained=False))
 
     def _start_phases(self) -> None:
         cleanup = self.supervisor.cleanup

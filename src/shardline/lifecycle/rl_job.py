@@ -1,9 +1,8 @@
 """Starts the components of an RL run, and does what only RL needs between its steps."""
 
-from pathlib import Path
 from typing import NamedTuple
 
-from shardline.checkpoint.changes import RunHistory, read_run_history
+from shardline.checkpoint.changes import RunHistory
 from shardline.checkpoint.saving import Stateful
 from shardline.config.schema import Config, RolloutConfig
 from shardline.config.user_objects import UserObjects
@@ -13,6 +12,7 @@ from shardline.data.stream import PromptStream
 from shardline.errors import UserError
 from shardline.lifecycle.curriculum import Curriculum, is_from_stream, warn_if_no_prompt_repeats
 from shardline.lifecycle.job import TrainingJob
+from shardline.lifecycle.opening import Opening
 from shardline.lifecycle.reshard import ReshardTarget, RolloutEngine
 from shardline.lifecycle.roles import Roles
 from shardline.lifecycle.rollout_queue import RolloutQueue, for_training
@@ -21,7 +21,6 @@ from shardline.lifecycle.startup import Inputs, PromptInputs, start_components
 from shardline.model.probe.checks import check_models
 from shardline.plugins import source_digests
 from shardline.rollout.batch_file import ScoredBatch
-from shardline.runtime.agreement import run_on_rank0
 from shardline.runtime.supervisor import Supervisor
 from shardline.training.advantage import AdvantageEstimator
 from shardline.training.functions import check_functions_of_built_in_loop, load_advantage, load_loss
@@ -55,15 +54,20 @@ class RLJob(TrainingJob):
     sampler: Sampler
 
     def __init__(
-        self, config: Config, user_objects: UserObjects, supervisor: Supervisor, built_in_loop: bool
+        self,
+        config: Config,
+        user_objects: UserObjects,
+        supervisor: Supervisor,
+        built_in_loop: bool,
+        opening: Opening,
     ) -> None:
-        super().__init__(config, user_objects, supervisor)
+        super().__init__(config, user_objects, supervisor, opening)
         config = check_models(config)
         advantage = load_advantage(config)
         loss = load_loss(config)
         if built_in_loop:
             check_functions_of_built_in_loop(config)
-        history = run_on_rank0(lambda: read_run_history(Path(config.output.dir)))
+        history = opening.history(config)
         agent_digests = self._start_inputs(config, user_objects, history, built_in_loop)
         inputs = self.inputs
         check_sources(config.teacher, inputs.train, inputs.validation)

@@ -4,15 +4,14 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from shardline.checkpoint.changes import read_run_history
 from shardline.config.schema import Config
 from shardline.config.sides import sampler_config
 from shardline.config.user_objects import Result, UserObjects
 from shardline.data.curriculum import training_stream
 from shardline.engine.start import with_chosen_engine
 from shardline.errors import UserError
+from shardline.lifecycle.opening import Opening
 from shardline.lifecycle.sampler import BatchOrder, LocalSampler
 from shardline.lifecycle.startup import Inputs, load_models, start_sampling
 from shardline.model.kernel_report import with_working_fusion
@@ -20,7 +19,6 @@ from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
 from shardline.plugins import source_digests
 from shardline.rollout.batch_file import ScoredBatch
-from shardline.runtime.agreement import run_on_rank0
 from shardline.runtime.heartbeat import Interrupted
 from shardline.runtime.supervisor import OtherSideFailed, Supervisor
 from shardline.split import messages
@@ -34,7 +32,12 @@ class SamplingJob:
     """This rank's engine, rewards and agents. It starts in step with `SplitJob` on the training ranks."""
 
     def __init__(
-        self, config: Config, user_objects: UserObjects, supervisor: Supervisor, built_in_loop: bool
+        self,
+        config: Config,
+        user_objects: UserObjects,
+        supervisor: Supervisor,
+        built_in_loop: bool,
+        opening: Opening,
     ) -> None:
         self.supervisor = supervisor
         self.link = SamplerLink(supervisor, config.rollout.ranks)
@@ -42,7 +45,7 @@ class SamplingJob:
         self.has_served = False
         self._has_new_weights = False  # Whether the staged weights are newer than the engine's.
         try:
-            self._start(config, user_objects, built_in_loop)
+            self._start(config, user_objects, built_in_loop, opening)
         except Exception as error:
             if self.link.status.outcome:  # The training ranks have failed first.
                 self._follow_outcome()
@@ -50,14 +53,16 @@ class SamplingJob:
             self.link.status.close()
             raise
 
-    def _start(self, config: Config, user_objects: UserObjects, built_in_loop: bool) -> None:
+    def _start(
+        self, config: Config, user_objects: UserObjects, built_in_loop: bool, opening: Opening
+    ) -> None:
         cleanup = self.supervisor.cleanup
         config = check_models(config)
         side_config = sampler_config(config)
         self.mesh = mesh = Mesh(side_config.parallel, self.supervisor.heartbeat)
         self.link.job.traffic = mesh.traffic  # Only the mesh's records are read and cleared by the timer.
         self._log = _collect_log(cleanup) if mesh.is_rank0 else _LogCollector()
-        history = run_on_rank0(lambda: read_run_history(Path(config.output.dir)))
+        history = opening.history(config)
         self.inputs = inputs = Inputs(config, mesh, cleanup, user_objects, training=True, history=history)
         if built_in_loop:
             inputs.require_reward()

@@ -9,6 +9,7 @@ from shardline.config.schema import Config
 from shardline.config.user_objects import Result, UserObjects
 from shardline.data.batch import Batch
 from shardline.errors import StepFailed, UserError
+from shardline.lifecycle.opening import Opening
 from shardline.lifecycle.remote_sampler import RemoteSampler, receive_reply
 from shardline.lifecycle.rl_job import RLJob, Sampling
 from shardline.lifecycle.startup import PromptInputs, load_models
@@ -34,6 +35,7 @@ class SplitJob(RLJob):
         user_objects: UserObjects,
         supervisor: Supervisor,
         built_in_loop: bool,
+        opening: Opening,
         link: TrainerLink,
     ) -> None:
         self._link = link
@@ -41,7 +43,7 @@ class SplitJob(RLJob):
         log.info(f"Ranks that train: {num_training_ranks}. Ranks that sample: {config.rollout.ranks}.")
         if not config.rollout.lag:
             log.warning("With rollout.lag=0, the training and the sampling ranks take turns. Set it to 1.")
-        super().__init__(config, user_objects, supervisor, built_in_loop)
+        super().__init__(config, user_objects, supervisor, built_in_loop, opening)
 
     def _start_inputs(
         self, config: Config, user_objects: UserObjects, history: RunHistory, built_in_loop: bool

@@ -1,7 +1,6 @@
 """What `run.steps()` does before and after the body of each step, and at the end of the run."""
 
 import logging
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -14,11 +13,11 @@ from shardline.data.batch import Batch
 from shardline.data.image_store import ImageStore
 from shardline.errors import StepFailed, UserError
 from shardline.lifecycle.job import TrainingJob
-from shardline.monitor.jsonl import read_lines
+from shardline.lifecycle.opening import conclude
 from shardline.monitor.samples import gather_sample_images
 from shardline.monitor.thumbnails import write_thumbnails
 from shardline.plugins import user_traceback
-from shardline.runtime.agreement import run_on_all_ranks, run_on_rank0
+from shardline.runtime.agreement import run_on_all_ranks
 from shardline.runtime.heartbeat import Interrupted
 from shardline.split.status import SamplerCrashed
 from shardline.training.step import Metrics, StepRecord
@@ -35,6 +34,7 @@ class StepLoop:
         self.result: Result | None = None  # Set once the final model has been exported.
         self.halt_reason: str | None = None  # Set if the run stops itself because training has gone wrong.
         self.stop_requested = False  # Set if a signal has asked the job to stop.
+        self._had_steps_left = job.completed_steps < job.config.train.steps
         self.step_timer = ExitStack()  # Times and profiles the step in progress.
 
     def steps(self, user_state: Mapping[str, Any]) -> Iterator[int]:
@@ -195,12 +195,7 @@ class StepLoop:
         if actor.adapter:
             export_adapter(actor, folder / "adapter")
         job.events.end("finished")
-        log.info(
-            f"Finished after step {job.completed_steps}. The model is in {folder / 'model'}.\n"
-            f"To see the run: shardline report {shlex.quote(str(folder))}"
-        )
-        last_lines = run_on_rank0(lambda: read_lines(folder / "metrics.jsonl")[-1:])
-        self.result = Result(folder / "model", folder, last_lines[0] if last_lines else {})
+        self.result = conclude(folder, job.completed_steps, has_trained=self._had_steps_left)
 
 
 def _step_batch(record: StepRecord) -> Batch:

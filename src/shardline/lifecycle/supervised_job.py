@@ -9,6 +9,7 @@ from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
 from shardline.data.stream import IndexStream
 from shardline.lifecycle.job import TrainingJob
+from shardline.lifecycle.opening import Opening
 from shardline.lifecycle.roles import Roles
 from shardline.lifecycle.startup import LoadedModels, load_models
 from shardline.lifecycle.supervised_inputs import SupervisedInputs
@@ -28,8 +29,10 @@ class SupervisedJob(TrainingJob):
 
     inputs: SupervisedInputs
 
-    def __init__(self, config: Config, user_objects: UserObjects, supervisor: Supervisor) -> None:
-        super().__init__(config, user_objects, supervisor)
+    def __init__(
+        self, config: Config, user_objects: UserObjects, supervisor: Supervisor, opening: Opening
+    ) -> None:
+        super().__init__(config, user_objects, supervisor, opening)
         self.inputs = inputs = SupervisedInputs(check_models(config), self.mesh, user_objects, training=True)
         self.config = config = inputs.config
         self.stream = IndexStream(inputs.train, config.seed, config.data.shuffle, config.data.weights)
