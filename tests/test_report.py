@@ -108,6 +108,103 @@ def test_the_same_prompt_is_shown_early_and_late(page):
     assert texts(page, "#samples .card:last-child .prompt") == ["p1", "p3"]  # no prompt came twice
 
 
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def episode(row, score):
+    """The prompt has a worked example, whose answer the model then repeats."""
+    roles = ["system", "user", "assistant", "user", "assistant", "user"]
+    contents = ["the rules", "an example", "north", f"map {row}", "north", MARKUP]
+    return {
+        "row": row,
+        "prompt": " ".join(contents[:4]),
+        "score": score,
+        "rewards": {"won": 0.0, "environment": score},
+        "response_mask": [1, 1, 0],
+        "messages": [{"role": role, "content": text} for role, text in zip(roles, contents, strict=True)],
+    }
+
+
+def test_a_run_of_episodes_shows_nothing_twice_and_nothing_empty(browser, tmp_path):
+    metrics = []
+    events = []
+    for step in range(1, 5):
+        score = step / 4
+        rewards = {"rewards/won": 0.0, "rewards/environment": score + 1e-8, "reward/acc": 0.9 + step / 100}
+        noise = {"actor/pg_loss": (-1) ** step * 1e-9, "actor/grad_norm": None if step == 2 else step}
+        metrics.append({"step": step, "critic/score/mean": score, "a": step, "b": -step} | rewards | noise)
+        events.append({"step": step, "kind": "warning", "text": f"Step {step}: the KL is {step}.5."})
+        events.append({"step": 0, "kind": "warning", "text": f"File {step % 2} is empty."})
+        write_lines(
+            tmp_path / f"samples/step-{step:06}.jsonl", [episode(step, 0), episode(step, 1), episode(9, 2)]
+        )
+    write_lines(tmp_path / "metrics.jsonl", metrics)
+    write_lines(tmp_path / "events.jsonl", events)
+    write_report([tmp_path], tmp_path / "report.html")
+    browser.get((tmp_path / "report.html").as_uri())
+
+    assert texts(browser, ".warning") == [
+        "The KL is 1.5. step 1, and 3 more times up to step 4",
+        "File 1 is empty. at the start",
+        "File 0 is empty. at the start",
+    ]
+    assert not {"Recent KL", "Validation, first → last"} & {text.strip() for text in texts(browser, "th")}
+    assert texts(browser, "figcaption small") == [
+        "critic/score/mean",
+        "reward/acc",
+        "actor/grad_norm",
+        "a",
+        "b",
+    ]
+    assert len(set(texts(browser, "figcaption b"))) == 5
+    assert texts(browser, "#constant small") == ["rewards/won", "actor/pg_loss"]
+    accuracy_ticks = texts(browser, "#charts figure:nth-child(2) text[dy]")
+    assert [accuracy_ticks[0], accuracy_ticks[-1]] == ["0", "1"]
+    assert texts(browser, ".note") == ["Values that were not finite are left out: 1."]
+
+    assert texts(browser, "#range .prompt") == ["the rules", "an example", "north", "map 4", "map 9"]
+    assert texts(browser, "#range .response") == ["north"] * 3
+    assert texts(browser, "#range .observation") == [MARKUP] * 3
+    assert "won" not in "".join(texts(browser, ".facts"))
+
+
+def save_evaluation(folder, accuracy, data):
+    name = "val-core/<b>set</b>/acc/mean@1"
+    write_lines(folder / "metrics.json", [{name: accuracy, f"{name}/stderr": 0.1, "val-aux/x": None}])
+    write_lines(folder / "evaluation.json", [{"model": MARKUP, "rows": 1, "data": data}])
+    write_lines(folder / "samples.jsonl", [{"row": 0, "sample": 0, "prompt": "p", "response": MARKUP}])
+    (folder / "config.yaml").write_text(yaml.safe_dump({"seed": data, "model": {"path": folder.name}}))
+
+
+def test_evaluations_are_compared_beside_their_run(browser, tmp_path):
+    run = save_run(tmp_path / "run", 2, 0.001, lambda step: [0])
+    save_evaluation(run / "evaluations/base", 0.2, data=1)
+    save_evaluation(run / "evaluations/trained", 0.6, data=1)
+    (run / "evaluations/killed").mkdir()
+    save_evaluation(tmp_path / "elsewhere/evaluations/base", 0.5, data=2)
+
+    write_report([run, run / "evaluations/base"], tmp_path / "report.html")
+    browser.get((tmp_path / "report.html").as_uri())
+    assert texts(browser, "#runs .name") == ["run"]
+    assert texts(browser, ".bars .name") == ["base", "trained"]
+    assert texts(browser, ".estimate") == ["0.200 ± 0.100", "0.600 ± 0.100"]
+    base, trained = (bar.rect for bar in find(browser, ".track i"))
+    whisker = find(browser, ".track u")[0].rect
+    assert trained["width"] == pytest.approx(3 * base["width"], abs=3)
+    assert whisker["x"] == pytest.approx(base["x"] + base["width"] / 2, abs=2)
+    assert whisker["width"] == pytest.approx(base["width"], abs=2)
+    assert texts(browser, "#evaluation-responses .text") == ["p", MARKUP, MARKUP]
+    assert not find(browser, "script, img, #other-data, #evaluation-differences")
+
+    write_report([run / "evaluations", tmp_path / "elsewhere"], tmp_path / "report.html")
+    browser.get((tmp_path / "report.html").as_uri())
+    assert len(set(texts(browser, ".bars .name"))) == 3
+    assert find(browser, "#other-data") and not find(browser, "#runs, #charts, #settings")
+    assert texts(browser, "#evaluation-differences td") == ["seed", "1", "1", "2"]
+
+
 def fails_in_step_3(completions, trainer_state):
     assert trainer_state.global_step < 2, "<b>the judge</b> is down"
     return [len(text) for text in completions]
@@ -149,7 +246,9 @@ def test_real_runs_that_finished_halted_and_failed(browser, tiny, tmp_path):
         "actor/grad_norm",
         "training/rollout_logprob_gap/mean",
     }
-    assert charted < set(texts(browser, "figcaption small"))
+    assert charted < set(texts(browser, "figcaption small, #constant small"))
+    titles = texts(browser, "figcaption b")
+    assert len(titles) == len(set(titles))
     scores = texts(browser, "#range .card:first-child .score")
     assert [scores[0], scores[-1]] == [f"{last[f'critic/score/{end}']:.3f}" for end in ("min", "max")]
 

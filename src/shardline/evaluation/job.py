@@ -44,6 +44,7 @@ class _Results(NamedTuple):
     metrics: dict[str, float]
     samples: list[Line]
     num_rows: int  # The number of prompts, or of supervised rows.
+    data_fingerprint: str
 
 
 def evaluate(config: Config, user_objects: UserObjects = NO_USER_OBJECTS) -> Evaluation:
@@ -80,6 +81,7 @@ def _evaluate(given_config: Config, user_objects: UserObjects) -> Evaluation:
             "adapter": config.actor.lora.path,
             "step": source.step,
             "rows": results.num_rows,
+            "data": results.data_fingerprint,
         }
         config_text = to_yaml(given_config)
         run_on_rank0(lambda: save_results(folder, results.metrics, results.samples, config_text, summary))
@@ -116,7 +118,7 @@ def _validate_rows(config: Config, user_objects: UserObjects, mesh: Mesh, cleanu
     roll_call = cleanup.enter_context(closing(RollCall(mesh.heartbeat)))
     roles = supervised_roles(config, loaded, Phases(loaded.timer, roll_call))
     metrics = Validator(inputs, roles).metrics()
-    return _Results(metrics, [], len(inputs.validation))
+    return _Results(metrics, [], len(inputs.validation), inputs.validation.fingerprint)
 
 
 def _validate_responses(
@@ -134,7 +136,9 @@ def _validate_responses(
     for line, sample in zip(lines, batch.samples, strict=True):
         line["data_source"] = sample.prompt.source or "default"
         line["ground_truth"] = sample.prompt.answer
-    return _Results(metrics | validation_errors(batch), lines, len(inputs.validation))
+    return _Results(
+        metrics | validation_errors(batch), lines, len(inputs.validation), inputs.validation.fingerprint
+    )
 
 
 def _save_thumbnails(batch: Batch, images: ImageStore, folder: Path, mesh: Mesh) -> None:

@@ -1,6 +1,7 @@
-"""Computes the coordinates of a line chart. The report's template draws it as SVG."""
+"""Computes the coordinates of line charts and bar charts, which the report's template draws."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
@@ -14,6 +15,7 @@ RIGHT = 348
 TOP = 8
 BOTTOM = 158
 MAX_POINTS = 150  # Longer series are averaged over windows of steps.
+MAX_MARKED_POINTS = 12  # A series this short gets a dot for each value, since its line only connects them.
 
 
 class Tick(NamedTuple):
@@ -37,6 +39,37 @@ class Chart:
     y_ticks: list[Tick]
     lines: dict[int, Points]  # The (x, y) coordinates of each run's line, by the run's index.
     bands: list[HoverBand]
+    notes: list[str]  # What the reader must know about how the lines were drawn.
+
+
+class Estimate(NamedTuple):
+    value: float
+    standard_error: float | None
+
+    def __str__(self) -> str:
+        text = f"{self.value:.3f}"
+        return text if self.standard_error is None else f"{text} ± {self.standard_error:.3f}"
+
+
+class Span(NamedTuple):
+    """A stretch of a horizontal axis, in percent of its length."""
+
+    left: float
+    width: float
+
+
+class Bar(NamedTuple):
+    estimate: Estimate
+    span: Span  # From 0 to the value.
+    error_span: Span | None  # One standard error to each side of the value.
+
+
+@dataclass
+class BarChart:
+    title: str
+    metric: str
+    ticks: list[Tick]  # Their positions are in percent.
+    bars: dict[int, Bar]  # By the evaluation's index.
 
 
 @dataclass
@@ -54,18 +87,29 @@ class _Axes:
         return round(BOTTOM - (BOTTOM - TOP) * (value - self.low) / (self.high - self.low), 1)
 
 
-def draw(title: str, metric: str, series: dict[int, Points], run_names: list[str]) -> Chart:
-    """Lays out one metric. `series` holds each run's (step, value) pairs, by its index in `run_names`."""
+def draw(
+    title: str,
+    metric: str,
+    series: dict[int, Points],
+    run_names: list[str],
+    last_step: float = 0,
+    must_show: Sequence[float] = (),
+) -> Chart:
+    """Lays out one metric. `series` holds each run's (step, value) pairs, by its index in `run_names`.
+
+    The horizontal axis reaches at least `last_step`, and the vertical one includes the values `must_show`.
+    """
     longest = max(len(points) for points in series.values())
     window = math.ceil(longest / MAX_POINTS)
     series = {run: _downsample(points, window) for run, points in series.items()}
 
     all_points = [point for points in series.values() for point in points]
     steps = sorted({step for step, _ in all_points})
-    values = [value for _, value in all_points]
-    step_ticks = _round_ticks(0, max(steps[-1], 4))  # A shorter range would get fractional ticks.
+    values = [*must_show, *(value for _, value in all_points)]
+    last_step = max(last_step, steps[-1])
+    step_ticks = _round_ticks(0, max(last_step, 4))  # A shorter range would get fractional ticks.
     value_ticks = _round_ticks(min(values), max(values))
-    axes = _Axes(last_step=steps[-1], low=value_ticks[0], high=value_ticks[-1])
+    axes = _Axes(last_step=last_step, low=value_ticks[0], high=value_ticks[-1])
 
     lines = {}
     for run, points in series.items():
@@ -77,7 +121,31 @@ def draw(title: str, metric: str, series: dict[int, Points], run_names: list[str
         y_ticks=[Tick(axes.y(value), f"{value:.5g}") for value in value_ticks],
         lines=lines,
         bands=_hover_bands(steps, series, run_names, axes),
+        notes=[f"Each point is the mean of up to {window} values."] if window > 1 else [],
     )
+
+
+def draw_bars(
+    title: str, metric: str, estimates: dict[int, Estimate], must_show: Sequence[float]
+) -> BarChart:
+    """Lays out one bar for each estimate. The axis includes the values `must_show`, which must hold 0."""
+    values = [*must_show, *(estimate.value for estimate in estimates.values())]
+    ticks = _round_ticks(min(values), max(values))
+
+    def position(value: float) -> float:
+        share = (value - ticks[0]) / (ticks[-1] - ticks[0])
+        return round(100 * min(max(share, 0), 1), 2)
+
+    def span(start: float, end: float) -> Span:
+        left, right = sorted((position(start), position(end)))
+        return Span(left, round(right - left, 2))
+
+    bars = {}
+    for index, estimate in estimates.items():
+        error = estimate.standard_error
+        error_span = span(estimate.value - error, estimate.value + error) if error else None
+        bars[index] = Bar(estimate, span(0, estimate.value), error_span)
+    return BarChart(title, metric, [Tick(position(value), f"{value:.5g}") for value in ticks], bars)
 
 
 def _hover_bands(

@@ -1,14 +1,14 @@
 """Names the files of an evaluation's folder, and reads them for the report."""
 
 import json
-import math
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardline.errors import UserError
+from shardline.monitor.charts import Estimate
 from shardline.monitor.jsonl import Line, parse_line
-from shardline.monitor.run_records import read_settings
+from shardline.monitor.run_records import MAX_MAGNITUDE, read_settings
 from shardline.monitor.thumbnails import data_urls
 
 PARENT_FOLDER = "evaluations"  # In `output.dir`.
@@ -21,21 +21,12 @@ ERROR_SUFFIX = "/stderr"
 NUM_SHOWN_PROMPTS = 4
 
 
-class Estimate(NamedTuple):
-    value: float
-    standard_error: float | None
-
-    def __str__(self) -> str:
-        text = f"{self.value:.3f}"
-        return text if self.standard_error is None else f"{text} ± {self.standard_error:.3f}"
-
-
 def estimates(metrics: dict[str, Any]) -> dict[str, Estimate]:
     """Pairs each finite metric with its standard error. The core metrics come first."""
     numbers = {
         name: value
         for name, value in metrics.items()
-        if isinstance(value, int | float) and abs(value) < math.inf
+        if isinstance(value, int | float) and abs(value) < MAX_MAGNITUDE
     }
     names = [name for name in numbers if not name.endswith(ERROR_SUFFIX)]
     names.sort(key=lambda name: not name.startswith("val-core/"))

@@ -10,6 +10,7 @@ from tqdm import tqdm
 # By their label in the bar.
 SHOWN_METRICS = {"score": "critic/score/mean", "kl": "actor/ref_kl", "loss": "train/loss"}
 VALIDATION_PREFIXES = ("val-core/", "val/")  # Of RL, and of the supervised methods.
+MAX_AUXILIARY_RESULTS = 12  # A run with many data sources would otherwise fill the screen.
 
 
 class ProgressBar:
@@ -39,9 +40,7 @@ class ProgressBar:
 
     def update(self, step: int, metrics: dict[str, float]) -> None:
         """Prints the step's validation results, if it has any, and advances the bar."""
-        results = [
-            f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith(VALIDATION_PREFIXES)
-        ]
+        results = _validation_results(metrics)
         if results:
             tqdm.write("\n  ".join([f"Validation at step {step}:", *results]), file=sys.stderr)
         if step == 0:
@@ -58,3 +57,17 @@ class ProgressBar:
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _validation_results(metrics: dict[str, float]) -> list[str]:
+    """Returns the core metrics, followed by the other means and by the counts that are not 0."""
+    core = [name for name in metrics if name.startswith(VALIDATION_PREFIXES)]
+    auxiliary = [
+        name
+        for name, value in metrics.items()
+        if name.startswith("val-aux/") and not name.endswith(("/min", "/max")) and (value or "/mean" in name)
+    ]
+    lines = [f"{name} {metrics[name]:.3f}" for name in core + auxiliary[:MAX_AUXILIARY_RESULTS]]
+    if len(auxiliary) > MAX_AUXILIARY_RESULTS:
+        lines.append(f"and {len(auxiliary) - MAX_AUXILIARY_RESULTS} more in metrics.jsonl")
+    return lines

@@ -1,87 +1,59 @@
-"""Writes the report: one HTML file, without scripts or links, that shows one or several runs."""
+"""Writes the report: one HTML file, without scripts or links, that shows runs and evaluations."""
 
 import os
+from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import jinja2
 
 from shardline.errors import UserError
 from shardline.monitor import charts
-from shardline.monitor.run_records import RunRecords, turns_of
+from shardline.monitor.conversations import Comparison, Entry, compare, compare_each
+from shardline.monitor.evaluation_records import EvaluationRecords, find_evaluations
+from shardline.monitor.jsonl import Line
+from shardline.monitor.report_charts import draw_evaluations, draw_runs
+from shardline.monitor.run_records import RunRecords
 
-# The titles of the built-in metrics that follow the charts of scores and validations.
-CHART_TITLES = {
-    "actor/ref_kl": "KL to the reference",
-    "actor/entropy": "Entropy",
-    "response_length/mean": "Response length",
-    "actor/grad_norm": "Gradient norm",
-    "teacher/kl": "KL to the teacher",
-    "actor/distillation_loss": "KL over the teacher's most likely tokens",
-    "rollout/greedy_score": "Score of the greedy responses",
-    "num_turns/mean": "Turns",
-    "agent/tool_errors": "Failed tool calls",
-    "agent/failures": "Failed episodes",
-    "agent/exceptions": "Episodes that raised an exception",
-    "training/rollout_logprob_gap/mean": "Gap between engine and trainer",
-    "training/off_policy/trajectory_staleness_worst/mean": "Age of the samples, in steps",
-    "training/off_policy/logprob_gap/mean": "Gap to the older weights that sampled",
-    "perf/trainer_wait_s": "Training ranks wait, in seconds",
-    "perf/sampler_wait_s": "Sampling ranks wait, in seconds",
-    "actor/pg_loss": "Policy loss",
-    "critic/vf_loss": "Value loss",
-}
-# The metrics of the supervised methods, which come first. Each may also have a value from validation.
-SUPERVISED_TITLES = {
-    "mean_token_accuracy": "Token accuracy",
-    "rewards/accuracies": "Pairs ranked correctly",
-    "accuracy": "Pairs ranked correctly",
-    "rewards/margins": "Margin of the chosen answer",
-    "margin": "Margin of the chosen answer",
-    "logps/chosen": "Log-prob of the chosen answer",
-    "logps/rejected": "Log-prob of the rejected answer",
-    "mean_reward": "Mean score",
-    "entropy": "Entropy",
-}
-# The first parts of the supervised methods' other metric names.
-SUPERVISED_GROUPS = {"data", "max_reward", "min_reward", "num_tokens", "rewards", "val"}
-# The first parts of shardline's metric names. Any other metric is the user's own, and gets a chart.
-BUILT_IN_GROUPS = {
-    "actor",
-    "agent",
-    "critic",
-    "filter",
-    "num_turns",
-    "perf",
-    "prompt_length",
-    "response_length",
-    "reward",
-    "reward_errors",
-    "rewards",
-    "rollout",
-    "sources",
-    "teacher",
-    "timing_s",
-    "training",
-    "val-aux",
-    "val-core",
-}
+# These settings have no effect on the result of an evaluation, or are shown beside its name.
+NOT_OF_EVALUATIONS = (
+    "model.path",
+    "data.train",
+    "actor.",
+    "critic.",
+    "output.",
+    "teacher.",
+    "train.steps",
+    "train.prompts_per_",
+    "train.data_passes",
+)
 
 
 def write_report(folders: list[Path], out: Path) -> None:
-    """Writes a report of the runs in `folders` to the file `out`."""
-    runs = _read_runs(folders)
+    """Writes a report to the file `out`. Each folder is a run, an evaluation or a folder of evaluations."""
+    runs, evaluations = _read_folders(folders)
     settings = _settings_table(runs)
-    differences = {key: values for key, values in settings.items() if len(set(values)) > 1}
+    evaluation_settings = {
+        key: values
+        for key, values in _settings_table(evaluations).items()
+        if not key.startswith(NOT_OF_EVALUATIONS)
+    }
 
     template_text = Path(__file__).with_name("report.jinja").read_text("utf-8")
     template = jinja2.Template(template_text, autoescape=True, trim_blocks=True)
     page = template.render(
         runs=runs,
-        charts=_draw_charts(runs),
-        plot=charts,
+        run_charts=draw_runs(runs),
         settings=settings,
-        differences=differences,
-        turns_of=turns_of,
+        differences=_differences(settings),
+        evaluations=evaluations,
+        evaluation_charts=draw_evaluations(evaluations),
+        evaluation_metrics=dict.fromkeys(name for evaluation in evaluations for name in evaluation.estimates),
+        evaluation_differences=_differences(evaluation_settings),
+        evaluation_responses=_compare_evaluations(evaluations),
+        plot=charts,
+        compare=_compare_samples,
+        compare_pairs=_compare_early_and_late,
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -90,70 +62,56 @@ def write_report(folders: list[Path], out: Path) -> None:
         raise UserError(f"Cannot write the report to {out}: {error}") from None
 
 
-def _read_runs(folders: list[Path]) -> list[RunRecords]:
-    """Reads each folder once, and names its run by the path below the folders' common parent."""
-    paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
-    if not paths:
+def _read_folders(folders: list[Path]) -> tuple[list[RunRecords], list[EvaluationRecords]]:
+    """Reads each folder once. A run folder brings the evaluations that are saved in it."""
+    if not folders:
         raise UserError("Name at least one run folder.")
+    run_paths = []
+    evaluation_paths = []
+    for folder in folders:
+        path = Path(os.path.abspath(folder))
+        found = find_evaluations(path)
+        evaluation_paths += found
+        if not found or (path / "metrics.jsonl").exists():
+            run_paths.append(path)
+    runs = [RunRecords(path, name) for path, name in _names(run_paths).items()]
+
+    names = {path: path.name for path in evaluation_paths}
+    if len(set(names.values())) < len(names):
+        names = _names(evaluation_paths)
+    return runs, [EvaluationRecords(path, name) for path, name in names.items()]
+
+
+def _names(paths: list[Path]) -> dict[Path, str]:
+    """Names each folder by its path below the folders' common parent."""
+    if not paths:
+        return {}
     common_parent = os.path.commonpath([path.parent for path in paths])
-    return [RunRecords(path, os.path.relpath(path, common_parent)) for path in paths]
+    return {path: os.path.relpath(path, common_parent) for path in paths}
 
 
-def _settings_table(runs: list[RunRecords]) -> dict[str, list[str]]:
-    """Returns each setting's value in each run."""
-    keys = dict.fromkeys(key for run in runs for key in run.config)
+def _settings_table(owners: Sequence[RunRecords | EvaluationRecords]) -> dict[str, list[str]]:
+    """Returns each setting's value in each run or evaluation."""
+    keys = dict.fromkeys(key for owner in owners for key in owner.config)
     keys.pop("output.dir", None)
-    return {key: [run.config.get(key, "") for run in runs] for key in keys}
+    return {key: [owner.config.get(key, "(not set)") for owner in owners] for key in keys}
 
 
-def _draw_charts(runs: list[RunRecords]) -> list[charts.Chart]:
-    run_names = [run.name for run in runs]
-    titles = {}
-    other_names: set[str] = set()
-    for run in runs:
-        if not run.is_supervised:
-            other_names |= run.metric_names
-            continue
-        titles = _supervised_titles()
-        other_names |= {
-            name
-            for name in run.metric_names - titles.keys()
-            if name.partition("/")[0] not in SUPERVISED_GROUPS
-        }
-    drawn = []
-    for metric, title in (titles | _choose_metrics(sorted(other_names))).items():
-        series = {}
-        for index, run in enumerate(runs):
-            points = run.series(metric)
-            if points:
-                series[index] = points
-        if series:
-            drawn.append(charts.draw(title, metric, series, run_names))
-    return drawn
+def _differences(settings: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {key: values for key, values in settings.items() if len(set(values)) > 1}
 
 
-def _supervised_titles() -> dict[str, str]:
-    titles = {"train/loss": "Training loss", "val/loss": "Validation loss"}
-    for name, title in SUPERVISED_TITLES.items():
-        titles[name] = title
-        titles[f"val/{name}"] = f"{title}, in validation"
-    return titles
+def _compare_samples(run: RunRecords, samples: Sequence[Line]) -> Comparison:
+    return compare(Entry(run, sample) for sample in samples)
 
 
-def _choose_metrics(names: list[str]) -> dict[str, str]:
-    """Returns the metrics to draw, with their titles, in the order of the page."""
-    titles = {"critic/score/mean": "Score"}
-    for name in names:
-        if name.startswith("val-core/") and not name.endswith("/pass@1"):
-            titles[name] = "Validation"
-    titles_by_prefix = {
-        "rewards/": "Reward",
-        "sources/": "Score of a source",
-        "teacher/sources/": "KL to the teacher of a source",
-    }
-    for prefix, title in titles_by_prefix.items():
-        matches = [name for name in names if name.startswith(prefix)]
-        if len(matches) > 1:  # A single reward or source would only repeat the score.
-            titles |= dict.fromkeys(matches, title)
-    own_metrics = [name for name in names if name.partition("/")[0] not in BUILT_IN_GROUPS]
-    return titles | CHART_TITLES | dict.fromkeys(own_metrics, "Your metric")
+def _compare_early_and_late(run: RunRecords) -> list[Comparison]:
+    return compare_each([Entry(run, sample) for sample in pair] for pair in run.early_and_late)
+
+
+def _compare_evaluations(evaluations: list[EvaluationRecords]) -> list[Comparison]:
+    """Puts the evaluations' responses to their first prompt side by side, then to their second, and so on."""
+    columns = [
+        [Entry(evaluation, sample) for sample in evaluation.first_responses] for evaluation in evaluations
+    ]
+    return compare_each(filter(None, entries) for entries in zip_longest(*columns))

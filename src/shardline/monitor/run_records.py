@@ -5,6 +5,7 @@ The template `report.jinja` reads the properties of `RunRecords` directly.
 
 import json
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,8 @@ from shardline.monitor.jsonl import Line, evenly_spaced, read_lines
 from shardline.monitor.thumbnails import data_urls
 
 SUPERVISED_VALIDATION_MEANS = ("val/loss", "val/accuracy", "val/rewards/accuracies")
+STEP_PREFIX = re.compile(r"^Step \d+: ")
+NUMBER = re.compile(r"-?\d[\d.]*(e[+-]\d+)?")
 MAX_COMPARED_PROMPTS = 4
 MAX_SHOWN_FAILURES = 8
 MAX_MAGNITUDE = 1e300  # Larger values count as infinite, because their means and axes would overflow.
@@ -37,14 +40,9 @@ class StepSamples(NamedTuple):
 
 
 @dataclass
-class Turn:
-    """A message of an episode, as the report shows it."""
-
-    role: str
-    name: str  # The tool's name, in a tool's result.
-    texts: list[str]  # The reasoning and the content, as far as the message has them.
-    tool_calls: list[str]  # Each is written as `name(arguments)`.
-    images: Any = None  # The digests of its images.
+class RunWarning:
+    text: str  # As it was first given.
+    steps: list[int]  # The steps in which it was given. Step 0 stands for the start of the run.
 
 
 class RunRecords:
@@ -91,20 +89,46 @@ class RunRecords:
                 return RunStatus("halted", halt_reason)
         return RunStatus("finished" if (self.folder / "model").is_dir() else "not finished")
 
-    @property
-    def warnings(self) -> list[Line]:
-        """The first occurrence of each warning."""
-        by_text: dict[str, Line] = {}
+    @cached_property
+    def warnings(self) -> list[RunWarning]:
+        """Each warning once. A warning about a step's metrics is the same one if only its numbers differ."""
+        by_kind: dict[str, RunWarning] = {}
         for event in self.events:
-            if event.get("kind") == "warning":
-                by_text.setdefault(event.get("text", ""), event)
-        return list(by_text.values())
+            if event.get("kind") != "warning":
+                continue
+            text = str(event.get("text", ""))
+            kind = text
+            if STEP_PREFIX.match(text):
+                text = STEP_PREFIX.sub("", text)
+                text = text[:1].upper() + text[1:]
+                kind = NUMBER.sub("", text)
+            warning = by_kind.setdefault(kind, RunWarning(text, []))
+            step = event.get("step", 0)
+            if step not in warning.steps:
+                warning.steps.append(step)
+        return list(by_kind.values())
 
     # Metrics
 
     @cached_property
     def metric_names(self) -> set[str]:
         return {name for record in self.records for name in record} - {"step"}
+
+    @property
+    def last_step(self) -> int:
+        return self.records[-1]["step"] if self.records else 0
+
+    @property
+    def headline_metric(self) -> str:
+        return "train/loss" if self.is_supervised else "critic/score/mean"
+
+    @property
+    def has_headline(self) -> bool:
+        return bool(self.series(self.headline_metric))
+
+    @property
+    def has_kl(self) -> bool:
+        return bool(self.series("actor/ref_kl"))
 
     @property
     def validation_means(self) -> list[str]:
@@ -120,6 +144,9 @@ class RunRecords:
             if isinstance(value, int | float) and abs(value) < MAX_MAGNITUDE:
                 points.append((record["step"], value))
         return points
+
+    def count_non_finite(self, metric: str) -> int:
+        return sum(metric in record for record in self.records) - len(self.series(metric))
 
     def values(self, metric: str) -> list[float]:
         return [value for _, value in self.series(metric)]
@@ -171,6 +198,7 @@ class RunRecords:
     def has_failures(self) -> bool:
         return self.latest_failures is not None or any(self.values("agent/failures"))
 
+    @cached_property
     def early_and_late(self) -> list[tuple[Line, Line]]:
         """Pairs samples of the same prompt from both ends of the run.
 
@@ -202,36 +230,6 @@ def read_settings(path: Path) -> dict[str, str]:
     if not isinstance(tree, dict):
         return {}
     return {key: _setting_text(value) for key, value in flatten(tree, ())}
-
-
-def turns_of(sample: Line) -> list[Turn]:
-    """Returns an episode's messages. A user's code wrote some of them, so they may have any shape."""
-    turns = []
-    for message in _as_list(sample.get("messages")):
-        fields = message if isinstance(message, dict) else {"content": message}
-        reasoning = fields.get("reasoning_content") or fields.get("thinking")
-        turn = Turn(
-            role=str(fields.get("role", "")),
-            name=str(fields.get("name") or ""),
-            texts=[str(text) for text in (reasoning, fields.get("content")) if text],
-            tool_calls=[_tool_call_text(call) for call in _as_list(fields.get("tool_calls"))],
-            images=fields.get("images"),
-        )
-        turns.append(turn)
-    return turns
-
-
-def _tool_call_text(call: Any) -> str:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict):
-        return str(call)
-    return f"{function.get('name', '')}({function.get('arguments', '')})"
-
-
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
 
 
 def _add_unseen_rows(by_row: dict[int, Line], path: Path) -> None:
