@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn import attention
 
-from shardline.engine.builtin import graphs
+from shardline.engine.builtin import graphs, quantized_kernels
 from shardline.model.kernels import flash, fusion
 from shardline.runtime import device
 from support.rehearsed_graphs import RehearsedGraph, forbid_waiting
@@ -88,6 +88,22 @@ def _mm_with_dtype(left, right, dtype):
     return left.float() @ right.float()
 
 
+def _int8_mm(left, right):
+    assert left.dtype == right.dtype == torch.int8
+    assert len(left) > 16 and right.shape[0] % 8 == right.shape[1] % 8 == 0, "a shape that the kernel refuses"
+    assert left.is_contiguous() and right.T.is_contiguous(), "a layout that cuBLAS may refuse"
+    return (left.double() @ right.double()).int()
+
+
+def _fp8_mm(left, right, row_scales, column_scales, bias=None, scale_result=None, out_dtype=None):
+    assert left.dtype == right.dtype == torch.float8_e4m3fn and out_dtype == torch.bfloat16
+    assert right.shape[0] % 16 == right.shape[1] % 16 == 0, "a shape that the kernel refuses"
+    assert left.is_contiguous() and right.T.is_contiguous(), "a layout that the kernel refuses"
+    assert row_scales.shape == (len(left), 1) and column_scales.shape == (1, right.shape[1])
+    assert all(each.dtype == torch.float32 and each.is_contiguous() for each in (row_scales, column_scales))
+    return (left.float() @ right.float() * row_scales * column_scales).bfloat16()
+
+
 def _widened(kernel, keys, *args, out=None, **kwargs):
     """A GPU adds up bfloat16 products in float32. So does this, and far faster than most CPUs' own kernel."""
     if args[0].dtype != torch.bfloat16:
@@ -124,6 +140,8 @@ def rehearse():
     KERNELS.impl("_flash_attention_backward", flash_backward, "CPU")
     KERNELS.impl("_scaled_dot_product_efficient_attention", _efficient_attention, "CPU")
     KERNELS.impl("mm.dtype", _mm_with_dtype, "CPU")
+    KERNELS.impl("_int_mm", _int8_mm, "CPU", allow_override=True)
+    KERNELS.impl("_scaled_mm", _fp8_mm, "CPU", allow_override=True)
     for name in ("mm", "mm.out", "addmm", "addmm.out"):
         own = torch.library.get_kernel(f"aten::{name}", "CPU")
         KERNELS.impl(name, partial(_widened, own), "CPU", with_keyset=True, allow_override=True)
@@ -161,5 +179,5 @@ def _show_to_shardline(cuda):
         def __getattr__(self, name):
             return cuda if name == "cuda" else getattr(torch, name)
 
-    for module in (device, flash, graphs):
+    for module in (device, flash, graphs, quantized_kernels):
         module.torch = Torch()

@@ -7,12 +7,13 @@ the library versions that are known to have it.
 
 import asyncio
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -225,6 +226,58 @@ def onednn_layout(weight: Tensor, rows: int) -> Tensor:
 
 def onednn_has_bfloat16() -> bool:
     return has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def int8_mm(left: Tensor, right: Tensor) -> Tensor:
+    """Multiplies two int8 matrices, with an int32 result. `right` must be column-major."""
+    return torch._int_mm(left, right)
+
+
+def fp8_mm(left: Tensor, right: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
+    """Multiplies two fp8 matrices, and scales the result by [rows, 1] and [1, columns].
+
+    `right` must be column-major. The result is bfloat16, the only dtype that all GPUs offer with such scales.
+    """
+    return torch._scaled_mm(left, right, row_scales, column_scales, out_dtype=torch.bfloat16)
+
+
+class OneDnnWeight(NamedTuple):
+    values: Tensor  # in oneDNN's layout
+    scales: Tensor
+    zero_points: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return torch.ops.mkldnn._nbytes(self.values) + self.scales.nbytes + self.zero_points.nbytes
+
+
+def onednn_pack(values: Tensor, scales: Tensor, rows: int) -> OneDnnWeight:
+    """Copies an int8 matrix, which has a scale for each row, into oneDNN's layout for `rows` input rows."""
+    packed = torch.ops.onednn.qlinear_prepack(values, [rows, values.shape[1]])
+    return OneDnnWeight(packed, scales, zero_points=torch.zeros(len(values), dtype=torch.int32))
+
+
+def onednn_product(inputs: Tensor, zero_point: int, weight: OneDnnWeight) -> Tensor:
+    """Computes `(inputs - zero_point) @ weight.T` in float32, for uint8 inputs."""
+    # The other arguments ask for no input scale, no bias, no quantized output and no activation.
+    return torch.ops.onednn.qlinear_pointwise.default(
+        inputs, 1.0, zero_point, *weight, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+def fbgemm_pack(values: Tensor, scales: Tensor) -> Any:
+    """Copies an int8 matrix, which has a scale for each row, into FBGEMM's layout."""
+    zero_points = torch.zeros(len(values), dtype=torch.long)
+    # torch has deprecated its quantized dtypes. Once they are gone, the engine uses oneDNN instead.
+    with warnings.catch_warnings(action="ignore"):
+        weight = torch._make_per_channel_quantized_tensor(values, scales.double(), zero_points, 0)
+        return torch.ops.quantized.linear_prepack(weight, None)
+
+
+def fbgemm_product(inputs: Tensor, zero_point: int, weight: Any) -> Tensor:
+    """Computes `inputs.round() @ weight.T` in float32. `inputs + zero_point` must lie from 0 to 255."""
+    kernel = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+    return kernel(inputs, 1.0, zero_point, weight)
 
 
 def vllm_sample_random(sampler: Any) -> Any:

@@ -11,6 +11,7 @@ from operator import attrgetter
 from shardline.config.engines import why_vllm_cannot_run
 from shardline.config.fields import FIELDS
 from shardline.config.layout import SIZES, nearest_engine_size, nearest_layout, why_invalid
+from shardline.config.quantization import check_quantization
 from shardline.config.schema import (
     AgentConfig,
     AlgorithmConfig,
@@ -148,6 +149,7 @@ def _find_conflicts(config: Config) -> Iterator[str]:
     yield from _check_importance(algorithm)
     yield from _check_sampling_mask(algorithm, rollout)
     yield from _check_engine(rollout)
+    yield from check_quantization(rollout)
     yield from _check_agent(config.agent)
     yield from _check_batch_sizes(config.train)
     yield from _check_kl_limits(config.kl)

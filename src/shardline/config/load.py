@@ -16,6 +16,7 @@ from shardline.config.engines import fall_back_to_sglang
 from shardline.config.fields import FIELDS, SECTIONS, enclosing_mapping
 from shardline.config.methods import without_other_methods_settings
 from shardline.config.paths import resolve_paths
+from shardline.config.quantization import with_importance_default
 from shardline.config.schema import Config
 from shardline.config.syntax import (
     REAL,
@@ -132,6 +133,7 @@ def _build(settings: list[Setting], config_folders: list[Path]) -> Config:
         raise UserError("\n".join(problems))
 
     values = without_other_methods_settings(values)
+    values = with_importance_default(values)
     values = {key: resolve_paths(key, value, config_folders) for key, value in values.items()}
     config = _fill_section(Config(), values, prefix="")
 

@@ -143,6 +143,8 @@ def engine_shares_base(config: Config, ranks: int) -> bool:
     """Whether the torch engine samples with the trainer's frozen weights, which each rank must hold whole."""
     if config.rollout.ranks:  # The engine and the trainer are on different ranks.
         return False
+    if config.rollout.quantization:  # The engine merges the adapter into its own 8-bit copy.
+        return False
     parallel = config.parallel
     is_unsharded = ranks == 1 or parallel.shard == parallel.tensor == parallel.pipeline == 1
     is_on_device = "actor" not in config.memory.offload_layers

@@ -219,6 +219,11 @@ class RolloutConfig:
         "Whether the torch engine uses speculative decoding when few responses are running. The sampled "
         "tokens do not change.",
     )
+    quantization: Literal["int8", "fp8"] | None = setting(
+        None,
+        "The 8-bit format of the torch engine's matrices. The trainer keeps full precision. fp8 needs a GPU. "
+        "null samples in model.dtype.",
+    )
     tensor_parallel: int = setting(1, "The number of ranks that form one SGLang or vLLM engine.", minimum=1)
     expert_parallel: int = setting(
         1, "The number of ranks in one SGLang or vLLM engine among which the experts are divided.", minimum=1
@@ -239,7 +244,8 @@ class RolloutConfig:
     max_logprob_gap: float | Auto | None = setting(
         "auto",
         "The run stops if the engine's and the trainer's log-probs differ by more than this on average in "
-        "the first step. auto picks a limit for the dtype, and null turns the check off.",
+        "the first step. auto picks a limit for the dtype and the quantization, and null turns the check "
+        "off.",
         above=0,
     )
     sglang_process: Literal["same", "child"] = setting(
@@ -514,7 +520,7 @@ class AlgorithmConfig:
             "none",
             "The importance sampling correction for the gap between the engine's and the trainer's "
             "log-probs. token and sequence truncate the weights, and the masks drop tokens or responses "
-            "whose weight is out of bounds.",
+            "whose weight is out of bounds. With rollout.quantization, the default is token.",
         )
     )
     importance_cap: float = setting(

@@ -14,6 +14,7 @@ from shardline.config.resources import Resources
 from shardline.config.schema import Config, RolloutConfig
 from shardline.data.image_store import ImageStore
 from shardline.engine.builtin.engine import TorchEngine
+from shardline.engine.builtin.quantized_kernels import require_kernels
 from shardline.engine.images import EngineVision
 from shardline.engine.interface import Engine
 from shardline.engine.serving.image_text_model import why_no_images
@@ -68,6 +69,8 @@ def with_chosen_engine(
     `images` is None in a text-only run.
     """
     rollout = config.rollout
+    if rollout.quantization:
+        require_kernels(rollout.quantization, mesh.device)
     if rollout.engine == "auto":
         engine = _choose_engine(config, mesh, previous_engine, images)
         rollout = replace(rollout, engine=engine)  # type: ignore[arg-type]
@@ -152,6 +155,8 @@ def _why_unusable(engine: str, config: Config, device: torch.device, images: Ima
     """Return why `engine` cannot sample for this run, or None if it can."""
     if engine == "torch":
         return None
+    if config.rollout.quantization:
+        return f"{NAMES[engine]} does not support rollout.quantization"
     on_gpu = device.type == "cuda"
     reason = why_missing(engine, on_gpu)
     if reason:

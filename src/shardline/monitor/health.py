@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from shardline.config.quantization import GAP_ALLOWANCE
 from shardline.config.schema import Config
 
 logger = logging.getLogger("shardline")
@@ -106,10 +107,15 @@ class Health:
     def _update_warnings(self, metrics: Metrics) -> dict[str, str]:
         warnings = {}
         gap = metrics.get("training/rollout_logprob_gap/mean", 0)
-        if gap > MAX_LOG_PROB_GAP:
+        if gap > MAX_LOG_PROB_GAP + GAP_ALLOWANCE[self.rollout.quantization]:
+            advice = (
+                "Set algorithm.importance=token, and check rollout.sglang or rollout.vllm for quantization."
+            )
+            if self.rollout.quantization:
+                advice = "Remove rollout.quantization, which may be too coarse for this model."
             warnings["gap"] = (
                 f"engine and trainer are drifting apart: their log-probs differ by {gap:.3g} per token. "
-                "Set algorithm.importance=token, and check rollout.sglang or rollout.vllm for quantization."
+                f"{advice}"
             )
         kl = metrics.get("actor/ref_kl", 0.0)
         if _exceeds(kl, self.kl.warn):

@@ -12,6 +12,7 @@ from shardline.model.flops import FlopCounter, Heads, experts_per_token, heads_o
 from shardline.model.kernels.delta_net import CHUNK, delta_nets
 from shardline.model.lora.peft_format import adapter_plan
 from shardline.model.probe.capabilities import probe_model
+from shardline.model.quantizable import Quantizable, find_quantizable
 from shardline.parallel.tensor import dense_plan, planned_styles
 from shardline.plan.tower_sizes import TowerSizes, measure_tower
 from shardline.weights.building import ModelParts, empty_model, model_config, parameter_count
@@ -90,6 +91,14 @@ class ModelSizes:
         if (settings.uses_vision or settings.train_vision) and not is_classifier:
             is_trained = settings.train_vision and spec.trains_weights
             self.tower = measure_tower(hf_config, is_trained, self.capabilities.supports_packing)
+
+        self._quantizable: dict[bool, Quantizable] = {}  # The search for a layout asks many times.
+
+    def quantizable(self, on_gpu: bool) -> Quantizable:
+        """Returns the weights that `rollout.quantization` applies to."""
+        if on_gpu not in self._quantizable:
+            self._quantizable[on_gpu] = find_quantizable(self.parts, on_gpu)
+        return self._quantizable[on_gpu]
 
     @property
     def own_tower_parameters(self) -> int:

@@ -32,6 +32,7 @@ MAX_ENGINE_FRACTION = 0.85  # of the device, for the engine and whatever stays b
 MAX_KV_CACHE_FRACTION = 0.25  # of the device; the plan does not insist on a larger KV cache
 ASSUMED_ROW_TOKENS = 4096  # of a supervised row, if neither the config nor the model limits it
 BUCKETS_IN_FLIGHT = 4  # While weights go to the engine, a rank sends two buckets and receives two.
+QUANTIZING_BUCKETS = 6  # Quantizing holds one more bucket, and its rotated and scaled copies in float32.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class EngineMemory:
     read_weight_bytes: float  # what a decoding step reads, shared weights included
     sequence_cache_bytes: float  # the KV cache of one sequence at full length
     cache_bytes: float  # the KV cache that the plan asks for
-    element_bytes: int = 0  # of its weights
+    element_bytes: int = 0  # of its weights, apart from quantized ones
+    quantized_parameters: int = 0  # the weights that take one byte each
 
 
 NO_ENGINE = EngineMemory(
@@ -112,7 +114,9 @@ class MemoryEstimate:
         actor = self.models["actor"]
         element_bytes = self.stages[0]["actor"].element_bytes
         engine_ranks = rollout.tensor_parallel
-        preallocates = self.kind.fast_path if rollout.engine == "auto" else rollout.engine != "torch"
+        preallocates = rollout.engine != "torch"
+        if rollout.engine == "auto":
+            preallocates = self.kind.fast_path and not rollout.quantization
 
         read_weight_bytes = element_bytes * actor.parameters / engine_ranks
         weight_bytes = read_weight_bytes
@@ -120,6 +124,15 @@ class MemoryEstimate:
             # The engine still has its own copy of the experts, because it merges the adapter into them.
             expert_parameters = sum(block.expert_parameters for block in actor.blocks)
             weight_bytes = element_bytes * (expert_parameters + actor.adapter_parameters)
+        quantized_parameters = 0
+        if rollout.quantization:
+            quantizable = actor.quantizable(on_gpu=self.kind.fast_path)
+            quantized_parameters = quantizable.numel
+            read_weight_bytes -= (element_bytes - 1) * quantized_parameters
+            read_weight_bytes += FLOAT32_BYTES * quantizable.num_rows  # the scales
+            weight_bytes = read_weight_bytes
+            if actor.tied and quantizable.head:  # The embedding stays beside the head's quantized copy.
+                weight_bytes += element_bytes * actor.embedding_parameters
         weight_bytes += element_bytes * actor.own_tower_parameters  # Each rank has a whole copy.
 
         token_bytes = element_bytes * _cached_elements_per_token(actor, engine_ranks, preallocates)
@@ -136,7 +149,13 @@ class MemoryEstimate:
             sequence_cache_bytes=sequence_bytes,
             cache_bytes=max(sequence_bytes, cache_bytes),
             element_bytes=element_bytes,
+            quantized_parameters=quantized_parameters,
         )
+
+    @property
+    def resharded_bytes(self) -> float:
+        """The size of the actor as it travels to an engine, which is before any quantization."""
+        return self.engine.element_bytes * self.models["actor"].parameters
 
     def phases(self, resources: Resources) -> Phases:
         """Returns all phases of a step."""
@@ -249,7 +268,8 @@ class MemoryEstimate:
             return {"load": loading}
 
         sending = self._at_rest(stage, resources, "actor")
-        bucket_bytes = BUCKETS_IN_FLIGHT * self.config.rollout.bucket_mb * 2**20
+        num_buckets = BUCKETS_IN_FLIGHT + (QUANTIZING_BUCKETS if engine.quantized_parameters else 0)
+        bucket_bytes = num_buckets * self.config.rollout.bucket_mb * 2**20
         sending["engine", "weights"] = engine.weight_bytes
         sending["engine", "gathered"] = min(bucket_bytes, engine.weight_bytes)
 

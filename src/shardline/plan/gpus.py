@@ -18,10 +18,16 @@ class Gpu(NamedTuple):
     peak_flops: float  # FLOP/s of dense bfloat16 matrix products
     bandwidth: float  # bytes/s of its memory
     link: float  # bytes/s to other GPUs, in each direction
+    has_fp8: bool = True
 
     @property
     def matmul_rate(self) -> float:
         return MATMUL_EFFICIENCY * self.peak_flops
+
+    @property
+    def quantized_matmul_rate(self) -> float:
+        """On all of these GPUs, int8 and fp8 products have twice the peak of bfloat16."""
+        return 2 * self.matmul_rate
 
     @property
     def memory_rate(self) -> float:
@@ -40,8 +46,8 @@ GPUS = (
     Gpu("H200-NVL", memory_gb=140, peak_flops=835e12, bandwidth=4.8e12, link=64e9),
     Gpu("H100", memory_gb=80, peak_flops=989e12, bandwidth=3.35e12, link=450e9),
     Gpu("H200", memory_gb=140, peak_flops=989e12, bandwidth=4.8e12, link=450e9),
-    Gpu("A100-40GB", memory_gb=40, peak_flops=312e12, bandwidth=1.555e12, link=300e9),
-    Gpu("A100", memory_gb=80, peak_flops=312e12, bandwidth=2.039e12, link=300e9),
+    Gpu("A100-40GB", memory_gb=40, peak_flops=312e12, bandwidth=1.555e12, link=300e9, has_fp8=False),
+    Gpu("A100", memory_gb=80, peak_flops=312e12, bandwidth=2.039e12, link=300e9, has_fp8=False),
 )
 NAMES = sorted(gpu.name for gpu in GPUS)
 

@@ -87,7 +87,7 @@ class Placement:
         rollout = self.config.rollout
         if rollout.ranks:
             # One copy of the actor crosses, at the speed of the side that has fewer links.
-            model_bytes = self.sides[-1].estimate.engine.read_weight_bytes * rollout.tensor_parallel
+            model_bytes = self.sides[-1].estimate.resharded_bytes
             num_links = min(side.estimate.ranks for side in self.sides)
             phases[TRANSFER_PHASE] = Time(model_bytes / num_links / NETWORK_RATE)
         if tool_seconds:

@@ -71,7 +71,7 @@ class SamplerEstimate(MemoryEstimate):
         super().__init__(config, own_models, ranks, device_bytes, kind)
 
         self._actor = self.stages[0].pop("actor")  # It only gives the engine its size.
-        self.staged_bytes = self.engine.read_weight_bytes * config.rollout.tensor_parallel / ranks
+        self.staged_bytes = self.resharded_bytes / ranks
         self.is_staged_on_device = self.staged_bytes <= MAX_STAGED_FRACTION * device_bytes
 
     def host_bytes(self, resources: Resources) -> float:

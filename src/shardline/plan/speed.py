@@ -9,6 +9,7 @@ from shardline.config.resources import Resources
 from shardline.config.schema import Role
 from shardline.data.balance import Cost, MicroBatch, micro_batches, segment_workload
 from shardline.data.sequences import TokenSequence
+from shardline.errors import UserError
 from shardline.model.passes import ROUNDS_PER_PIPELINE_STAGE
 from shardline.plan.activations import FLOAT32_BYTES, GroupShape
 from shardline.plan.carry_over import mean_longest_response
@@ -161,6 +162,8 @@ class Speed:
 
         Every decoding step reads the weights once, and the cached keys and values of each running response.
         """
+        if self.config.rollout.quantization == "fp8" and not self.gpu.has_fp8:
+            raise UserError(f"The {self.gpu.name} has no fp8 products. Set rollout.quantization=int8.")
         estimate = self.estimate
         actor = estimate.models["actor"]
         matmul_rate = self.gpu.matmul_rate
@@ -189,7 +192,12 @@ class Speed:
         weight_bytes_read = decoding_steps * estimate.engine.read_weight_bytes
         cache_bytes_read = cache_bytes_per_token * cached_tokens_read / num_engines
         memory_seconds = (weight_bytes_read + cache_bytes_read) / self.gpu.memory_rate
-        return Time(flops / matmul_rate + memory_seconds, flops)
+
+        tokens_per_rank = (decoded_tokens + sum(prompt_lengths.values())) / estimate.ranks
+        quantized_flops = min(flops, 2 * estimate.engine.quantized_parameters * tokens_per_rank)
+        matmul_seconds = (flops - quantized_flops) / matmul_rate
+        matmul_seconds += quantized_flops / self.gpu.quantized_matmul_rate
+        return Time(matmul_seconds + memory_seconds, flops)
 
 
 def _longest_in_each_group(samples: list[TokenSequence]) -> list[int]:

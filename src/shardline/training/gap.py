@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline.config.quantization import GAP_ALLOWANCE
 from shardline.config.schema import RolloutConfig
 from shardline.data.batch import Batch
 from shardline.data.samples import Sample
@@ -114,15 +115,16 @@ class GapCheck:
     def _judge(self, bands: list[Band], dtype: torch.dtype) -> None:
         setting = self.rollout.max_logprob_gap
         assert setting is not None
+        default_limit = LIMITS[dtype] + GAP_ALLOWANCE[self.rollout.quantization]
         # A temperature below 1 magnifies differences between the logits.
-        limit = LIMITS[dtype] / min(1.0, self.rollout.temperature) if setting == "auto" else setting
+        limit = default_limit / min(1.0, self.rollout.temperature) if setting == "auto" else setting
         too_large = [band for band in bands if band.mean_gap > limit]
         if not too_large:
             return
 
         starts_late = bands[0].mean_gap <= limit
         where = f", from position {too_large[0].first_position} on" if starts_late else ""
-        if self.quantized:
+        if self.quantized or self.rollout.quantization:
             cause = "its quantization"
         elif starts_late:
             cause = "a sliding window or a RoPE scaling that the engine lacks"
@@ -137,6 +139,8 @@ class GapCheck:
             log.warning(message)
             return
         remedy = "Try model.dtype=float32" if self.rollout.engine == "torch" else "Set rollout.engine=torch"
+        if self.rollout.quantization:
+            remedy = "Remove rollout.quantization"
         raise StepFailed(
             f"{message} The actor has not been updated.\n{remedy}, or accept the gap with "
             "algorithm.importance=token or a larger rollout.max_logprob_gap."

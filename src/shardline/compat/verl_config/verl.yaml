@@ -117,6 +117,7 @@ mapped:
   rollout.top_p: rollout.top_p
   rollout.top_k: {to: rollout.top_k, none: 0}
   rollout.ignore_eos: rollout.ignore_eos
+  rollout.quantization: {to: rollout.quantization, words: {fp8: fp8, int8: int8, none: "null"}}
   rollout.max_num_seqs: rollout.max_sequences
   rollout.tensor_model_parallel_size: rollout.tensor_parallel
   rollout.expert_parallel_size: {to: rollout.expert_parallel, rule: engine_experts}
@@ -337,7 +338,7 @@ unsupported:
   a cosine with several cycles: {keys: "*.optim.num_cycles", off: [0.5]}
   shuffling the mini-batches: {keys: actor.shuffle critic.shuffle, off: [false]}
   a greedy rollout: {keys: rollout.do_sample, off: [true]}
-  quantised sampling: {keys: rollout.quantization*}
+  a torchao config for the engine: {keys: rollout.quantization_config_file}
   cutting the rollout short: {keys: rollout.over_sample_rate rollout.skip_rollout, off: [false]}
   lending the training ranks to the rollout:
     keys: >-

@@ -15,6 +15,7 @@ token_sampler.py   from logits to tokens
 forward_mode.py    `ForwardMode`, through which the model's attention layers reach the KV cache
 prefill.py         attention for prefill and extend
 decode.py          attention for decode, over the index tables of `page_layout.py`
+quantized.py       `rollout.quantization`, with `quantized_layers.py` and `quantized_kernels.py`
 hf_generate.py     the fallback to transformers' `generate`, for models that cannot use the paged cache
 generate_images.py how that fallback passes images to the model
 """

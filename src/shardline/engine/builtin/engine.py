@@ -18,6 +18,7 @@ from shardline.engine.builtin.generate_images import BatchImages, FeatureImages,
 from shardline.engine.builtin.hf_generate import GenerateRunner, probe_batching
 from shardline.engine.builtin.kv_cache import KVCacheManager, LayerShape, PagePool
 from shardline.engine.builtin.model_runner import ModelRunner
+from shardline.engine.builtin.quantized import QuantizedWeights
 from shardline.engine.builtin.scheduler import Scheduler
 from shardline.engine.builtin.token_sampler import BannedTokens
 from shardline.engine.images import EngineVision
@@ -26,12 +27,13 @@ from shardline.engine.requests import RequestState, RequestTracker
 from shardline.errors import UserError
 from shardline.model.flops import heads_of
 from shardline.model.probe.capabilities import probe_model
+from shardline.model.quantizable import find_quantizable
 from shardline.model.routing_replay import RoutingRecorder
 from shardline.model.vision.vision import Vision
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard, local_shards
 from shardline.runtime import cpu
-from shardline.runtime.device import capacity, empty_cache
+from shardline.runtime.device import capacity, empty_cache, is_gpu
 from shardline.runtime.heartbeat import Interrupted
 from shardline.weights.building import ModelParts, materialize, stored_tensors
 from shardline.weights.loading import StoredModel
@@ -86,6 +88,20 @@ class TorchEngine:
         if capabilities.plain_head:  # the logits need no weights besides the backbone's and the head's
             self.parts.keep_only(self.parts.backbone_name, self.parts.head_name)
         self.model: Any = self.parts.model.requires_grad_(False)
+        bucket_bytes = int(self.config.bucket_mb * 2**20)
+        # The recorder comes first, because it finds the experts by their weights.
+        self.recorder = RoutingRecorder(self.parts) if config.algorithm.routing_replay else None
+        self.quantized = None
+        if self.config.quantization:
+            self.quantized = QuantizedWeights(
+                self.parts,
+                find_quantizable(self.parts, is_gpu(mesh.device)),
+                self.config.quantization,
+                mesh,
+                self.dtype,
+                bucket_bytes,
+                self.max_response_tokens,
+            )
         self.parameter_shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self._empty_parameters()  # first, so that `materialize` allocates no weights yet
         materialize(self.model, mesh.device)
@@ -105,8 +121,7 @@ class TorchEngine:
         self.banned = BannedTokens((id_ for id_ in excluded_ids if id_ < self.parts.vocab_size), mesh.device)
 
         self.context = _max_model_len(self.parts)  # the most tokens that a sequence may have
-        self.resharder = Resharder(mesh, int(self.config.bucket_mb * 2**20))
-        self.recorder = RoutingRecorder(self.parts) if config.algorithm.routing_replay else None
+        self.resharder = Resharder(mesh, bucket_bytes)
         self.weight_bytes = 0  # of the weights that the engine does not share with the actor
         self.awake = False
 
@@ -122,6 +137,9 @@ class TorchEngine:
         copied = {name: tensor for name, tensor in stored_tensors(self.model).items() if name not in shared}
         self.weight_bytes = sum(tensor.nbytes for tensor in copied.values())
         received_bytes = self.resharder.fill(local_shards(copied.items()), shards)
+        if self.quantized:
+            received_bytes += self.quantized.update(shards)
+            self.weight_bytes += self.quantized.nbytes
         if self.vision:
             received_bytes += self.vision.update_weights(shards)
             self.weight_bytes += self.vision.weight_bytes
@@ -232,6 +250,8 @@ class TorchEngine:
     def _free_weights(self) -> None:
         cpu.drop_kernels(self.model)
         self._empty_parameters()
+        if self.quantized:
+            self.quantized.free()
         if self.vision:
             self.vision.sleep()
         self.awake = False

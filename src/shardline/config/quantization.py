@@ -1,0 +1,31 @@
+"""What `rollout.quantization` means for the other settings."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardline.config.schema import RolloutConfig
+
+# How much each format may add to the mean gap between the engine's and the trainer's log-probs. That is about
+# twice what it adds for SmolLM2-135M, and small models suffer the most from quantization.
+GAP_ALLOWANCE = {None: 0.0, "int8": 0.25, "fp8": 0.35}
+
+
+def with_importance_default(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns importance correction on for a quantized engine, unless the user has chosen a correction."""
+    # With the engine's log-probs as the old ones, the policy ratio itself makes the correction.
+    if values.get("rollout.quantization") and values.get("algorithm.old_logprobs") != "engine":
+        return {"algorithm.importance": "token", **values}
+    return dict(values)
+
+
+def check_quantization(rollout: RolloutConfig) -> Iterator[str]:
+    if not rollout.quantization:
+        return
+    setting = f"rollout.quantization={rollout.quantization}"
+    if rollout.engine in ("sglang", "vllm"):
+        yield (
+            f"{setting} works only with the torch engine, not with rollout.engine={rollout.engine}. "
+            "Set rollout.engine=torch, or remove rollout.quantization."
+        )
+    elif rollout.engine == "auto" and rollout.tensor_parallel > 1:
+        yield f"{setting} needs the torch engine, which runs on one rank. Set rollout.tensor_parallel=1."

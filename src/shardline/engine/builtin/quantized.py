@@ -1,0 +1,112 @@
+"""`rollout.quantization`: replaces the layers of the engine's model, and updates their weights."""
+
+import logging
+from dataclasses import replace
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardline.engine.builtin.quantized_kernels import choose_kernel
+from shardline.engine.builtin.quantized_layers import QuantizedHead, QuantizedLinear, experts_forward
+from shardline.model.quantizable import Quantizable
+from shardline.parallel.mesh import Mesh
+from shardline.parallel.shards import Shard
+from shardline.weights.building import ModelParts
+from shardline.weights.quantization import MatrixSource, SlicedResharder
+
+log = logging.getLogger(__name__)
+
+
+class QuantizedWeights:
+    """The quantized matrices of the torch engine. The constructor changes the model in place.
+
+    The replaced weights are no longer parameters of the model. Everything that still is one, such as a bias
+    or an embedding that the head is tied to, is left to the engine's ordinary reshard.
+
+    Args:
+        parts: The engine's model.
+        quantizable: The weights to quantize.
+        quantization: "int8" or "fp8".
+        mesh: The ranks that take part in a weight update.
+        dtype: The dtype that the model computes in.
+        bucket_bytes: The most that an update holds of these weights in `dtype`.
+        max_response_tokens: The length limit of a response, on which the best CPU kernel depends.
+    """
+
+    def __init__(
+        self,
+        parts: ModelParts,
+        quantizable: Quantizable,
+        quantization: str,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        bucket_bytes: int,
+        max_response_tokens: int,
+    ) -> None:
+        self.numel = quantizable.numel
+        self.dtype = dtype
+        self.device = mesh.device
+        self.new_matrix = choose_kernel(quantization, mesh.device, max_response_tokens)
+
+        model = parts.model
+        for name, source in quantizable.linears.items():
+            model.set_submodule(name, self._new_linear(source, model.get_submodule(name).bias))
+        for name, stacks in quantizable.experts.items():
+            self._replace_experts(model.get_submodule(name), *stacks)
+        if quantizable.head:
+            self._replace_head(parts, quantizable.head, max_response_tokens)
+
+        self.layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
+        max_numel = bucket_bytes // dtype.itemsize
+        slices = [row_slice for layer in self.layers for row_slice in layer.slices(max_numel)]
+        self.resharder = SlicedResharder(mesh, slices, dtype, bucket_bytes)
+        if mesh.is_rank0:
+            self._report(quantization, quantizable)
+
+    def _new_linear(self, source: MatrixSource, bias: Any = None) -> QuantizedLinear:
+        return QuantizedLinear(source, self.new_matrix(source.out_features), bias, self.dtype, self.device)
+
+    def _replace_experts(self, experts: nn.Module, up: MatrixSource, down: MatrixSource) -> None:
+        """The module itself stays, because it has the biases, the activation and routing replay's hook."""
+        for attribute, stack in (("quantized_up", up), ("quantized_down", down)):
+            layers = [self._new_linear(replace(stack, expert=index)) for index in range(stack.shape[0])]
+            setattr(experts, attribute, nn.ModuleList(layers))
+            delattr(experts, stack.name.rpartition(".")[2])
+        experts.forward = MethodType(experts_forward, experts)
+
+    def _replace_head(self, parts: ModelParts, source: MatrixSource, max_response_tokens: int) -> None:
+        # The head is int8 under fp8 too. The fp8 kernel rounds its results to bfloat16, in which a logit
+        # of 40 would be off by up to 0.125.
+        matrix = choose_kernel("int8", self.device, max_response_tokens)(source.out_features)
+        head = QuantizedHead(source, matrix, parts.head.bias, self.dtype, self.device)
+        if parts.tied:
+            head.weight = (
+                parts.head.weight
+            )  # Otherwise the embedding might lose the name that the actor uses.
+        parts.model.set_submodule(parts.head_name, head)
+        parts.head = head
+
+    def _report(self, quantization: str, quantizable: Quantizable) -> None:
+        log.info("The engine quantizes %s weights to %s.", f"{self.numel:,}", quantization)
+        for reason, names in quantizable.skipped.items():
+            log.warning(
+                "rollout.quantization leaves %d modules unquantized, such as %s: %s.",
+                len(names),
+                names[0],
+                reason,
+            )
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the matrices and their scales after an update."""
+        return sum(layer.matrix.nbytes for layer in self.layers)
+
+    def update(self, shards: list[Shard]) -> int:
+        """Quantizes the actor's weights, and returns the number of bytes received. Collective."""
+        return self.resharder.run(shards)
+
+    def free(self) -> None:
+        for layer in self.layers:
+            layer.free()
