@@ -72,6 +72,8 @@ def check_combinations(config: Config, origins: Mapping[str, str]) -> None:
             warn_rank0(message)
     for _, message in _changed_without_effect(config, of_other_algorithms(config)):
         warn_rank0(message)
+    for message in _penalties_that_gdpo_ignores(config):
+        warn_rank0(message)
     _refuse([_with_origins(problem, origins) for problem in problems])
 
 
@@ -257,6 +259,17 @@ def _check_advantage(algorithm: AlgorithmConfig, teacher: TeacherConfig, kl: KlC
             "algorithm.advantage=none reads no reward, so a KL penalty in the reward would do nothing. "
             "Set kl.coef=0 or kl.placement=loss."
         )
+
+
+def _penalties_that_gdpo_ignores(config: Config) -> Iterator[str]:
+    """Yields a warning for each penalty that lowers the total reward, which `gdpo_keys` replaces."""
+    if config.algorithm.advantage != "gdpo" or not config.algorithm.gdpo_keys:
+        return
+    reason = "has no effect, because GDPO reads only the rewards that algorithm.gdpo_keys names"
+    if config.uses_reference and config.kl.placement == "reward":
+        yield f"The KL penalty (kl.coef={config.kl.coef}) {reason}. Set kl.placement=loss or kl.coef=0."
+    if config.reward.overlong_tokens:
+        yield f"reward.overlong_tokens {reason}. Return a length penalty under one of those keys."
 
 
 def _check_teacher(teacher: TeacherConfig) -> Iterator[str]:
