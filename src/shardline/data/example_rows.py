@@ -97,47 +97,74 @@ class _Columns:
 
 def _read_sft_row(columns: _Columns, config: DataConfig) -> ExampleRow:
     """Tries the formats in order: a conversation, a prompt with an answer, a pair, a prompt alone, a text."""
-    has_custom_prompt_key = config.prompt_key != DataConfig.prompt_key
-    has_custom_answer_key = config.answer_key != DataConfig.answer_key
-    has_custom_keys = has_custom_prompt_key or has_custom_answer_key
-    for setting, is_named in (("prompt_key", has_custom_prompt_key), ("answer_key", has_custom_answer_key)):
-        if is_named and not columns.first_present(getattr(config, setting)):
-            raise columns.missing_error(f"the column {getattr(config, setting)!r} (data.{setting})")
+    _require_named_column(columns, config, "prompt_key")
+    _require_named_column(columns, config, "answer_key")
 
-    has_pair = bool(columns.first_filled("chosen") and columns.first_present("rejected"))
-
-    # Many datasets of conversations also have a `prompt` or an `answer`, as a copy of one message.
-    conversation_column = columns.first_filled(*CONVERSATION_COLUMNS)
-    if conversation_column and not (has_custom_keys or columns.first_filled("completion")):
+    conversation_column = _find_conversation_column(columns, config)
+    if conversation_column:
         messages = _read_conversation(columns, conversation_column)
-        if messages[-1]["role"] != "assistant" and has_pair:  # In ShareGPT's pairs, this is only the prompt.
-            return _chosen_answer(columns, config)
+        if messages[-1]["role"] != "assistant" and _has_pair(columns):
+            return _chosen_answer(columns, config)  # In ShareGPT's pairs, the messages are only the prompt.
         return ExampleRow([], (messages,), is_chat=True)
 
     prompt = columns.content(config.prompt_key)
-    if has_custom_answer_key:
-        answer_columns = [config.answer_key]
-    elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-        answer_columns = ["completion", "response"]  # The messages already hold the `answer`.
-    else:
-        answer_columns = ["completion", "response", config.answer_key]
-    answer_column = columns.first_filled(*answer_columns)
-    if not answer_column and not has_pair:  # An empty answer is counted as a row with nothing to train.
-        answer_column = columns.first_present(*answer_columns)
+    answer_column = _find_answer_column(columns, config, prompt)
     if prompt and answer_column:
         is_chat = answer_column != "completion"  # verl applies the chat template to text, and TRL does not.
         example = _with_answers(prompt, [columns.content(answer_column)], is_chat)
         return example._replace(is_undesirable=_as_flag(columns.get("label")) is False)
     if columns.first_filled("chosen"):
         return _chosen_answer(columns, config)
-    if isinstance(prompt, list):  # Without an answer, the prompt's column holds the whole conversation.
+    return _read_single_column(columns, config, prompt, has_answer_column=bool(answer_column))
+
+
+def _is_named(config: DataConfig, setting: str) -> bool:
+    """Whether the user has named a column of their own in this setting."""
+    return bool(getattr(config, setting) != getattr(DataConfig, setting))
+
+
+def _require_named_column(columns: _Columns, config: DataConfig, setting: str) -> None:
+    name = getattr(config, setting)
+    if _is_named(config, setting) and not columns.first_present(name):
+        raise columns.missing_error(f"the column {name!r} (data.{setting})")
+
+
+def _has_pair(columns: _Columns) -> bool:
+    return bool(columns.first_filled("chosen") and columns.first_present("rejected"))
+
+
+def _find_conversation_column(columns: _Columns, config: DataConfig) -> str | None:
+    """A conversation comes before a `prompt` or an `answer`, which is often a copy of one of its messages."""
+    has_named_columns = _is_named(config, "prompt_key") or _is_named(config, "answer_key")
+    if has_named_columns or columns.first_filled("completion"):
+        return None
+    return columns.first_filled(*CONVERSATION_COLUMNS)
+
+
+def _find_answer_column(columns: _Columns, config: DataConfig, prompt: Content) -> str | None:
+    if _is_named(config, "answer_key"):
+        candidates = [config.answer_key]
+    elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        candidates = ["completion", "response"]  # The messages already hold the `answer`.
+    else:
+        candidates = ["completion", "response", config.answer_key]
+    filled_column = columns.first_filled(*candidates)
+    if filled_column or _has_pair(columns):
+        return filled_column
+    return columns.first_present(*candidates)  # An empty answer is counted as a row with nothing to train.
+
+
+def _read_single_column(
+    columns: _Columns, config: DataConfig, prompt: Content, has_answer_column: bool
+) -> ExampleRow:
+    """Reads a row that lacks either a prompt or an answer, so that one column must hold all of it."""
+    if isinstance(prompt, list):  # The prompt's column holds the whole conversation.
         return ExampleRow([], (prompt,), is_chat=True)
-    if has_custom_prompt_key and not answer_column:  # Or it holds the whole text.
+    if _is_named(config, "prompt_key") and not has_answer_column:  # Or it holds the whole text.
         return ExampleRow("", (prompt,))
     if columns.first_filled("text"):
-        text = columns.content("text")
-        return _with_answers("", [text], is_chat=False)
-    if answer_column and columns.first_present(config.prompt_key):
+        return _with_answers("", [columns.content("text")], is_chat=False)
+    if has_answer_column and columns.first_present(config.prompt_key):
         raise UserError("the prompt is empty.")
     if columns.first_present("text", *CONVERSATION_COLUMNS):
         return ExampleRow("", ("",))  # It is counted as a row with nothing to train.
@@ -162,34 +189,45 @@ def _chosen_answer(columns: _Columns, config: DataConfig) -> ExampleRow:
 def _read_pair(columns: _Columns, config: DataConfig) -> ExampleRow:
     if not (columns.first_present("chosen") and columns.first_present("rejected")):
         raise columns.missing_error("the columns `chosen` and `rejected`")
-    if config.prompt_key != DataConfig.prompt_key and not columns.first_present(config.prompt_key):
-        raise columns.missing_error(f"the column {config.prompt_key!r} (data.prompt_key)")
+    _require_named_column(columns, config, "prompt_key")
     chosen = columns.content("chosen")
     rejected = columns.content("rejected")
     prompt = columns.content(columns.first_filled(config.prompt_key, *CONVERSATION_COLUMNS) or "prompt")
     margin = _read_margin(columns.get("margin"))
 
-    # Whole conversations hold their prompt, even if a column repeats it.
-    are_whole = all(
-        isinstance(answer, list) and answer[0]["role"] != "assistant" for answer in (chosen, rejected)
-    )
-    if isinstance(prompt, list) and are_whole:
-        # Answers may also continue a prompt that lacks the question, such as a system message alone.
-        are_whole = chosen[:1] == prompt[:1] or prompt[-1]["role"] == "user"
-    if prompt and not are_whole:
-        return _with_answers(prompt, [chosen, rejected], is_chat=False)._replace(margin=margin)
+    if not _are_whole_conversations(chosen, rejected, prompt):
+        if prompt:
+            return _with_answers(prompt, [chosen, rejected], is_chat=False)._replace(margin=margin)
+        _refuse_unnamed_prompt(columns, chosen)
+    return _with_implicit_prompt(chosen, rejected, margin)
 
-    # The prompt is implicit, unless it stands in a column that the user has forgotten to name.
+
+def _are_whole_conversations(chosen: Content, rejected: Content, prompt: Content) -> bool:
+    """Whether the answers hold their prompt, even if a column repeats it."""
+    for answer in (chosen, rejected):
+        if not isinstance(answer, list) or answer[0]["role"] == "assistant":
+            return False
+    if isinstance(prompt, list):
+        # Answers may also continue a prompt that lacks the question, such as a system message alone.
+        return chosen[:1] == prompt[:1] or prompt[-1]["role"] == "user"
+    return True
+
+
+def _refuse_unnamed_prompt(columns: _Columns, chosen: Content) -> None:
+    """Raises if the prompt seems to be in a column that the user has forgotten to name."""
     question_column = columns.first_filled(*QUESTION_COLUMNS)
-    if question_column and not are_whole and str(columns.get(question_column)) not in str(chosen):
+    if question_column and str(columns.get(question_column)) not in str(chosen):
         raise UserError(
             f"the answers have no prompt. If {question_column!r} holds it, name it in data.prompt_key."
         )
-    if chosen and rejected and isinstance(chosen, str) != isinstance(rejected, str):
-        raise UserError("`chosen` and `rejected` must both be text, or both be lists of messages.")
+
+
+def _with_implicit_prompt(chosen: Content, rejected: Content, margin: float) -> ExampleRow:
+    """The prompt is the beginning that the two answers have in common."""
     if not (chosen and rejected):
         return ExampleRow("", ("", ""))  # It is counted as a row with nothing to train.
-
+    if isinstance(chosen, str) != isinstance(rejected, str):
+        raise UserError("`chosen` and `rejected` must both be text, or both be lists of messages.")
     length = _common_prompt_length(chosen, rejected)
     answers = (chosen[length:], rejected[length:])
     return ExampleRow(
