@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from transformers import AutoProcessor
 
 from shardline.checkpoint.export import export_checkpoint
-from shardline.config.load import from_dict
 from shardline.config.user_objects import UserObjects
 from shardline.engine.interface import Response
 from shardline.errors import UserError
@@ -26,7 +25,7 @@ from support.episode_runs import stop_after
 from support.image_agents import camera
 from support.image_cases import plain_vision_model
 from support.ranks import on_ranks
-from support.runs import read_metrics, read_samples, train, train_on
+from support.runs import read_metrics, read_samples, rows_config, train, train_on
 from support.steps import start_run, take_step
 from support.tiny_vision import random_picture
 
@@ -43,17 +42,7 @@ def image_config(model, folder, overrides=None, rows=ROWS):
     folder.mkdir(parents=True, exist_ok=True)
     for seed in range(3):
         random_picture(seed).save(folder / f"{seed}.png")
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    settings = {
-        "model.path": model,
-        "data.train": str(folder / "rows.jsonl"),
-        "data.shuffle": False,
-        "train.steps": 2,
-        "train.prompts_per_step": len(rows),
-        "actor.lr": 1e-3,
-        "output.dir": str(folder / "run"),
-        "output.trackers": [],
-    }
+    settings = {"data.shuffle": False, "train.steps": 2, "actor.lr": 1e-3}
     if "train.method" not in (overrides or {}):
         settings |= {
             "data.max_prompt_tokens": 128,
@@ -66,7 +55,7 @@ def image_config(model, folder, overrides=None, rows=ROWS):
             "kl.coef": 0,
             "output.samples": "all",
         }
-    return from_dict(settings | (overrides or {}))
+    return rows_config(model, folder, rows, settings | (overrides or {}))
 
 
 def plain_log_probs(model, processor, text, seeds, response_ids=None):

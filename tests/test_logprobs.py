@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shardline.model.kernels.logprobs import Head, log_probs_and_entropy
+from shardline.model.kernels.logprobs import Head, head_outputs
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
@@ -19,7 +19,8 @@ def test_blocks_equal_the_whole_softmax(softcap, weights):
     logits = (torch.tanh(logits / softcap) * softcap if softcap else logits) / 0.7
     whole = torch.distributions.Categorical(logits=logits)
     expected = whole.log_prob(targets), whole.entropy()
-    got = log_probs_and_entropy(*inputs, targets, Head(0.7, 0.5, softcap, logits_per_chunk=9 * 64), True)
+    ours = head_outputs(*inputs, targets, Head(0.7, 0.5, softcap, logits_per_chunk=9 * 64), True)
+    got = ours.log_probs, ours.entropies
 
     def gradients(outputs):
         terms = zip(weights, outputs, strict=True)

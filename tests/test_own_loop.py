@@ -1,7 +1,6 @@
 """A user's own loop over the public phases, against the built-in loop and against plain transformers."""
 
 import ast
-import os
 import random
 import runpy
 import signal
@@ -27,7 +26,7 @@ from support.plain import plain_model, plain_policy
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config
 from support.steps import Watcher, assert_same_gradients, start_run, take_step, whole_gradients
-from support.survival import assert_same_run, names
+from support.survival import assert_same_run, killed_in_step_three, names
 
 PPO = {"kl.coef": 0.1, "kl.target": 0.005, "kl.horizon": 24, "output.save_every": 1}
 GRPO = PPO | {"algorithm.advantage": "grpo", "kl.placement": "loss", "train.prompts_per_update": None}
@@ -109,21 +108,6 @@ def test_own_loops_give_the_built_in_loops_ids_and_gradients(tiny, tmp_path, bui
             for metric in ("actor/ref_kl", "actor/kl_coef", "actor/entropy", "critic/score/mean"):
                 assert line[metric] == pytest.approx(expected[metric], abs=1e-4), metric
         assert line["actor/ref_kl"] != 0 and line["actor/kl_coef"] != 0.1
-
-
-def killed_in_step_three(loop, config):
-    rollout = shardline.Run.rollout
-
-    def rollout_then_die(run):
-        batch = rollout(run)
-        if run._job.completed_steps == 2:
-            run._job.checkpoints.wait()
-            run._job.roll_call.check()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return batch
-
-    shardline.Run.rollout = rollout_then_die
-    loop(config)
 
 
 @pytest.mark.parametrize("name", LOOPS)

@@ -11,7 +11,7 @@ from shardline.config.load import load_config
 from shardline.config.resources import Resources
 from shardline.data.batch import Batch
 from shardline.data.samples import Prompt, Sample
-from shardline.model.kernels.logprobs import Head, log_probs_and_entropy
+from shardline.model.kernels.logprobs import Head, head_outputs
 from shardline.parallel.mesh import Mesh
 from support.live_memory import LiveMemory
 from support.models import sharded
@@ -79,11 +79,11 @@ def test_peak_memory_follows_the_chunk_of_logits():
     for chunk in (32, 128):
         with LiveMemory() as memory:
             head = Head(logits_per_chunk=chunk * vocabulary)
-            outputs = log_probs_and_entropy(hidden, weight, None, targets, head, True)
-            gradients = torch.autograd.grad(sum(outputs).mean(), [hidden, weight])
+            outputs = head_outputs(hidden, weight, None, targets, head, True)
+            gradients = torch.autograd.grad((outputs.log_probs + outputs.entropies).mean(), [hidden, weight])
         assert 4 * chunk * vocabulary < memory.peak < 5 * 4 * chunk * vocabulary + 2 * weight.nbytes
 
     whole = (hidden @ weight.T).log_softmax(1)
     expected = whole.gather(1, targets[:, None])[:, 0], -(whole.exp() * whole).sum(1)
-    assert_close(outputs, expected, atol=1e-4, rtol=1e-5)
+    assert_close((outputs.log_probs, outputs.entropies), expected, atol=1e-4, rtol=1e-5)
     assert_close(gradients, torch.autograd.grad(sum(expected).mean(), [hidden, weight]), atol=1e-5, rtol=1e-4)

@@ -1,7 +1,6 @@
 """SFT, DPO and reward models, against plain transformers and against one rank."""
 
 import json
-import os
 import signal
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,6 +35,7 @@ from support.supervised import (
     saved_tokenizer,
     supervised_config,
 )
+from support.survival import killed_in_step_three
 from support.tiny import save_tiny_model
 
 METHODS = ("sft", "dpo", "reward_model")
@@ -138,21 +138,6 @@ def test_a_joined_group_predicts_each_token_from_the_same_context():
         assert contexts_and_targets(join_group(group)) == expected
 
 
-def killed_in_step_three(config):
-    next_batch = shardline.Run.next_batch
-
-    def next_batch_then_die(run):
-        batch = next_batch(run)
-        if run._job.completed_steps == 2:
-            run._job.checkpoints.wait()
-            run._job.roll_call.check()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return batch
-
-    shardline.Run.next_batch = next_batch_then_die
-    shardline.train(config)
-
-
 def whole_run(method, model, folder, overrides=None):
     settings = {
         "train.steps": 4,
@@ -172,7 +157,7 @@ def whole_run(method, model, folder, overrides=None):
 )
 def test_a_killed_run_resumes_exactly_and_keeps_its_best_model(tiny, tmp_path, method, resuming_ranks):
     killed, unbroken = (whole_run(method, tiny(), tmp_path / name) for name in ("killed", "unbroken"))
-    with Job(tmp_path, 1, killed_in_step_three, killed) as job:
+    with Job(tmp_path, 1, killed_in_step_three, shardline.train, killed) as job:
         assert job.statuses() == [-signal.SIGKILL]
     train_on(resuming_ranks, killed, unbroken)
 

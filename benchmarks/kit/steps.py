@@ -24,4 +24,4 @@ def timed_step(run: Run) -> tuple[Batch, dict[str, float]]:
     components = loop.job.components
     metrics |= {f"flops/{role}": model.flop_counter.flops for role, model in components.models.items()}
     metrics["matmul_peak"] = components.timer.peak_flops
-    return batch, metrics | loop.resource_metrics(batch)
+    return batch, metrics | loop.job.resource_metrics(batch)

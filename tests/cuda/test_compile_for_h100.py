@@ -11,7 +11,7 @@ import shardline
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
 from shardline.model.kernels.fusion import Fusion, compiler_failure
-from shardline.model.kernels.logprobs import Head, log_probs_and_entropy
+from shardline.model.kernels.logprobs import Head, head_outputs
 from shardline.parallel.mesh import Mesh
 from support.families import save_small_model
 from support.models import sharded
@@ -78,8 +78,8 @@ def compile_the_head(compiler, softcap, sampling_mask):
     weight = torch.randn(152064, 64, dtype=torch.bfloat16, requires_grad=True)
     targets = torch.arange(40)
     head = Head(temperature=0.7, softcap=softcap, fusion=Fusion(enabled=True))
-    log_probs, entropy = log_probs_and_entropy(hidden, weight, None, targets, head, True, sampling_mask)
-    (log_probs + entropy).sum().backward()
+    outputs = head_outputs(hidden, weight, None, targets, head, True, sampling_mask)
+    (outputs.log_probs + outputs.entropies).sum().backward()
     compiled = [name for name, counts in compiler.kernels.items() if counts["forward"] > 0]
     assert len(compiled) == 2, "the head's backward pass is a function of its own"
 

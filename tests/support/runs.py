@@ -7,7 +7,7 @@ import yaml
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from shardline.config.load import load_config
+from shardline.config.load import from_dict, load_config
 from shardline.config.user_objects import NO_USER_OBJECTS
 from support.ranks import on_ranks
 
@@ -62,6 +62,21 @@ def tiny_config(model, folder, overrides=None):
         section[name] = value
     (folder / "config.yaml").write_text(yaml.safe_dump(nested))
     return load_config(str(folder / "config.yaml"), [])
+
+
+def rows_config(model, folder, rows, overrides):
+    """Writes the rows to `folder`/rows.jsonl. Each step trains on all of them, into `folder`/run."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {
+        "model.path": model,
+        "data.train": str(folder / "rows.jsonl"),
+        "train.prompts_per_step": len(rows),
+        "output.dir": str(folder / "run"),
+        "output.trackers": [],
+    }
+    return from_dict(settings | overrides)
 
 
 def train(config, user_objects=NO_USER_OBJECTS):

@@ -1,13 +1,10 @@
 """Supervised runs on tiny models, and the same losses written with plain transformers, one text at a time."""
 
-import json
-from pathlib import Path
-
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-from shardline.config.load import from_dict
+from support.runs import rows_config
 
 PAIRS = [
     {"prompt": "the cat sat on the", "chosen": " mat", "rejected": " moon and sang", "margin": 0.5},
@@ -21,21 +18,9 @@ COMPLETIONS = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair
 
 def supervised_config(method, model, folder, overrides=None, rows=None):
     """One step on all rows, into `folder`/run."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     rows = rows or (COMPLETIONS if method == "sft" else PAIRS)
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    settings = {
-        "model.path": model,
-        "data.train": str(folder / "rows.jsonl"),
-        "train.method": method,
-        "train.steps": 1,
-        "train.prompts_per_step": len(rows),
-        "actor.lr": 1e-2,
-        "output.dir": str(folder / "run"),
-        "output.trackers": [],
-    }
-    return from_dict(settings | (overrides or {}))
+    settings = {"train.method": method, "train.steps": 1, "actor.lr": 1e-2}
+    return rows_config(model, folder, rows, settings | (overrides or {}))
 
 
 def saved_tokenizer(path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardline import trainer
+from shardline import Run, trainer
 from shardline.checkpoint import archive
 from shardline.loops import rl
 from support.runs import board, read_metrics, read_samples, tiny_config
@@ -28,6 +28,23 @@ SAMPLE_FIELDS = ("row", "sample", "response_ids", "response_mask", "score")
 
 def stateful_config(model, folder, overrides=None):
     return tiny_config(model, folder, {**STATEFUL, **(overrides or {})})
+
+
+def killed_in_step_three(loop, config):
+    """Runs `loop(config)`, and kills the rank once step 3 has its batch and step 2 is saved."""
+    method_name = "next_batch" if config.is_supervised else "rollout"
+    get_batch = getattr(Run, method_name)
+
+    def get_batch_then_die(run):
+        batch = get_batch(run)
+        if run._job.completed_steps == 2:
+            run._job.checkpoints.wait()
+            run._job.roll_call.check()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return batch
+
+    setattr(Run, method_name, get_batch_then_die)
+    loop(config)
 
 
 def train_disturbed(config, step, disturb):

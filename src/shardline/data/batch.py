@@ -334,3 +334,8 @@ def _concatenate(columns: list[Any]) -> Any:
     if isinstance(columns[0], Tensor):
         return torch.cat(columns)
     return [entry for column in columns for entry in column]
+
+
+def total_tokens(batch: Batch) -> int:
+    """Unlike `batch.tokens`, this also counts tool results, and the prompt once for each of its samples."""
+    return sum(len(sample.prompt.ids) + len(sample.ids) for sample in batch.samples)

@@ -32,7 +32,7 @@ class Roles:
         loaded: LoadedModels,
         phases: Phases,
         loss: AlgorithmFunction,
-        gap_check: GapCheck,
+        gap_check: GapCheck | None = None,
     ) -> None:
         models = loaded.models
         offloader = loaded.offloader

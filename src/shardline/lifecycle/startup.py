@@ -220,9 +220,17 @@ def start_sampling(
 
 
 def load_models(
-    config: Config, mesh: Mesh, training: bool, images: ImageStore | None, only_samples: bool = False
+    config: Config,
+    mesh: Mesh,
+    training: bool,
+    images: ImageStore | None,
+    only_samples: bool = False,
+    actor_file_changes: dict[str, dict[str, Any]] | None = None,
 ) -> LoadedModels:
-    """Plans the memory, and loads the models that the config needs on this rank's side. Collective."""
+    """Plans the memory, and loads the models that the config needs on this rank's side. Collective.
+
+    `actor_file_changes` are the keys to set in the JSON files of the actor's export, by file name.
+    """
     vision = _start_vision(config, mesh, training, images)
     # All ranks plan for the smallest device, because they must cut a batch into the same micro-batches.
     device_bytes = min(mesh.all_gather_object(capacity(mesh.device)))
@@ -236,9 +244,10 @@ def load_models(
             continue
         model_class = Classifier if spec.head == "classes" else ShardedModel
         shared_base = models[spec.shares_base_with].base if spec.shares_base_with else None
-        models[role] = model_class(
-            spec, model_settings(config), mesh, resources, base=shared_base, vision=vision
-        )
+        settings = model_settings(config)
+        if role == "actor" and actor_file_changes:
+            settings = replace(settings, file_changes=actor_file_changes)
+        models[role] = model_class(spec, settings, mesh, resources, base=shared_base, vision=vision)
 
     # FSDP2 itself moves the models of memory.offload_layers, a block at a time.
     resident = [role for role, model in models.items() if stays_on_device(model.spec, config, mesh.size)]

@@ -99,10 +99,11 @@ class StepLoop:
                 error = validation_error
         self.step_timer.close()
 
-        metrics |= self.resource_metrics(batch)
+        metrics |= job.resource_metrics(batch)
         self.halt_reason = job.health.review(step, metrics)
         job.checkpoints.update_snapshot("health")
-        self._write_logs(step, metrics, batch, validation_batch)
+        sampled_batch = None if job.config.is_supervised else batch  # Rows of the data are not written out.
+        self._write_logs(step, metrics, sampled_batch, validation_batch)
         if error and not self.halt_reason:
             raise error
 
@@ -134,9 +135,6 @@ class StepLoop:
         job.phases.in_step = False
         return batch, metrics
 
-    def resource_metrics(self, batch: Batch) -> Metrics:
-        return self.job.resource_metrics(batch)
-
     def _validate(self, step: int) -> tuple[Batch | None, Metrics]:
         job = self.job
         with job.components.timer.phase("testing"):
@@ -151,7 +149,7 @@ class StepLoop:
         job = self.job
         images: ImageStore | None = job.inputs.images
         digests: set[str] = set()
-        if images and batch and not job.config.is_supervised:  # Only sampled responses are written.
+        if images and batch:
             digests = gather_sample_images(job.config.output, batch, images, job.mesh)
         # If rank 0 raises here, the other ranks learn of it in the roll call, and all of them can save.
         if job.mesh.is_rank0:

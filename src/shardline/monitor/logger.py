@@ -26,7 +26,6 @@ class RunLogger:
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Any, completed_steps: int) -> None:
         self.is_rank0 = mesh.is_rank0
-        self.writes_samples = not config.is_supervised
         self._cleanup = ExitStack()
         if not self.is_rank0:
             return
@@ -51,7 +50,7 @@ class RunLogger:
         """Records one step. No metric is required, and a batch may be empty or have no scores."""
         if not self.is_rank0:
             return
-        sample_lines = self.samples.write_training(step, batch) if batch and self.writes_samples else []
+        sample_lines = self.samples.write_training(step, batch) if batch else []
         if validation:
             self.samples.write_validation(step, validation)
 

@@ -26,7 +26,7 @@ import torch
 from torch.profiler import profile, record_function
 
 from shardline.config.schema import Config
-from shardline.data.batch import Batch
+from shardline.data.batch import Batch, total_tokens
 from shardline.model.sharded import ShardedModel
 from shardline.monitor.advice import Adviser
 from shardline.parallel.mesh import Mesh
@@ -145,7 +145,7 @@ class PhaseTimer:
         peak_bytes = _reduce([rank.peak_bytes for rank in ranks], max)
         communication = _reduce([rank.communication_by_collective for rank in ranks], fmean)
         waits = _reduce([rank.communication_by_phase for rank in ranks], _mean_wait)
-        tokens = sum(len(sample.prompt.ids) + len(sample.ids) for sample in batch.samples)
+        tokens = total_tokens(batch)
 
         metrics = {"timing_s/step": step_seconds}
         for name, seconds in phase_seconds.items():

@@ -43,13 +43,13 @@ class Actor(TrainedModel):
         loss_settings: LossSettings,
         configured_loss: AlgorithmFunction,
         kl: KLController,
-        gap_check: GapCheck,
+        gap_check: GapCheck | None,
     ) -> None:
         super().__init__(sharded, offloader, phases, update_settings)
         self._loss_settings = loss_settings
         self._configured_loss = configured_loss
         self._kl = kl
-        self._gap_check = gap_check
+        self._gap_check = gap_check  # A run without an engine has none.
         # A checksum of each sample's result of `log_probs` since the last update. It tells whether a batch's
         # `old_log_probs` are still those of the current weights.
         self._log_prob_checksums: dict[Sample, int] = {}
@@ -74,7 +74,7 @@ class Actor(TrainedModel):
         with self._phases.enter("old_log_prob"):
             self._offloader.onload(self.sharded)
             output = self.sharded.forward(batch, entropy=True, extra=extra)
-            if self._gap_check.is_due(batch, self.version):
+            if self._gap_check and self._gap_check.is_due(batch, self.version):
                 self._gap_check.run(self.sharded, batch, output.log_probs)
             self._log_policy_metrics(batch, output)
             self._log_prob_checksums |= _checksums(batch, output.log_probs)
@@ -96,7 +96,7 @@ class Actor(TrainedModel):
         function = self._configured_loss if loss is None else AlgorithmFunction(loss)
         step = self._phases.step
         whole_batch = step.rollouts[0] if step.rollouts else batch
-        if self._gap_check.is_due(whole_batch, self.version):
+        if self._gap_check and self._gap_check.is_due(whole_batch, self.version):
             with self._phases.enter("gen"):  # The check's pass must not count toward the update's time.
                 self._offloader.onload(self.sharded)
                 self._gap_check.run(self.sharded, whole_batch)

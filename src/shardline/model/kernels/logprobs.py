@@ -87,30 +87,6 @@ class HeadOutputs(NamedTuple):
     other_log_probs: Tensor | None  # [tokens, k]
 
 
-def log_probs_and_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    head: Head,
-    entropy: bool,
-    sampling_mask: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Returns the log-prob of each target and the entropy of each distribution, as float32 [tokens].
-
-    Args:
-        hidden: [tokens, hidden_size].
-        weight: [vocabulary, hidden_size], or this rank's rows of it.
-        bias: [vocabulary], or this rank's part of it.
-        targets: [tokens], the ids whose log-probs are returned.
-        head: How the logits are computed.
-        entropy: Whether to compute the entropy. If false, zeros are returned for it.
-        sampling_mask: [tokens, k]. If given, each token's distribution covers only these ids.
-    """
-    outputs = head_outputs(hidden, weight, bias, targets, head, entropy, sampling_mask)
-    return outputs.log_probs, outputs.entropies
-
-
 def head_outputs(
     hidden: Tensor,
     weight: Tensor,
@@ -122,9 +98,16 @@ def head_outputs(
     other_ids: Tensor | None = None,
     reader: LogitReader | None = None,
 ) -> HeadOutputs:
-    """Like `log_probs_and_entropy`, with two more things that the same pass over the logits can do.
+    """Returns the log-prob of each target and the entropy of each distribution, in float32.
 
     Args:
+        hidden: [tokens, hidden_size].
+        weight: [vocabulary, hidden_size], or this rank's rows of it.
+        bias: [vocabulary], or this rank's part of it.
+        targets: [tokens], the ids whose log-probs are returned.
+        head: How the logits are computed.
+        entropy: Whether to compute the entropy. If false, zeros are returned for it.
+        sampling_mask: [tokens, k]. If given, each token's distribution covers only these ids.
         other_ids: [tokens, k]. If given, the log-probs of these ids are returned too, with gradients.
         reader: If given, it is shown every block of logits.
     """
