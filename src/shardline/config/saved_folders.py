@@ -31,7 +31,7 @@ def folder_kind(folder: Path) -> FolderKind:
         return FolderKind.ADAPTER
     if (folder / "config.json").is_file():
         return FolderKind.MODEL
-    has_run_files = (folder / "run.lock").is_file() or (folder / "metrics.jsonl").is_file()
+    has_run_files = any((folder / name).exists() for name in ("run.lock", "metrics.jsonl", "evaluations"))
     if has_run_files or any(folder.glob("checkpoints/step-*")):
         return FolderKind.RUN
     return FolderKind.MODEL

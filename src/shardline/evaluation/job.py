@@ -117,7 +117,7 @@ def _validate_rows(config: Config, user_objects: UserObjects, mesh: Mesh, cleanu
     loaded = load_supervised_models(inputs, mesh, training=False)
     roll_call = cleanup.enter_context(closing(RollCall(mesh.heartbeat)))
     roles = supervised_roles(config, loaded, Phases(loaded.timer, roll_call))
-    metrics = Validator(inputs, roles).metrics()
+    metrics = Validator(inputs, roles).metrics(standard_errors=True)
     return _Results(metrics, [], len(inputs.validation), inputs.validation.fingerprint)
 
 

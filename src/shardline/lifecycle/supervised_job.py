@@ -95,7 +95,7 @@ class Validator:
         self.roles = roles
         self._batch: Batch | None = None  # It is kept, because the reference's log-probs never change.
 
-    def metrics(self) -> Metrics:
+    def metrics(self, standard_errors: bool = False) -> Metrics:
         actor = self.roles.actor
         assert isinstance(actor, SupervisedActor)
         if self._batch is None:
@@ -104,7 +104,7 @@ class Validator:
             if self.roles.reference:
                 batch["ref_log_probs"] = self.roles.reference.log_probs(batch)
             self._batch = batch
-        metrics = actor.evaluate(self._batch)
+        metrics = actor.evaluate(self._batch, standard_errors=standard_errors)
         return {"val/loss": metrics["loss"]} | {f"val/{name}": value for name, value in metrics.items()}
 
 

@@ -20,6 +20,8 @@ CHART_TITLES = {
     "teacher/kl": "KL to the teacher",
     "actor/distillation_loss": "KL over the teacher's most likely tokens",
     "rollout/greedy_score": "Score of the greedy responses",
+    "curriculum/uniform_groups": "Groups whose responses all scored alike",
+    "curriculum/reduced_prompts": "Prompts that the curriculum samples less",
     "num_turns/mean": "Turns",
     "agent/tool_errors": "Failed tool calls",
     "agent/failures": "Failed episodes",
@@ -44,6 +46,10 @@ SUPERVISED_TITLES = {
     "mean_reward": "Mean score",
     "entropy": "Entropy",
 }
+TEACHER_VALIDATION_TITLES = {
+    "val-core/teacher/kl": "KL to the teacher, in validation",
+    "val-core/teacher/top_k_kl": "KL over the teacher's most likely tokens, in validation",
+}
 # The first parts of the supervised methods' other metric names.
 SUPERVISED_GROUPS = {"data", "max_reward", "min_reward", "num_tokens", "rewards", "val"}
 # The first parts of shardline's metric names. Any other metric is the user's own, and gets a chart.
@@ -51,6 +57,7 @@ BUILT_IN_GROUPS = {
     "actor",
     "agent",
     "critic",
+    "curriculum",
     "filter",
     "num_turns",
     "perf",
@@ -96,7 +103,7 @@ def draw_runs(runs: list[RunRecords]) -> RunCharts:
     result = RunCharts([], [])
     for metric, title in _titles(runs).items():
         series = _series(runs, metric)
-        if metric.startswith("rewards/") and _is_same(series, score_series):
+        if metric.startswith("rewards/") and _repeats_score(series, score_series):
             continue
         value = _constant_value(metric, series)
         if value is not None:
@@ -121,7 +128,7 @@ def draw_evaluations(evaluations: list[EvaluationRecords]) -> list[charts.BarCha
             if metric in evaluation.estimates:
                 estimates[index] = evaluation.estimates[metric]
         must_show = (0.0, 1.0) if SHARE_NAME.fullmatch(metric) else (0.0,)
-        drawn.append(charts.draw_bars(title, metric, estimates, must_show))
+        drawn.append(charts.draw_bars(f"{title}, by evaluation", metric, estimates, must_show))
     return drawn
 
 
@@ -131,12 +138,14 @@ def _series(runs: list[RunRecords], metric: str) -> dict[int, charts.Points]:
     return {index: points for index, points in by_run.items() if points}
 
 
-def _is_same(first: dict[int, charts.Points], second: dict[int, charts.Points]) -> bool:
-    """Scores are summed in float32, so a reward that makes up the whole score matches it only closely."""
-    if first.keys() != second.keys() or any(len(first[run]) != len(second[run]) for run in first):
-        return False
-    pairs = (pair for run in first for pair in zip(first[run], second[run], strict=True))
-    return all(math.isclose(one, other, rel_tol=1e-5) for (_, one), (_, other) in pairs)
+def _repeats_score(reward: dict[int, charts.Points], scores: dict[int, charts.Points]) -> bool:
+    """Whether a reward makes up the whole score in each run that has it, apart from float32's rounding."""
+    for run, points in reward.items():
+        score_by_step = dict(scores.get(run, ()))
+        for step, value in points:
+            if not math.isclose(value, score_by_step.get(step, math.nan), rel_tol=1e-5):
+                return False
+    return True
 
 
 def _constant_value(metric: str, series: dict[int, charts.Points]) -> float | None:
@@ -200,7 +209,9 @@ def _validation_titles(names: Iterable[str]) -> dict[str, str]:
             continue
         match = VALIDATION_NAME.fullmatch(name)
         if not match:
-            titles[name] = "Validation"
+            titles[name] = TEACHER_VALIDATION_TITLES.get(
+                name, f"Validation: {name.removeprefix('val-core/')}"
+            )
             continue
         if match["kind"] == "pass":
             measure = f"pass@{match['k']}"
