@@ -23,7 +23,6 @@ from shardline.plan.gpus import named
 from shardline.plan.planner import describe_plan
 from shardline.rendering.types import Fork
 from shardline.trainer import LOOPS
-from shardline.trials import validate
 from support.jobs import Job
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train_each, train_on
@@ -232,7 +231,7 @@ def validate_and_make_mistakes(config, other_method):
     train_each(config)
     with pytest.raises(UserError, match=r"holds a run with another .*method"):
         train_each(other_method)
-    return validate(config)
+    return shardline.evaluate(config).metrics
 
 
 def test_validation_alone_and_mistakes(tiny, tmp_path):

@@ -1,7 +1,6 @@
-"""The commands that try a setup without training: --validate and --preview. Neither writes a run folder."""
+"""The command --preview, which tries a setup without loading a model or writing a run folder."""
 
 import json
-from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,52 +11,16 @@ from shardline.config.user_objects import NO_USER_OBJECTS
 from shardline.data.batch import Batch
 from shardline.data.example_preview import describe_examples
 from shardline.data.stream import IndexStream, PromptStream
-from shardline.engine.start import prepare_environment
-from shardline.lifecycle.startup import Inputs, start_components
+from shardline.lifecycle.startup import Inputs
 from shardline.lifecycle.supervised_inputs import SupervisedInputs
-from shardline.lifecycle.supervised_job import Validator, load_supervised_models, supervised_roles
 from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
 from shardline.rollout.preview import stand_in_batch
-from shardline.runtime.roll_call import RollCall
 from shardline.runtime.supervisor import supervised
 from shardline.text import escape_control_codes
-from shardline.training.step import Phases
 
 PREVIEWED_PROMPTS = 3
 STAND_IN = "This text stands in for a response."
-
-
-def validate(config: Config) -> dict[str, float]:
-    """Scores `model.path` on `data.validation`, and prints the metrics."""
-    config = without_split(config)
-    if not config.is_supervised:
-        prepare_environment(config.rollout)
-    with supervised(config) as supervisor:
-        mesh = Mesh(config.parallel, supervisor.heartbeat)
-        config = check_models(config, training=False)
-        compute_metrics = _validate_rows if config.is_supervised else _validate_responses
-        metrics = compute_metrics(config, mesh, supervisor.cleanup)
-        if mesh.is_rank0:
-            print(json.dumps(metrics, indent=2))
-    return metrics
-
-
-def _validate_rows(config: Config, mesh: Mesh, cleanup: ExitStack) -> dict[str, float]:
-    inputs = SupervisedInputs(config, mesh, NO_USER_OBJECTS, training=False)
-    loaded = load_supervised_models(inputs, mesh, training=False)
-    roll_call = cleanup.enter_context(closing(RollCall(mesh.heartbeat)))
-    roles = supervised_roles(config, loaded, Phases(loaded.timer, roll_call))
-    return Validator(inputs, roles).metrics()
-
-
-def _validate_responses(config: Config, mesh: Mesh, cleanup: ExitStack) -> dict[str, float]:
-    inputs = Inputs(config, mesh, cleanup, NO_USER_OBJECTS, training=False)
-    inputs.require_reward()
-    components = start_components(inputs, cleanup, stream=None)
-    components.engine.update_weights(components.models["actor"].shards())
-    _, metrics = components.rollouts.validate(inputs.validation)
-    return metrics
 
 
 def preview(config: Config) -> str:
