@@ -7,6 +7,7 @@ import torch
 
 from shardline import Run
 from shardline.config.user_objects import NO_USER_OBJECTS
+from shardline.lifecycle.opening import Opening
 from shardline.lifecycle.steps import StepLoop
 from shardline.loops.rl import train_step
 from shardline.runtime.heartbeat import Heartbeat
@@ -16,7 +17,7 @@ def start_run(config, stack, user_objects=NO_USER_OBJECTS):
     """Returns a started `Run`, which `stack` closes. A failed assertion reaches the test as it is."""
     run = Run._for_built_in_loop(config, user_objects)
     supervisor = SimpleNamespace(cleanup=stack, heartbeat=Heartbeat())
-    run._loop = StepLoop(run._start_job(supervisor, stack))
+    run._loop = StepLoop(run._start_job(supervisor, Opening(), stack))
     return run
 
 
