@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import weakref
 from dataclasses import replace
 from unittest import mock
@@ -126,6 +127,20 @@ def test_every_start_has_the_same_compile_cache_key_and_the_batch_size_of_vllms_
     config = engine_config(tiny(), engine="vllm")
     first = on_engine_ranks("vllm", 1, compile_key_and_batch_size, config, str(tmp_path))
     assert on_engine_ranks("vllm", 1, compile_key_and_batch_size, config, str(tmp_path)) == first
+
+
+def start_with_an_empty_cache(config, cache):
+    os.environ["VLLM_CACHE_ROOT"] = str(cache)
+    with mock.patch("subprocess.run", wraps=subprocess.run) as run:
+        start(config)
+    return [str(call.args) for call in run.call_args_list]
+
+
+def test_a_first_start_inspects_the_model_without_importing_vllm_in_another_process(tiny, tmp_path):
+    config = engine_config(tiny("mistral"), engine="vllm")
+    [commands] = on_engine_ranks("vllm", 1, start_with_an_empty_cache, config, tmp_path)
+    assert list(tmp_path.glob("modelinfos/*Mistral*"))
+    assert not any("vllm" in command for command in commands)
 
 
 def collect_a_model_after_close(config):

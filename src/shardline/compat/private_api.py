@@ -280,6 +280,17 @@ def fbgemm_product(inputs: Tensor, zero_point: int, weight: Any) -> Tensor:
     return kernel(inputs, 1.0, zero_point, weight)
 
 
+def vllm_inspect_models_in_process() -> None:
+    """Makes vLLM inspect a model's class in this process.
+
+    For a class that its disk cache lacks, vLLM starts a Python process that imports all of vLLM again, only
+    to keep CUDA out of its own. A rank has initialised CUDA already, and is about to import the class anyway.
+    """
+    registry = _resolve("vllm.model_executor.models.registry")
+    if hasattr(registry, "_run_in_subprocess"):
+        registry._run_in_subprocess = lambda function: function()
+
+
 def vllm_sample_random(sampler: Any) -> Any:
     """Returns the method of vLLM's sampler that applies top-k and top-p and then samples the tokens."""
     return _attribute(sampler, "_sample_random")

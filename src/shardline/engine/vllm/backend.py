@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from shardline.compat import private_api
 from shardline.engine.serving.dispatch import STEPS_PER_DISPATCH, Commands, Dispatcher, Job, JobOutput
 from shardline.engine.serving.engine import MemoryTag
 from shardline.engine.serving.image_text_model import TOWER_WEIGHTS
@@ -154,6 +155,7 @@ def _start_engine_core(arguments: dict[str, Any], with_images: bool) -> Any:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor
 
+    private_api.vllm_inspect_models_in_process()
     try:
         # The usage context selects the default batch sizes. This is the one that `vllm.LLM` passes.
         config = EngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
