@@ -34,6 +34,7 @@ from support.survival import (
     train_disturbed,
     train_until,
 )
+from support.sweeps import in_sweep
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +165,9 @@ def lose_the_store_in_step_three(config, port, holder):
     return leaving.value.code
 
 
-@pytest.mark.parametrize("keys", [{}, {"rollout.max_sequences": 1}, {"rollout.carry_over": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [{}, in_sweep({"rollout.max_sequences": 1}), {"rollout.carry_over": 0.5}], ids=str
+)
 def test_sampling_that_finds_the_launchers_store_gone_saves_the_step_before(configure, run, keys):
     holder = CONTEXT.Process(target=hold_store, args=(port := free_port(),), daemon=True)
     holder.start()
@@ -231,7 +234,7 @@ def break_phase(phase, run):
         setattr(owner, name, explode)
 
 
-@pytest.mark.parametrize("phase", ["gen", "update_actor", "save_checkpoint"])
+@pytest.mark.parametrize("phase", [in_sweep("gen"), "update_actor", "save_checkpoint"])
 def test_an_error_in_any_phase_on_one_rank_ends_the_job(configure, tmp_path, phase):
     with Job(tmp_path, 2, train_disturbed, configure(), 1, partial(break_phase, phase)) as job:
         assert job.statuses() == [1, 1]

@@ -106,11 +106,10 @@ def gaps_over_three_updates(config):
         ("torch", "qwen3_moe", 1, 1),
         pytest.param("sglang", "qwen2", 2, 1, marks=needs_sglang),
         pytest.param("sglang", "qwen3_moe", 2, 2, marks=[needs_sglang, sweep]),
-        *(
-            pytest.param("vllm", name, split, 1, marks=needs_vllm)
-            for name in SPLIT_LAYOUTS
-            for split in (1, 2)
-        ),
+        pytest.param("vllm", "qwen2", 1, 1, marks=needs_vllm),
+        pytest.param("vllm", "qwen2", 2, 1, marks=[needs_vllm, sweep]),
+        pytest.param("vllm", "qwen3_moe", 1, 1, marks=[needs_vllm, sweep]),
+        pytest.param("vllm", "qwen3_moe", 2, 1, marks=[needs_vllm, sweep]),
         pytest.param("vllm", "qwen3_moe", 2, 2, marks=needs_vllm),
     ],
 )

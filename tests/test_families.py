@@ -39,6 +39,7 @@ from support.models import sharded
 from support.plain import plain_model
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train, train_each, train_on
+from support.sweeps import sample_then_rest
 
 PACKED = {
     "qwen3_5": "packed recurrent",
@@ -46,15 +47,17 @@ PACKED = {
     "mistral3": "packed attention",
     "granitemoe": "packed attention",
 }
-SAMPLE = [*PACKED, "llama4_text", "falcon_h1", "deepseek_v32", "bert"]
+SAMPLE = ["falcon_h1", "bert", *PACKED, "llama4_text", "deepseek_v32"]
 
 
-def try_types(folder):
-    return [try_type(kind, folder) for kind in SAMPLE]
+def try_types(kinds, folder):
+    return [try_type(kind, folder) for kind in kinds]
 
 
-def test_a_sample_of_all_types_trains_as_in_plain_transformers(tmp_path):
-    for kind, result in zip(SAMPLE, on_ranks(2, try_types, tmp_path)[0], strict=True):
+@sample_then_rest(4)
+def test_a_sample_of_all_types_trains_as_in_plain_transformers(tmp_path, part):
+    kinds = SAMPLE[part]
+    for kind, result in zip(kinds, on_ranks(2, try_types, kinds, tmp_path)[0], strict=True):
         assert result["route"].startswith(PACKED.get(kind, "one sequence at a time")), (kind, result)
         assert max(result["errors"].values()) < 1e-4, (kind, result)
 

@@ -21,6 +21,7 @@ from shardline.weights.loading import StoredModel
 from support.models import sharded
 from support.plain import plain_model, random_batch
 from support.ranks import on_ranks
+from support.sweeps import in_sweep
 from support.tiny import TOKENS, tiny_tokenizer
 
 CLASSIFIER = {"kind": AutoModelForSequenceClassification}
@@ -172,7 +173,7 @@ def variants_of_a_pass(path, variants):
     return batch, results
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize("family", [in_sweep("gemma3_text"), "qwen3_moe"])
 def test_bfloat16_stays_near_float32(tiny, family):
     layouts = [{}, {"parallel.sequence": 2}, {"parallel.tensor": 2}, {"parallel.pipeline": 2}]
     variants = [{"model.dtype": "bfloat16", **layout} for layout in layouts]

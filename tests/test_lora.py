@@ -28,7 +28,8 @@ from support.plain import plain_model, plain_policy, random_batch
 from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train, train_on
 from support.steps import start_run, take_step
-from support.tiny import TOKENS, tiny_tokenizer
+from support.sweeps import in_sweep, sample_then_rest
+from support.tiny import FAMILIES, TOKENS, tiny_tokenizer
 
 LORA = {"actor.lora.rank": 4, "critic.lora.rank": 2, "actor.lr": 1e-2, "critic.lr": 1e-2}
 IDS = torch.tensor([[1, 5, 9, 4, 30, 7]])
@@ -99,18 +100,24 @@ def check_against_peft(cases):
         assert_close(reference.forward(batch).log_probs, expected.detach(), **close)
 
 
-def test_log_probs_and_gradients_are_pefts_on_every_layout(tiny, tmp_path):
-    paths = {family: tiny(family) for family in ("qwen2", "gpt2", "qwen3_moe", "deepseek_v3")}
-    paths |= {kind: save_small_model(tmp_path / kind, kind) for kind in ("qwen3_5_text", "gpt_oss", "lfm2")}
-    models = {
-        name: (path, save_peft_adapter(path, tmp_path / f"{name}-lora")) for name, path in paths.items()
-    }
-    cases = [(*models[name], {}) for name in ("gpt2", "lfm2")]
-    cases += [(*models["qwen2"], {key: 2}) for key in ("tensor", "pipeline")] + [
-        (*models["qwen2"], {"shard": 1})
-    ]
-    cases += [(*models["qwen3_5_text"], {"sequence": 2}), (*models["gpt_oss"], {"expert": 2})]
-    cases += [(*models[name], {"tensor": 2}) for name in ("qwen3_moe", "deepseek_v3")]
+@sample_then_rest(5)
+def test_log_probs_and_gradients_are_pefts_on_every_layout(tiny, tmp_path, part):
+    layouts = [
+        ("gpt2", {}),
+        ("qwen2", {"tensor": 2}),
+        ("qwen2", {"pipeline": 2}),
+        ("qwen3_5_text", {"sequence": 2}),
+        ("gpt_oss", {"expert": 2}),
+        ("lfm2", {}),
+        ("qwen2", {"shard": 1}),
+        ("qwen3_moe", {"tensor": 2}),
+        ("deepseek_v3", {"tensor": 2}),
+    ][part]
+    models = {}
+    for kind in dict(layouts):
+        path = tiny(kind) if kind in FAMILIES else save_small_model(tmp_path / kind, kind)
+        models[kind] = (path, save_peft_adapter(path, tmp_path / f"{kind}-lora"))
+    cases = [(*models[kind], layout) for kind, layout in layouts]
     on_ranks(2, check_against_peft, cases)
 
 
@@ -130,15 +137,19 @@ def a_step_on_each(config, layouts):
         train_until(replace(config, parallel=replace(config.parallel, **layout)), step)
 
 
-def test_a_run_is_the_same_when_each_step_resumes_on_another_layout(alone, tmp_path):
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [
+        (2, [dict(expert=2), dict(pipeline=2), dict(shard=1), dict(tensor=2)]),
+        in_sweep(
+            4,
+            [dict(sequence=2, expert=2), dict(tensor=2, pipeline=2), dict(shard=1), dict(expert=2, tensor=2)],
+        ),
+    ],
+)
+def test_a_run_is_the_same_when_each_step_resumes_on_another_layout(alone, tmp_path, ranks, layouts):
     config = replace(alone, output=replace(alone.output, dir=str(tmp_path)))
-    layouts = [
-        dict(sequence=2, expert=2),
-        dict(tensor=2, pipeline=2),
-        dict(shard=1),
-        dict(expert=2, tensor=2),
-    ]
-    on_ranks(4, a_step_on_each, config, layouts)
+    on_ranks(ranks, a_step_on_each, config, layouts)
     ids = [
         [[s["response_ids"] for s in step] for step in read_samples(run)]
         for run in (tmp_path, alone.output.dir)

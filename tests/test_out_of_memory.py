@@ -25,6 +25,7 @@ from support.models import sharded
 from support.plan_check import full_length_batch
 from support.ranks import on_ranks
 from support.runs import read_samples, tiny_config, train_on
+from support.sweeps import sample_then_rest
 
 can_redo = pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="needs a newer torch")
 SETTINGS = {"train.max_tokens_per_rank": 64, "output.save_every": 1, "train.prompts_per_update": 4}
@@ -135,15 +136,16 @@ def check_failures_anywhere(path, folder, cases):
 
 
 @can_redo
-def test_a_failure_at_any_allocation_leaves_the_gradient_as_it_was(tiny, tmp_path):
+@sample_then_rest(2)
+def test_a_failure_at_any_allocation_leaves_the_gradient_as_it_was(tiny, tmp_path, part):
     plain = Resources(max_tokens=256)
     cases = [
         ("", plain),
-        ("", replace(plain, keep_gathered=True)),
         ("parallel.shard=1", replace(plain, recompute=True)),
+        ("", replace(plain, keep_gathered=True)),
         ("parallel.sequence=2", plain),
     ]
-    on_ranks(2, check_failures_anywhere, tiny("qwen2"), tmp_path, cases)
+    on_ranks(2, check_failures_anywhere, tiny("qwen2"), tmp_path, cases[part])
 
 
 def new_budget(folder, overrides="", tokens=1000):

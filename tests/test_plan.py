@@ -28,6 +28,7 @@ from support.big import SHAPES, save_big_config
 from support.models import sharded
 from support.plan_check import full_length_batch, planned_and_measured, worst_of_ranks
 from support.ranks import on_ranks
+from support.sweeps import in_sweep, sample_then_rest
 
 RECIPES = {"dapo_32b": 32, "llama_70b": 64, "qwen3_30b_a3b": 32, "deepseek_v3_671b": 512}
 RECIPES |= {"lora_7b": 1, "lora_24gb": 1, "gpt_oss_20b": 8, "qwen3_5_2b": 1}
@@ -54,16 +55,19 @@ def measure_each(cases):
     return [planned_and_measured(*case) for case in cases]
 
 
-def test_within_15_percent_of_live_tensors(tiny):
+@sample_then_rest(4)
+def test_within_15_percent_of_live_tensors(tiny, part):
     llama, tied = tiny("llama", **SMALL), tiny("qwen2", **SMALL | {"vocab_size": 8192})
     moe = tiny("qwen3_moe", **SMALL, num_experts=8, moe_intermediate_size=96)
-    cases = [(path, layout) for path in (llama, tied, moe) for layout in ("", "parallel.tensor=2")]
-    cases += [
+    cases = [
         (llama, "parallel.sequence=2 memory.recompute=true"),
+        (llama, "parallel.tensor=2"),
         (tied, "parallel.pipeline=2"),
-        (tied, "memory.keep_gathered=true"),
         (moe, "parallel.expert=2"),
-    ]
+        (tied, "memory.keep_gathered=true"),
+        *((path, "") for path in (llama, tied, moe)),
+        *((path, "parallel.tensor=2") for path in (tied, moe)),
+    ][part]
     for case, results in zip(cases, zip(*on_ranks(2, measure_each, cases), strict=True), strict=True):
         ratios = worst_of_ranks(results)
         assert all(0.85 < ratio < 1.15 for ratio in ratios.values()), (case, ratios)
@@ -85,19 +89,20 @@ def bytes_after_an_update(cases):
     return sizes
 
 
-def test_parameters_and_optimizer_state_shrink_as_the_layout_promises(tiny):
+@sample_then_rest(3)
+def test_parameters_and_optimizer_state_shrink_as_the_layout_promises(tiny, part):
     dense, moe = tiny(), tiny("qwen3_moe")
     promises = [
-        (dense, "parallel.shard=1", 1),
         (dense, "parallel.shard=2", 2),
+        (dense, "parallel.tensor=2 parallel.pipeline=2", 4),
+        (moe, "parallel.expert=2", 4),
+        (dense, "parallel.shard=1", 1),
         (dense, "parallel.sequence=2", 4),
         (dense, "parallel.tensor=2 parallel.shard=1", 2),
         (dense, "parallel.pipeline=2 parallel.shard=1", 2),
         (dense, "parallel.tensor=2", 4),
-        (dense, "parallel.tensor=2 parallel.pipeline=2", 4),
         (moe, "parallel.expert=2 parallel.shard=2", 2),
-        (moe, "parallel.expert=2", 4),
-    ]
+    ][part]
     whole = {path: 4 * model_sizes(config_of(path))["actor"].parameters for path in (dense, moe)}
     for sizes in on_ranks(4, bytes_after_an_update, [promise[:2] for promise in promises]):
         for (path, layout, factor), (weights, moments) in zip(promises, sizes, strict=True):
@@ -113,7 +118,7 @@ def build_one_rank(config, rank, ranks):
     return sum(local(weight).nbytes for weight in actor.module.parameters())
 
 
-@pytest.mark.parametrize(("recipe", "rank"), [("dapo_32b", 5), ("deepseek_v3_671b", 511)])
+@pytest.mark.parametrize(("recipe", "rank"), [in_sweep("dapo_32b", 5), ("deepseek_v3_671b", 511)])
 def test_one_rank_of_a_large_recipe_builds_what_the_plan_says(big, recipe, rank):
     config, ranks = config_of(big[recipe], recipe=recipe), RECIPES[recipe]
     [built] = on_ranks(1, build_one_rank, config, rank, ranks)
@@ -135,9 +140,9 @@ def test_large_recipes_fit_the_ranks_that_they_name(big, recipe):
     ("recipe", "ranks", "response"),
     [
         ("dapo_32b", 32, 20480),
-        ("dapo_32b", 32, 120000),
+        in_sweep("dapo_32b", 32, 120000),
         ("llama_70b", 2, 1024),
-        ("deepseek_v3_671b", 512, 8192),
+        in_sweep("deepseek_v3_671b", 512, 8192),
     ],
 )
 def test_the_suggested_layout_fits(big, recipe, ranks, response):

@@ -31,6 +31,7 @@ from support.engines import (
 )
 from support.families import save_small_model
 from support.runs import tiny_config, train
+from support.sweeps import in_sweep
 
 pytestmark = needs_sglang
 DEEPSEEK = {
@@ -197,7 +198,9 @@ def gap_of_a_run(config):
     ("kind", "settings"),
     [
         ("qwen3_5", {"head_dim": 64}),  # with its tower
-        ("olmo3", {"head_dim": 16, "hidden_size": 64, "sliding_window": 64, "rope_parameters": OLMO_ROPE}),
+        in_sweep(
+            "olmo3", {"head_dim": 16, "hidden_size": 64, "sliding_window": 64, "rope_parameters": OLMO_ROPE}
+        ),
     ],
 )
 def test_sglang_is_shown_a_config_that_it_reads_rightly(tmp_path, kind, settings):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from shardline.config.load import load_config
+from shardline.config.models import model_specs
 from shardline.plan import gpus
 from shardline.plan.anatomy import model_sizes
 from shardline.plan.estimate import MemoryEstimate
@@ -27,13 +28,17 @@ RANKS = 32
 @pytest.fixture(scope="module")
 def predict(tmp_path_factory):
     path = save_big_config(tmp_path_factory.mktemp("model"), "dapo_32b")
+    sizes = {}  # by the run's models, which take a second to build
 
     def predict(overrides="", gpu="H100"):
         config, gpu = (
             load_config(None, [f"model.path={path}", *f"{TASK} {overrides}".split()]),
             gpus.named(gpu),
         )
-        estimate = MemoryEstimate(config, model_sizes(config), RANKS, gpu.memory_gb * GB, device.GPU)
+        specs = repr(model_specs(config))
+        if specs not in sizes:
+            sizes[specs] = model_sizes(config)
+        estimate = MemoryEstimate(config, sizes[specs], RANKS, gpu.memory_gb * GB, device.GPU)
         return Speed(estimate, choose(estimate), gpu).phases(full_length_samples(estimate.group, PROMPTS))
 
     return predict

@@ -26,6 +26,7 @@ from support.plain import random_batch
 from support.ranks import on_ranks
 from support.rehearsal import rehearse
 from support.rehearsed_graphs import RehearsedGraph
+from support.sweeps import in_sweep
 from support.tiny import FAMILIES
 from support.torch_engine import PREFIX, PROMPTS, requests_for, shards_of, start
 
@@ -65,7 +66,9 @@ def matches_plain(path):
     assert len(set(map(len, drawn[0]))) > 3, "responses must end at different times"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [in_sweep(name) if name in ("qwen3", "mistral", "mixtral") else name for name in FAMILIES]
+)
 def test_each_family_matches_transformers_however_it_is_batched(tiny, family):
     on_ranks(1, matches_plain, tiny(family))
 

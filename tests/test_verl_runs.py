@@ -9,6 +9,7 @@ import pytest
 from shardline.cli import main
 from support.engines import needs_sglang, needs_vllm, on_engine_ranks
 from support.runs import PROMPTS, read_metrics, read_samples
+from support.sweeps import in_sweep
 
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
@@ -62,7 +63,7 @@ def learned(run):
     [
         ("ppo", "torch"),
         ("grpo", "torch"),
-        pytest.param("ppo", "sglang", marks=needs_sglang),
+        in_sweep("ppo", "sglang", marks=[needs_sglang]),
         pytest.param("ppo", "vllm", marks=needs_vllm),
     ],
 )
