@@ -37,4 +37,5 @@ run: |
   mapfile -t addresses <<< "$SKYPILOT_NODE_IPS"
   export NNODES=$SKYPILOT_NUM_NODES NPROC_PER_NODE=$SKYPILOT_NUM_GPUS_PER_NODE
   export HEAD_ADDR=${addresses[0]} NODE_ADDR=${addresses[$SKYPILOT_NODE_RANK]}
+  export SHARDLINE_LAUNCH_ID=${SKYPILOT_TASK_ID:-} # so that a preemption does not repeat --restart
   exec bash launch/multi_node.sh $ARGS "output.dir=/runs/$RUN"

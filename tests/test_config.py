@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from shardline import Config, UserError, load_config
 from shardline.config.checks import check_layout, check_run
 from shardline.config.fields import FIELDS
-from shardline.config.load import from_dict, recipes, to_dict, to_yaml
+from shardline.config.load import from_dict, from_source, recipes, to_dict, to_yaml
 
 ROOT = Path(__file__).parents[1]
 CLEAN = "data:\n  system: café\nactor:\n  lr: 1.0e-5\nrollout:\n  validation:\n    temperature: 0.5\n"
@@ -164,7 +164,7 @@ def test_an_override_is_read_as_its_keys_type(override, value):
 )
 def test_a_bad_override_says_what_is_valid(overrides, message):
     with pytest.raises(UserError, match=message):
-        load_config(None, overrides.split())
+        from_source(None, {}, overrides.split())
 
 
 def test_an_unused_setting_of_a_recipe_is_reported_and_does_not_stop_a_change_of_algorithm(caplog):

@@ -54,6 +54,9 @@ class ThreeTurns:
     def keep_images(self, results):
         pass
 
+    def limit_concurrency(self, concurrency):
+        return concurrency
+
     def run_episode(self, prompt, index, sampling, purpose):
         self.live += 1
         self.peak_live = max(self.peak_live, self.live)
@@ -261,6 +264,9 @@ class OneCall:
 
     def keep_images(self, results):
         pass
+
+    def limit_concurrency(self, concurrency):
+        return concurrency
 
     def run_episode(self, prompt, index, sampling, purpose):
         response = yield GenerateTurn(prompt.ids, sampling)

@@ -58,6 +58,7 @@ def train(
     tools: Sequence[Callable[..., Any]] = (),
     environment: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
     callbacks: Sequence[Callback] = (),
+    restart: bool = False,
 ) -> Result:
     """Trains with the built-in loop, or resumes an earlier run. Call it on every rank.
 
@@ -74,14 +75,15 @@ def train(
             `agent.environment`.
         callbacks: Functions that get the number and the metrics of every step. A callback can end the run
             by returning true.
+        restart: Whether to move an existing run folder aside and train from step 1, as `--restart` does.
     """
     resolved = resolve_arguments(
-        config, reward, data, validation, tools, environment, callbacks, needs_reward=True
+        config, reward, data, validation, tools, environment, callbacks, needs_reward=True, restart=restart
     )
 
     from shardline import trainer  # This loads torch, so bad arguments are refused first.
 
-    return trainer.train(*resolved)
+    return trainer.train(*resolved, restart=restart)
 
 
 def evaluate(

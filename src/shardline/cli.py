@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from shardline import __version__
 from shardline.config.checks import check_layout, check_run
-from shardline.config.load import load_config, recipes, to_yaml
+from shardline.config.load import from_source, recipes, to_yaml
 from shardline.config.schema import Config, ParallelConfig
 from shardline.config.sides import without_split
 from shardline.errors import UserError
@@ -139,7 +139,7 @@ def _parse_train_arguments(arguments: list[str]) -> argparse.Namespace:
 def _train(arguments: list[str]) -> None:
     options = _parse_train_arguments(arguments)
     gpu = None if options.gpu is None else gpus.named(options.gpu)
-    config = load_config(options.config, options.overrides)
+    config = from_source(options.config, {}, options.overrides, restart=options.restart)
     ranks = options.ranks or int(os.environ.get("WORLD_SIZE", "1"))
 
     if options.print_config:

@@ -63,7 +63,15 @@ class Run:
         restart: bool = False,
     ) -> None:
         resolved = resolve_arguments(
-            config, reward, data, validation, tools, environment, callbacks, needs_reward=False
+            config,
+            reward,
+            data,
+            validation,
+            tools,
+            environment,
+            callbacks,
+            needs_reward=False,
+            restart=restart,
         )
         self._prepare(*resolved, built_in_loop=False, restart=restart)
 

@@ -10,6 +10,7 @@ from shardline.agent.environments import Environments
 from shardline.agent.episodes import ToolAgent
 from shardline.agent.first_prompt import PromptBuilder
 from shardline.agent.function_agent import FunctionAgent, FunctionEpisode
+from shardline.agent.function_loading import takes_client
 from shardline.agent.images import move_files, with_data_urls
 from shardline.agent.tools import ToolRegistry
 from shardline.agent.trajectory import EpisodeSteps, Trajectory
@@ -82,8 +83,15 @@ class Agent:
         columns = {"seed", data.prompt_key, data.answer_key, data.source_key, *columns}
         if self.images:
             columns |= {LIST_COLUMN, SINGLE_COLUMN}
+        if config.debug and config.rollout.carry_over:
+            _check_agents_can_share_a_process(str(config.agent.function), columns)
         agent = FunctionAgent(
-            config.agent, self.renderer, self.max_context_tokens, columns, needs_score=not any(other_rewards)
+            config.agent,
+            self.renderer,
+            self.max_context_tokens,
+            columns,
+            needs_score=not any(other_rewards),
+            debug=config.debug,
         )
         self.code = [agent.function]
         return agent
@@ -97,7 +105,19 @@ class Agent:
         self.code = [*registry.tools.values(), *(spec.factory for spec in specs)]
         self.gives_scores = any(spec.gives_rewards for spec in specs)
         prompt_builder = PromptBuilder(self.renderer, config.data)
-        return ToolAgent(config.agent, registry, environments, prompt_builder, copy_environments)
+        return ToolAgent(
+            config.agent, registry, environments, prompt_builder, copy_environments, config.debug
+        )
+
+    def limit_concurrency(self, concurrency: int) -> int:
+        """Returns how many episodes may run at once. With `debug`, the rank is the only process for them."""
+        if not self.config.debug:
+            return concurrency
+        if isinstance(self.driver, FunctionAgent) and not self.driver.has_client:
+            return 1
+        if isinstance(self.driver, ToolAgent) and not self.driver.environments.specs:
+            return concurrency  # A tool never has a process to itself for more than one call.
+        return min(concurrency, self.config.agent.episodes_per_process)
 
     def check_rows(self, rows: Iterable[tuple[str, Mapping[str, Any]]], has_all_rows: bool = True) -> None:
         """Raises UserError if the keys of `agent.environment` do not fit the data.
@@ -151,6 +171,15 @@ class Agent:
 
     def close(self) -> None:
         self.driver.close()
+
+
+def _check_agents_can_share_a_process(spec: str, columns: Collection[str]) -> None:
+    if not takes_client(spec, columns):
+        raise UserError(
+            "debug=true cannot be combined with rollout.carry_over for an agent.function that builds its own "
+            "client. Paused agents would share the rank's process, and their requests could not be told "
+            "apart. Set rollout.carry_over=0, or give the function a `client` parameter."
+        )
 
 
 def _score_of(sample: Sample) -> Score:

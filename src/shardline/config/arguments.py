@@ -21,6 +21,7 @@ def resolve_arguments(
     environment: Any,
     callbacks: Any,
     needs_reward: bool,
+    restart: bool = False,
     training: bool = True,
     model: Any = None,
 ) -> tuple[Config, UserObjects]:
@@ -30,6 +31,8 @@ def resolve_arguments(
     tools and the environment. `needs_reward` is false for `Run`, whose user may score the samples.
     `training` is false for `evaluate`, whose argument `model` replaces `model.path`.
     """
+    if not isinstance(restart, bool):  # The text "false" must not move a run.
+        raise UserError(f"restart must be True or False, not {restart!r}.")
     placeholders: dict[str, Any] = {}
     tables: dict[str, Any] = {}
     for key, name, rows in (("data.train", "data", data), ("data.validation", "validation", validation)):
@@ -57,7 +60,7 @@ def resolve_arguments(
 
     if isinstance(config, Config):
         config = to_dict(config)  # A `Config` that was built by hand has not been checked yet.
-    config = from_source(config, placeholders)
+    config = from_source(config, placeholders, restart=restart)
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     has_reward = bool(user_objects.rewards) or not needs_reward
     check_run(config if training else without_split(config), ranks, has_reward, training)

@@ -57,15 +57,16 @@ TORCH_ENGINE_NEEDS_ONE_RANK = (
 )
 
 
-def check_combinations(config: Config, origins: Mapping[str, str]) -> None:
+def check_combinations(config: Config, origins: Mapping[str, str], script_may_add: bool = False) -> None:
     """Checks the settings against each other. `origins` says where each key was set.
 
     A setting of a feature that is off is refused if it was typed on the command line. It only causes a
     warning if it comes from a file, and so does a setting of another algorithm. That way, one recipe or
-    sweep can serve several algorithms.
+    sweep can serve several algorithms. `script_may_add` says that a script may still pass tools, an
+    environment or validation rows, so that their settings cannot be judged yet.
     """
     problems = list(_find_conflicts(config))
-    for key, message in _changed_without_effect(config, switched_off(config)):
+    for key, message in _changed_without_effect(config, switched_off(config, script_may_add)):
         if origins.get(key) == COMMAND_LINE:
             problems.append(message)
         else:

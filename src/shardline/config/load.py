@@ -45,7 +45,7 @@ def load_config(source: Source | Sequence[Source] | None = None, overrides: Sequ
         source: A YAML file, the name of a recipe, or a list of them, in which a later one wins.
         overrides: Strings of the form `key.path=value`, which win over the files.
     """
-    return from_source(source, {}, overrides)
+    return from_source(source, {}, overrides, script_may_add=True)
 
 
 def from_dict(tree: Mapping[str, Any]) -> Config:
@@ -53,8 +53,18 @@ def from_dict(tree: Mapping[str, Any]) -> Config:
     return from_source(tree, {})
 
 
-def from_source(source: Any, script_values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Like `load_config`, but `source` may also be a mapping, and `script_values` win over all others."""
+def from_source(
+    source: Any,
+    script_values: Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    script_may_add: bool = False,
+    restart: bool = False,
+) -> Config:
+    """Like `load_config`, but `source` may also be a mapping, and `script_values` win over all others.
+
+    `script_may_add` is true if the config will be checked again, together with the arguments of `train`.
+    """
     paths: list[Path] = []
     settings: list[Setting] = []
     if isinstance(source, Mapping):
@@ -67,7 +77,15 @@ def from_source(source: Any, script_values: Mapping[str, Any], overrides: Sequen
         settings += read_file(path, FIELDS)
     settings += [read_override(override) for override in overrides]
     settings += [Setting(key, value, "Script") for key, value in script_values.items()]
-    return _build(settings, [path.parent for path in paths])
+    if restart:  # verl's way to start again is refused if the folder has a checkpoint, but that will move.
+        settings = [_with_auto_resume(setting) for setting in settings]
+    return _build(settings, [path.parent for path in paths], script_may_add)
+
+
+def _with_auto_resume(setting: Setting) -> Setting:
+    if setting.key == "trainer.resume_mode" and infer_types(setting.value) == "disable":
+        return setting._replace(value="auto")
+    return setting
 
 
 def recipes() -> list[str]:
@@ -119,7 +137,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _build(settings: list[Setting], config_folders: list[Path]) -> Config:
+def _build(settings: list[Setting], config_folders: list[Path], script_may_add: bool) -> Config:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     problems = []
@@ -142,7 +160,7 @@ def _build(settings: list[Setting], config_folders: list[Path]) -> Config:
     native_origins = {setting.origin for setting in settings if setting.key == "rollout.engine"}
     if config.rollout.engine == "vllm" and origins["rollout.engine"] not in native_origins:
         config = fall_back_to_sglang(config)
-    check_combinations(config, origins)
+    check_combinations(config, origins, script_may_add)
     return config
 
 
@@ -200,6 +218,8 @@ def _fill_section(section: Any, values: dict[str, Any], prefix: str) -> Any:
 
 def _suggest_key(key: str) -> str:
     """Returns a sentence with a leading space that helps with an unknown key, or an empty string."""
+    if key == "restart":
+        return " It is not a setting: add --restart to the command, or pass restart=True in Python."
     if key in MAPPED and "to" in MAPPED[key]:  # verl's name, without its prefix actor_rollout_ref
         return f" Did you mean {MAPPED[key]['to'].split()[0]}?"
 

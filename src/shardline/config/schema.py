@@ -911,6 +911,11 @@ class Config:
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     dpo: DpoConfig = field(default_factory=DpoConfig)
+    debug: bool = setting(
+        False,
+        "Runs rewards, tools, environments and agents in the rank's own process and without timeouts, so "
+        "that `breakpoint()` works. See [Debugging](debugging.md).",
+    )
 
     @property
     def is_supervised(self) -> bool:

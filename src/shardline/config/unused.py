@@ -47,6 +47,8 @@ DEPENDENT_KEYS = {
     "algorithm.importance": ["algorithm.importance_cap", "algorithm.importance_normalize"],
     "rollout.validation.temperature": ["rollout.validation.top_p", "rollout.validation.top_k"],
 }
+# The arguments `tools`, `environment` and `validation` turn these on.
+SCRIPT_SWITCHES = ("agent.enabled", "data.validation")
 # These switches are properties of the schema, so a message cannot name them as settings.
 REASONS_FOR_PROPERTIES = {
     "agent.enabled": "the run has no tools, environment or agent",
@@ -86,11 +88,14 @@ READERS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-def switched_off(config: Config) -> Iterator[Unused]:
-    """Yields the settings of the features that are off."""
+def switched_off(config: Config, script_may_add: bool = False) -> Iterator[Unused]:
+    """Yields the settings of the features that are off.
+
+    With `script_may_add`, it leaves out the features that an argument of `shardline.train` can still turn on.
+    """
     for switch, keys in DEPENDENT_KEYS.items():
         value = attrgetter(switch)(config)
-        if value not in OFF_VALUES:
+        if value not in OFF_VALUES or (script_may_add and switch in SCRIPT_SWITCHES):
             continue
         if switch == "algorithm.importance" and (config.rollout.carry_over or config.rollout.lag):
             # The cap still applies to tokens that older weights have sampled.

@@ -110,7 +110,7 @@ class Scorer:
 
         weights = config.reward.weights or [1.0] * len(user_functions)
         self.functions = [
-            FunctionReward(function, weight, config.reward, text, mesh)
+            FunctionReward(function, weight, config.reward, text, mesh, config.debug)
             for function, weight in zip(user_functions, weights, strict=True)
         ]
         self.rewards: list[Reward] = [*self.functions]

@@ -154,7 +154,7 @@ class RoundRunner:
             make_episode=partial(_make_episode, factory, groups, budget.is_partial),
             carried=self._take_live_episodes(groups),
             group_size=self.group_size,
-            max_running=concurrency if agent else None,
+            max_running=agent.limit_concurrency(concurrency) if agent else None,
             budget=budget,
             heartbeat=self.mesh.heartbeat,
             on_finished=_ignore_sample if budget.is_partial else self._make_group_collector(),

@@ -23,6 +23,7 @@ The block can end in these ways:
 If all ranks leave the block, each gets an exception that the calling script can catch: `Reported` for a
 UserError, and otherwise SystemExit. In a job of one rank, an unexpected error passes through unchanged. If
 only some ranks leave the block, the others may be stuck in a collective, so the watchdog ends every process.
+A notebook or a prompt must not exit, so it gets the UserError itself, and KeyboardInterrupt after Ctrl-C.
 """
 
 import logging
@@ -47,12 +48,15 @@ from shardline.config.load import to_dotted_dict
 from shardline.config.schema import Config
 from shardline.errors import UserError
 from shardline.runtime.agreement import check_same_on_all_ranks, run_on_all_ranks
+from shardline.runtime.breakpoints import handling_breakpoints
 from shardline.runtime.device import claim_device
 from shardline.runtime.heartbeat import Heartbeat
+from shardline.runtime.interactive import is_interactive
 from shardline.runtime.log_setup import set_up_logging
 from shardline.runtime.rendezvous import join_ranks
 from shardline.runtime.signal_waker import SignalWaker
 from shardline.runtime.watchdog import EXIT_CRASHED, POLL_INTERVAL, Report, Watchdog
+from shardline.runtime.worker_protocol import NO_TIMEOUT
 
 EXIT_USER_ERROR = 2
 EXIT_HALTED = 3
@@ -222,7 +226,7 @@ class Supervisor:
 
     def leave_after_failure(self, error: BaseException) -> None:
         """Reports that this rank has left the run with `error`, and then cleans up."""
-        if isinstance(error, OtherSideFailed):
+        if isinstance(error, OtherSideFailed) or (self.watchdog.world_size == 1 and _session_shows(error)):
             report = Report()
         elif self.watchdog.world_size > 1 or isinstance(error, UserError | KeyboardInterrupt):
             report = _failure_report(error, self.heartbeat.phase, self.watchdog.rank)
@@ -243,13 +247,16 @@ def supervised(config: Config) -> Iterator[Supervisor]:
     """
     created_group = join_ranks(timedelta(seconds=max(config.parallel.timeout, MIN_JOIN_SECONDS)))
     set_up_logging(dist.get_rank())
-    watchdog = Watchdog(config.parallel.timeout, Heartbeat())
+    watchdog = Watchdog(NO_TIMEOUT if config.debug else config.parallel.timeout, Heartbeat())
     if created_group and dist.group.WORLD:
         dist.group.WORLD.set_timeout(COLLECTIVE_TIMEOUT)
     supervisor = Supervisor(watchdog)
 
     error: BaseException | None = None
-    with supervisor.handling_signals():
+    with (
+        supervisor.handling_signals(),
+        handling_breakpoints(config.debug, watchdog.rank, watchdog.world_size),
+    ):
         try:
             try:
                 check_same_on_all_ranks("software", _software_versions())
@@ -272,8 +279,16 @@ def supervised(config: Config) -> Iterator[Supervisor]:
         raise Reported(str(error), status) from error
     if status:
         raise SystemExit(status) from error
+    if isinstance(error, SystemExit) and supervisor.stop_signal == signal.SIGINT and is_interactive():
+        raise KeyboardInterrupt from None  # The run has saved and stopped, but the session goes on.
     if error:
         raise error
+
+
+def _session_shows(error: BaseException) -> bool:
+    """Whether a notebook or a prompt should get the error itself, and not a request to exit."""
+    is_ctrl_c = isinstance(error, KeyboardInterrupt) and error.args in ((), (signal.SIGINT,))
+    return is_interactive() and (is_ctrl_c or isinstance(error, UserError))
 
 
 def _failure_report(error: BaseException, phase: str, rank: int) -> Report:

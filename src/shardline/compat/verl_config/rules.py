@@ -457,4 +457,4 @@ def resume_mode(verl: VerlSettings, key: str) -> list[Any]:
     run_folder = Path(str(verl.get("trainer.default_local_dir", ""))).expanduser()
     if mode == "auto" or (mode == "disable" and not any(run_folder.glob("checkpoints/step-*"))):
         return []
-    raise UserError("a run always resumes from its own folder. To start anew, choose another folder.")
+    raise UserError("a run always resumes from its own folder. To start anew, add --restart.")
