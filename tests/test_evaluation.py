@@ -314,6 +314,9 @@ def make_mistakes(run, folder):
     }.items():
         with pytest.raises(UserError, match=message):
             shardline.evaluate(config_with(), model=folder / model)
+    os.chdir(folder)
+    with pytest.raises(UserError, match=r"There is no model folder .*out/mistyped run, and no model"):
+        shardline.evaluate(config_with(), model="out/mistyped run")  # The Hub allows no spaces.
     assert not os.listdir(folder / "out/evaluations")
 
     export_advice = f"is a checkpoint, not a model. Run `shardline export {checkpoint} OUT`"

@@ -46,6 +46,11 @@ def model_config(path: str) -> Any:
         return deepcopy(_cached_config(path, content))
     except Exception as error:  # the hub, the JSON parser and the config's validators raise many types
         require_model(path)
+        if os.path.isdir(os.path.dirname(path)) and not os.path.exists(path):  # as in a mistyped runs/ppo
+            raise UserError(
+                f"There is no model folder {os.path.abspath(path)}, and no model of that name could be read "
+                f"from the Hub: {error}"
+            ) from error
         raise UserError(f"Cannot read the config of the model {path!r}: {error}") from error
 
 
