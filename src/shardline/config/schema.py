@@ -101,14 +101,15 @@ class DataConfig:
     tools_key: str | None = setting("tools", "The column that holds tool schemas for the chat template.")
     image_key: str = setting(
         "images",
-        "The column that holds a row's images: paths relative to the data file, bytes or PIL images. A "
-        "column named image is read too, but text in it is a path only if this key names it.",
+        "The column that holds a row's images, as paths relative to the data file, bytes or PIL images. A "
+        "column named image is also read, but a string in it counts as a path only if you set this key to "
+        "image.",
     )
     image_args: dict[str, Any] = setting({}, "Extra arguments for the model's processor, such as max_pixels.")
     template: Literal["auto", "chat", "none"] | str = setting(
         "auto",
-        "How prompts are rendered. chat applies the tokenizer's chat template, auto does so if the "
-        "tokenizer has one, and none applies no template. A .jinja file is used as the template.",
+        "The chat template for prompts. chat uses the tokenizer's template, auto does so if the tokenizer "
+        "has one, and none applies no template. You can also give the path of a .jinja file.",
     )
     template_args: dict[str, Any] = setting(
         {}, "Extra arguments for the chat template, such as enable_thinking."
@@ -130,12 +131,14 @@ class DataConfig:
     )
     max_tokens: int | None = setting(
         None,
-        "The maximum number of tokens in a whole supervised row. In a pair, it applies to the prompt with "
-        "each answer. null allows the model's context length.",
+        "The maximum number of tokens in a whole supervised row. In a preference pair, the prompt and each "
+        "answer together must fit. null allows the model's context length.",
         minimum=2,
     )
     min_score: float | None = setting(
-        None, "For SFT on a run's samples: only the rows whose score is at least this value are trained on."
+        None,
+        "When SFT trains on the samples that an RL run saved, it uses only the rows with at least this "
+        "score.",
     )
     shuffle: bool = setting(True, "Whether to shuffle the prompts anew for each pass over the data.")
     curriculum: bool = setting(
@@ -148,7 +151,9 @@ class DataConfig:
 @dataclass(frozen=True)
 class ValidationConfig:
     samples_per_prompt: int = setting(
-        1, "The number of responses to each validation prompt, which is the k of pass@k.", minimum=1
+        1,
+        "The number of responses to each validation prompt. pass@k is reported for k up to this number.",
+        minimum=1,
     )
     max_new_tokens: int | None = setting(
         None,
@@ -162,7 +167,7 @@ class ValidationConfig:
         1.0, "The top-p (nucleus) threshold for validation. 1 turns top-p off.", above=0, maximum=1
     )
     top_k: int = setting(
-        0, "Validation samples from this many of the likeliest tokens. 0 turns top-k off.", minimum=0
+        0, "The number of most likely tokens to sample from in validation. 0 turns top-k off.", minimum=0
     )
 
 
@@ -187,9 +192,7 @@ class RolloutConfig:
     top_p: float = setting(
         1.0, "The top-p (nucleus) sampling threshold. 1 turns top-p off.", above=0, maximum=1
     )
-    top_k: int = setting(
-        0, "The engine samples from this many of the likeliest tokens. 0 turns top-k off.", minimum=0
-    )
+    top_k: int = setting(0, "The number of most likely tokens to sample from. 0 turns top-k off.", minimum=0)
     stop: tuple[str, ...] = setting((), "Strings that end a response.")
     ignore_eos: bool = setting(False, "Whether to keep generating after the model's stop tokens.")
     max_sequences: int = setting(
@@ -197,8 +200,9 @@ class RolloutConfig:
     )
     carry_over: float = setting(
         0.0,
-        "Partial rollouts: the extra prompts to keep in flight, as a fraction of a step's prompts. A step "
-        "trains on the groups that finish first, and the others continue in the next step.",
+        "Turns on partial rollouts. The value is the number of extra prompts to sample, as a fraction of a "
+        "step's prompts. A step trains on the groups that finish first, and the others continue in the next "
+        "step.",
         minimum=0,
         maximum=1,
     )
@@ -238,7 +242,7 @@ class RolloutConfig:
     release: bool = setting(True, "Whether to free the engine's KV cache and weights while the models train.")
     bucket_mb: float = setting(
         32.0,
-        "The megabytes of weights that a rank receives at a time when the engine's weights are updated.",
+        "The size in megabytes of the buckets in which a rank receives weights when the engine is updated.",
         above=0,
     )
     max_logprob_gap: float | Auto | None = setting(
@@ -288,7 +292,10 @@ class RewardConfig:
         "a single output.",
     )
     workers: int = setting(
-        4, "The number of calls of a reward function that run in parallel on each rank.", minimum=1
+        4,
+        "The number of worker processes for each reward function on each rank. Unless the function is "
+        "async, each worker runs one call at a time.",
+        minimum=1,
     )
     concurrency: int | None = setting(
         None,
@@ -306,7 +313,7 @@ class RewardConfig:
         "What happens when a reward function raises. stop saves and stops the run, and score treats the "
         "call as timed out.",
     )
-    timeout: float = setting(30.0, "The seconds that one call of a reward function may take.", above=0)
+    timeout: float = setting(30.0, "The time limit in seconds for one call of a reward function.", above=0)
     timeout_score: float = setting(0.0, "The score that a reward function's call gets when it times out.")
     max_timeouts: float = setting(
         0.1,
@@ -317,7 +324,8 @@ class RewardConfig:
     )
     overlong_tokens: int = setting(
         0,
-        "DAPO's length penalty grows over this many tokens before the length limit. 0 turns the penalty off.",
+        "The number of tokens before the length limit at which DAPO's length penalty begins to grow. 0 "
+        "turns the penalty off.",
         minimum=0,
     )
     overlong_penalty: float = setting(
@@ -359,8 +367,8 @@ class AgentConfig:
     )
     concurrency: int = setting(
         256,
-        "The maximum number of episodes that generate or wait for a call at once on each engine. With "
-        "rollout.carry_over, paused episodes stay alive in addition.",
+        "The maximum number of episodes on each engine that are generating or waiting for a call. Episodes "
+        "that rollout.carry_over has paused do not count.",
         minimum=1,
     )
     max_calls: int = setting(
@@ -382,13 +390,14 @@ class AgentConfig:
     )
     timeout: float = setting(
         30.0,
-        "The seconds that a tool call or a step of an environment may take. An agent function gets as "
-        "long between two requests to the policy.",
+        "The time limit in seconds for a tool call or a step of an environment. For an agent function, it "
+        "limits the time between two requests to the policy.",
         above=0,
     )
     max_output_tokens: int = setting(
         1024,
-        "The maximum number of tokens in a tool result or an observation. A longer one is cut in the middle.",
+        "The maximum number of tokens in a tool result or an observation. The middle of a longer text is "
+        "removed.",
         minimum=8,
     )
     on_error: Literal["stop", "score"] = setting(
@@ -455,20 +464,20 @@ class AlgorithmConfig:
     )
     clip_low: float = setting(
         0.2,
-        "The policy ratio is clipped from below at 1 minus this value. In geo_mean it bounds the fall of the "
-        "log-ratio, and in DPPO the divergence of a token that has become less likely.",
+        "The policy ratio is clipped from below at 1 minus this value. For geo_mean, this is how far the "
+        "log-ratio may fall. For DPPO, it limits the divergence of a token that has become less likely.",
         minimum=0,
     )
     clip_high: float = setting(
         0.2,
-        "The policy ratio is clipped from above at 1 plus this value. In geo_mean it bounds the rise of the "
-        "log-ratio, and in DPPO the divergence of a token that has become more likely.",
+        "The policy ratio is clipped from above at 1 plus this value. For geo_mean, this is how far the "
+        "log-ratio may rise. For DPPO, it limits the divergence of a token that has become more likely.",
         minimum=0,
     )
     clip_final: float | None = setting(
         None,
-        "The value to which algorithm.clip_low moves linearly by the last step. algorithm.clip_high changes "
-        "in proportion. null keeps both constant.",
+        "The value of algorithm.clip_low in the last step. It changes linearly over the run, and "
+        "algorithm.clip_high changes in proportion. null keeps both constant.",
         minimum=0,
     )
     dual_clip: float | None = setting(
@@ -513,14 +522,15 @@ class AlgorithmConfig:
         None, "The weight of each entry of algorithm.gdpo_keys. null gives every entry a weight of 1."
     )
     mask_truncated: bool = setting(
-        False, "Whether to leave responses that a length limit cut off out of the actor's loss."
+        False, "Whether the actor's loss ignores responses that were truncated by a length limit."
     )
     importance: Literal["none", "token", "sequence", "token_mask", "sequence_mask", "geometric_mask"] = (
         setting(
             "none",
-            "The importance sampling correction for the gap between the engine's and the trainer's "
-            "log-probs. token and sequence truncate the weights, and the masks drop tokens or responses "
-            "whose weight is out of bounds. With rollout.quantization, the default is token.",
+            "The importance sampling correction for differences between the engine's and the trainer's "
+            "log-probs. token and sequence truncate the weights. The values that end in _mask instead drop "
+            "the tokens or responses whose weight is out of bounds. With rollout.quantization, the default "
+            "is token.",
         )
     )
     importance_cap: float = setting(
@@ -554,8 +564,8 @@ class AlgorithmConfig:
     )
     filter_groups: str | None = setting(
         None,
-        "Dynamic sampling: a group is replaced if all its responses have an equal value of this metric. "
-        "Name score, or a key of a reward function's result.",
+        "Turns on dynamic sampling, which replaces a group if all of its responses have the same value of "
+        "this metric. Give score, or a key that a reward function returns.",
     )
     filter_rounds: int = setting(
         10,
@@ -607,8 +617,8 @@ class KlConfig:
     )
     early_stop: float | None = setting(
         None,
-        "A step's remaining actor updates are skipped once the KL to the policy that sampled is above 1.5 "
-        "times this value.",
+        "The actor skips the rest of a step's updates once its KL to the policy that sampled the batch "
+        "exceeds 1.5 times this value.",
         above=0,
     )
 
@@ -628,7 +638,7 @@ class DpoConfig:
         above=0,
     )
     loss: Literal["sigmoid", "hinge", "ipo", "sigmoid_norm", "robust", "apo_zero"] = setting(
-        "sigmoid", "The preference loss, under the name that it has in TRL."
+        "sigmoid", "The preference loss. The names are the same as in TRL."
     )
     label_smoothing: float = setting(
         0.0, "For the robust loss: the share of the pairs that are assumed to be labelled wrongly.", minimum=0
@@ -642,7 +652,8 @@ class DpoConfig:
 class TrainConfig:
     steps: int = setting(
         100,
-        "The number of steps in the run. Each step trains on one batch, which RL samples first.",
+        "The number of steps in the run. Each step trains on one batch. In RL, the step first samples that "
+        "batch.",
         minimum=1,
     )
     data_passes: int | None = setting(
@@ -690,26 +701,27 @@ class TeacherConfig:
     )
     coef: float = setting(
         1.0,
-        "The weight with which the teacher's log-prob minus the actor's is added to each token's advantage. "
-        "With teacher.top_k, it is the weight of the KL in the loss.",
+        "The weight of the distillation term. By default, that term is the teacher's log-prob minus the "
+        "actor's, and it is added to each token's advantage. With teacher.top_k, it is a KL that is added "
+        "to the loss.",
         above=0,
     )
     clamp: float | None = setting(
         None,
-        "The teacher's log-prob minus the actor's is clamped to plus or minus this value. With "
-        "teacher.top_k, it caps each token's KL. null turns clamping off.",
+        "The limit on the absolute difference between the teacher's and the actor's log-prob. With "
+        "teacher.top_k, it limits each token's KL. null sets no limit.",
         above=0,
     )
     top_k: int = setting(
         0,
-        "Above 0, the loss gains the forward KL over this many of the teacher's most likely tokens, and the "
-        "advantage gains nothing.",
+        "If above 0, distillation adds the forward KL over this many of the teacher's most likely tokens to "
+        "the loss, instead of adding a term to the advantage.",
         minimum=0,
         maximum=4096,
     )
     min_log_prob: float | None = setting(
         None,
-        "In the KL of teacher.top_k, any lower log-prob is raised to this value. null sets no bound.",
+        "The lower bound to which log-probs are clamped in the KL of teacher.top_k. null sets no bound.",
         maximum=0,
     )
 
@@ -791,8 +803,8 @@ class CriticConfig(OptimizerConfig):
 class ParallelConfig:
     shard: int | Auto = setting(
         "auto",
-        "The number of ranks over which FSDP2 shards each model. auto uses all ranks, fewer gives hybrid "
-        "sharding, and 1 replicates the model.",
+        "The number of ranks over which FSDP2 shards each model. auto uses all ranks. A smaller number "
+        "gives hybrid sharding, and 1 replicates the model on every rank.",
         minimum=1,
     )
     sequence: int = setting(
@@ -865,8 +877,8 @@ class OutputConfig:
     validate_first: bool = setting(True, "Whether to validate before the first step too.")
     best: str | None = setting(
         None,
-        "The name of a validation metric. The folder best/ then holds the model with the highest value of "
-        "the metric, or with the lowest value of a loss or of the KL to a teacher.",
+        "The validation metric that selects the model to keep in the folder best/. The highest value wins, "
+        "except for a loss or the KL to a teacher, where the lowest wins.",
     )
     samples: int | Literal["all"] = setting(
         8, "The number of samples that each step writes to the folder samples/.", minimum=0
