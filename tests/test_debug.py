@@ -76,6 +76,7 @@ def agent(name):
         body = json.dumps({"messages": [{"role": "user", "content": name}]}).encode()
         url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
         urllib.request.urlopen(urllib.request.Request(url, body, {"Authorization": f"Bearer {key}"}))
+    os.chdir("/")
     return os.getpid()
 
 def reward():
@@ -91,12 +92,14 @@ def check_agent_with_own_client(folder):
     reward = load_function(f"{folder}/own_client.py:reward")
     keys = {"agent.tools": [], "agent.function": f"{folder}/own_client.py:agent", "debug": True}
     rows = [{"name": name} for name in "abc"]
+    os.chdir(folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardline.agent.function_agent.takes_client", lambda *_: False)
         batch = play(["one", "two"], keys, rows, rewards=[reward])
     assert [sample.episode.messages[0]["content"] for sample in batch.samples] == ["a", "b", "c"]
     assert [sample.episode.turns for sample in batch.samples] == [2, 2, 2]
     assert batch.reward_parts == [{"reward": 1.0, "environment": os.getpid()}] * 3
+    assert Path.cwd() == folder
 
     keys["agent.function"] = f"{folder}/own_client.py:reward"
     with pytest.raises(UserError, match=r"debug=true cannot be combined with rollout\.carry_over"):
@@ -140,13 +143,13 @@ def terminal():
     screen.close()
 
 
-def train_in_terminal(path, config):
+def train_in_terminal(path, config, *callbacks):
     descriptor = os.open(path, os.O_RDWR | os.O_NOCTTY)
     for stream in (0, 1, 2):
         os.dup2(descriptor, stream)
     sys.stdin = open(0)  # noqa: SIM115 - multiprocessing has replaced it
     sys.stdout.reconfigure(line_buffering=True)
-    train(config)
+    shardline.train(config, callbacks=callbacks)
 
 
 def visit_breakpoints(terminal, count, pause=0):
@@ -179,6 +182,19 @@ def test_breakpoints_wait_in_a_terminal(caller, tmp_path, terminal):
         assert job.statuses() == [0]
     [metrics] = read_metrics(tmp_path / "run")
     assert metrics["reward/timeouts"] == metrics["agent/tool_timeouts"] == 0
+
+
+def stopping_callback(step, metrics):
+    debugged.stop_once("callback")
+
+
+def test_a_breakpoint_in_a_callback_works_without_debug_and_names_it(tiny, tmp_path, terminal):
+    config = tiny_config(tiny(), tmp_path, QUICK)
+    with Job(tmp_path, 1, train_in_terminal, terminal.path, config, stopping_callback) as job:
+        terminal.expect("Without debug=true")
+        assert visit_breakpoints(terminal, 1) == ["callback on rank 0"]
+        terminal.expect("Finished after step 1")
+        assert job.statuses() == [0]
 
 
 @pytest.mark.parametrize("has_terminal", [True, False])
@@ -302,9 +318,9 @@ def test_daily_work_in_a_notebook(caller, tmp_path, notebook):
 
     reply, output = notebook.run("shardline.train('agent/config.yaml')", ["p secret", "c"])
     assert reply["status"] == "ok" and "'agent on rank 0'" in output
-    own_cell = (
-        "def reward():\n    breakpoint()\n    return 1\nshardline.train('config.yaml', reward, restart=True)"
-    )
+    own_cell = "def from_a_cell():\n    breakpoint()\n    return 1\n"
+    own_cell += "debugged.CALLS += ['tool', 'environment']\n"
+    own_cell += "shardline.train('config.yaml', from_a_cell, restart=True)"
     reply, output = notebook.run(own_cell, ["q"])
     assert reply["ename"] == "UserError" and "You have quit" in reply["evalue"]
-    assert "return 1" in output
+    assert "from_a_cell" in output

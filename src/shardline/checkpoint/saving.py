@@ -105,7 +105,7 @@ class Checkpoints:
             raise UserError(
                 "No checkpoint can be resumed.\n"
                 + "".join(f"  {message}\n" for message in damaged.values())
-                + "Restore one from a copy, or move the checkpoints folder away to start from step 1."
+                + "Restore one from a copy, or add --restart to start from step 1."
             )
         for message in damaged.values():
             log.warning("%s It is skipped, and renamed to end in .damaged.", message)

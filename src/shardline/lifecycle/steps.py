@@ -177,6 +177,8 @@ class StepLoop:
         with job.components.timer.phase("save_checkpoint"):
             good_until = job.health.good_until(job.completed_steps)
             job.checkpoints.save(job.completed_steps, good_until, self.halt_reason)
+            if job.config.debug:  # A tool could change the working directory while the files are written.
+                job.checkpoints.wait()
 
     def finish_run(self) -> None:
         """Exports the final model. If the run was stopped or has halted, `supervisor.leave` raises."""

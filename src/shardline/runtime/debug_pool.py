@@ -7,8 +7,8 @@ Calls should give the results that they give in a worker process, so the pool im
 - The calls have their own working directory and their own state of the global random generators.
 - No event loop is running and gradients are on, whatever the rank is doing at that moment.
 
-An agent waits for the rank's main thread to sample, so agents run in threads. Those share the working
-directory and the random generators with the rank.
+An agent waits for the rank's main thread to sample, so agents run in threads. Those share the random
+generators with the rank, and the working directory is put back only when the last of them has ended.
 """
 
 import asyncio
@@ -154,6 +154,7 @@ class ThreadPool(_DebugPool):
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         super().__init__(function)
+        self._directory = os.getcwd()  # The rank's.
         self._inboxes: list[SimpleQueue[Callable[[], None] | None]] = []  # One for each thread.
         self._idle_inboxes: list[SimpleQueue[Callable[[], None] | None]] = []
 
@@ -164,6 +165,8 @@ class ThreadPool(_DebugPool):
     def submit(
         self, argument: Any, session_id: int | None = None, *, ends_session: bool = True
     ) -> Future[CallResult]:
+        if not self.num_pending:
+            self._directory = os.getcwd()
         if self._idle_inboxes:
             inbox = self._idle_inboxes.pop()
         else:
@@ -178,6 +181,8 @@ class ThreadPool(_DebugPool):
                 result = self._call(argument)
             except KeyboardInterrupt as error:  # The agent has raised it, since signals do not come here.
                 result = CallResult(error=user_traceback(error))
+            if self.num_pending == 1 and not self._closed:
+                os.chdir(self._directory)
             self._idle_inboxes.append(inbox)
             future.set_result(result)
 
