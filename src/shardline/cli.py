@@ -17,6 +17,7 @@ from shardline.config.schema import Config, ParallelConfig
 from shardline.config.sides import without_split
 from shardline.errors import UserError
 from shardline.plan import gpus
+from shardline.runtime.imports import importing_torch
 from shardline.text import escape_control_codes
 
 EXIT_BAD_INPUT = 2
@@ -150,20 +151,23 @@ def _train(arguments: list[str]) -> None:
         _preview(config, ranks)
     elif options.validate:
         check_run(without_split(config), ranks, training=False)
-        from shardline.evaluation.job import evaluate
+        with importing_torch():
+            from shardline.evaluation.job import evaluate
 
         _print_on_rank0(json.dumps(evaluate(config).metrics, indent=2))
     else:
         check_run(config, ranks)
-        from shardline.trainer import train
+        with importing_torch():
+            from shardline.trainer import train
 
         train(config, restart=options.restart)
 
 
 def _plan(config: Config, ranks: int, gpu: gpus.Gpu | None, options: argparse.Namespace) -> None:
     check_layout(config, ranks)
-    from shardline.plan.planner import GB, describe_plan
-    from shardline.plan.step_samples import Expectations
+    with importing_torch():
+        from shardline.plan.planner import GB, describe_plan
+        from shardline.plan.step_samples import Expectations
 
     device_bytes = int(options.device_gb * GB) if options.device_gb else None
     expectations = Expectations(options.mean_response, options.response_spread, options.tool_seconds or 0)
@@ -174,7 +178,8 @@ def _preview(config: Config, ranks: int) -> None:
     # A preview needs no layout, so a recipe for many ranks can be previewed on one.
     rollout = replace(config.rollout, tensor_parallel=1, ranks=0)
     check_run(replace(config, parallel=ParallelConfig(), rollout=rollout), ranks)
-    from shardline.trials import preview
+    with importing_torch():
+        from shardline.trials import preview
 
     _print_on_rank0(preview(config))
 
@@ -187,7 +192,8 @@ def _export(arguments: list[str]) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the run's compute type")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, for PEFT")
     options = parser.parse_args(arguments)
-    from shardline.checkpoint.export import export_checkpoint
+    with importing_torch():
+        from shardline.checkpoint.export import export_checkpoint
 
     export_checkpoint(options.checkpoint, options.out, options.role, options.dtype, options.adapter)
     _print_on_rank0(f"Wrote {options.out}")
