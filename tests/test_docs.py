@@ -1,7 +1,6 @@
 """Runs the commands that the manual shows, on tiny models, and follows its links."""
 
 import json
-import os
 import re
 import runpy
 import shlex
@@ -11,13 +10,14 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from shardline.cli import main
+from support.manual import blocks, commands, run_in
 from support.ranks import on_ranks
 from support.runs import read_metrics
 from support.tiny import tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # extra/test_tutorial.py runs its commands.
 LAUNCHER = r"(torchrun --nproc_per_node=(\d+) (?:train\.py|-m shardline)|python train\.py|shardline) "
 NOT_RUN_HERE = {
     r"tools/|\. \.venv": "CI starts with the same set-up, and extra/test_real_models.py trains ppo.yaml",
@@ -34,24 +34,6 @@ NOT_RUN_HERE = {
 }
 
 
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def commands(page):
-    for language, text in blocks(page):
-        lines = text.replace("\\\n", " ").splitlines()
-        if language == "console":
-            yield from (line[2:] for line in lines if line.startswith("$ "))
-        elif language in ("sh", "bash"):
-            yield from lines
-
-
-def run_in(folder, arguments):
-    os.chdir(folder)
-    main(arguments)
-
-
 def test_the_commands_run(tiny, tmp_path, monkeypatch, capsys):
     policy = shutil.copytree(tiny(num_attention_heads=8, num_key_value_heads=4), tmp_path / "policy")
     tiny_tokenizer(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}").save_pretrained(policy)
@@ -65,7 +47,7 @@ def test_the_commands_run(tiny, tmp_path, monkeypatch, capsys):
     for name in ("chats.jsonl", "held_out.jsonl"):
         (tmp_path / name).write_text(json.dumps(chat))
 
-    every = [command for page in PAGES for command in commands(page)]
+    every = [command for page in PAGES if page != TUTORIAL for command in commands(page)]
     ours = [command for command in every if not any(re.match(pattern, command) for pattern in NOT_RUN_HERE)]
     ours.insert(0, "python train.py --config ppo.yaml")  # what tools/demo.sh leaves behind
     for command in sorted(ours, key=lambda command: command.startswith("shardline")):  # trainings first
@@ -95,4 +77,25 @@ def test_links_lead_somewhere(page):
         assert file.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
+            assert anchor in anchors, f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    index = (ROOT / "README.md").read_text().partition("\n## Manual\n")[2]
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in index] == []
+
+
+def test_each_section_of_the_settings_has_one_table():
+    headings = re.findall(r"^### (.*)", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
+    assert "critic" in headings
+    assert len(headings) == len(set(headings))
+
+
+def test_the_tutorial_shows_its_files_as_they_are():
+    shown = [text for _, text in blocks(TUTORIAL) if text.startswith("# examples/")]
+    assert len(shown) == 3
+    for text in shown:
+        comment, _, content = text.partition("\n")
+        assert content == (ROOT / comment.removeprefix("# ")).read_text()
+    assert (ROOT / "examples/tutorial/tickets.csv").read_text().startswith(dict(blocks(TUTORIAL))["csv"])
