@@ -16,7 +16,7 @@ from shardline.config.load import load_config
 from support.agents import APPENDING, CALL, REVEALING, call, play, save_agent_model, tool_results
 from support.episode_runs import ONE_UPDATE
 from support.ranks import on_ranks
-from support.runs import read_samples, tiny_config, train
+from support.runs import read_metrics, read_samples, tiny_config, train
 
 ROOT = Path(__file__).parents[2]
 AGENTS = ROOT / "tests/support/sdk_agents"
@@ -75,6 +75,20 @@ def check_the_examples_agents():
         assert batch.scores.tolist() == pytest.approx([1 - 2 / 500])
 
 
+def check_the_examples_configs(model, folder):
+    """Each config in examples/agents trains for two steps, with the tiny model in place of its own."""
+    files = sorted(EXAMPLES.glob("*.yaml"))
+    assert files
+    for file in files:
+        run = folder / file.stem
+        # The tiny tokenizer has one token for each character, so prompts are longer than usual.
+        overrides = [f"model.path={model}", "data.max_prompt_tokens=512", "rollout.max_new_tokens=8"]
+        train(load_config(file, [*overrides, "train.steps=2", f"output.dir={run}"]))
+        metrics = read_metrics(run)
+        assert [row["step"] for row in metrics] == [1, 2], file.name
+        assert [row["agent/exceptions"] for row in metrics] == [0, 0], file.name
+
+
 def check_agents(folder):
     """These share a rank, because importing the libraries takes longer than the checks."""
     turn_tracing_settings_off()
@@ -83,6 +97,7 @@ def check_agents(folder):
     model = save_agent_model(folder / "model", APPENDING, ["</s>", CALL])
     for name in ROWS:
         check_training(model, folder / name, name)
+    check_the_examples_configs(save_agent_model(folder / "plain_model", APPENDING, ["</s>"]), folder)
 
 
 def check_environments():
