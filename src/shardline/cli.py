@@ -154,7 +154,9 @@ def _train(arguments: list[str]) -> None:
         with importing_torch():
             from shardline.evaluation.job import evaluate
 
-        _print_on_rank0(json.dumps(evaluate(config).metrics, indent=2))
+        metrics = evaluate(config).metrics
+        if not sys.stdout.isatty():  # In a terminal, the JSON would push the table of results out of view.
+            _print_on_rank0(json.dumps(metrics, indent=2))
     else:
         check_run(config, ranks)
         with importing_torch():
