@@ -31,6 +31,7 @@ from support.image_contract import (
     check_prompts,
     check_turns,
 )
+from support.quantization import without_rounding
 from support.ranks import on_ranks
 from support.rehearsed_graphs import RehearsedGraph
 from support.runs import tiny_config
@@ -98,6 +99,28 @@ def little_memory(path):
 @pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma3", marks=sweep)])
 def test_preempted_sequences_get_their_images_again(tiny_vision, family):
     on_ranks(1, little_memory, tiny_vision(family))
+
+
+def with_int8(paths):
+    """Covers the paged cache, and the `generate` fallback with features and with pixels."""
+    real = Vision.capabilities
+
+    def without_packing(vision, path):
+        return replace(real(vision, path), supports_packing=False, attention="eager")
+
+    for path, capabilities in zip(paths, (real, real, without_packing), strict=True):
+        with mock.patch.object(Vision, "capabilities", capabilities), without_rounding():
+            judge = Judge(path, train_vision=True, quantization="int8")
+        assert not any(
+            "vis" in source.name for layer in judge.engine.quantized.layers for source in layer.sources
+        )
+        check_prompts(judge)
+        check_new_tower_weights(judge)
+
+
+@sweep
+def test_a_quantized_engine_takes_images_and_leaves_the_tower_alone(tiny_vision):
+    on_ranks(1, with_int8, [tiny_vision(family) for family in ("qwen3_vl", "qwen3_5", "gemma3")])
 
 
 def with_generate(path, takes_pixels, batching):

@@ -1,6 +1,7 @@
 """`rollout.quantization`: the kernels, the layers and the engine, against plain float computation."""
 
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from shardline.compat import private_api
 from shardline.config.load import load_config
 from shardline.config.schema import RolloutConfig
 from shardline.engine.builtin import quantized_kernels as kernels
-from shardline.engine.builtin.quantized_layers import QuantizedHead, QuantizedLinear
+from shardline.engine.builtin.quantized_layers import MergedLinear, MergedPart, QuantizedHead, QuantizedLinear
 from shardline.engine.interface import SamplingParams
 from shardline.errors import StepFailed, UserError
 from shardline.model.quantizable import find_quantizable
@@ -28,9 +29,20 @@ from shardline.weights.loading import StoredModel
 from shardline.weights.quantization import MatrixSource
 from support import rehearsal
 from support.big import save_big_config
-from support.engines import engine_config, gap, generate, installed, perturb, shards_of, some_requests, start
+from support.engines import (
+    engine_config,
+    follows_updates,
+    gap,
+    generate,
+    installed,
+    perturb,
+    shards_of,
+    some_requests,
+    start,
+)
 from support.families import save_small_model
 from support.layouts import parallel
+from support.quantization import without_rounding
 from support.ranks import on_ranks
 from support.rehearsed_graphs import RehearsedGraph
 from support.runs import read_metrics, read_samples, tiny_config, train_on
@@ -42,7 +54,7 @@ SHORT_AND_LONG = (1, 1000)  # limits of a response's length, which choose differ
 
 def quantized_layer(weight, bias=None, kind=QuantizedLinear, response_tokens=1, slice_numel=1000):
     matrix = kernels.choose_kernel("int8", CPU, response_tokens)(len(weight))
-    layer = kind(MatrixSource("weight", tuple(weight.shape)), matrix, bias, torch.float32, CPU)
+    layer = kind([MatrixSource("weight", tuple(weight.shape))], matrix, bias, torch.float32, CPU)
     give_weight(layer, weight, slice_numel)
     return layer
 
@@ -85,6 +97,8 @@ def test_a_layer_is_close_to_float_with_outliers_and_zeros_and_treats_each_token
     errors = (output - exact) / (x[:, 8:].std(1, keepdim=True) * weight.norm(dim=1)).clamp_min(1e-20)
     assert errors.square().mean().sqrt() < 0.1
     assert all(torch.equal(layer(x[row]), output[row]) for row in range(len(x)))
+    assert torch.equal(layer(x.expand(500, -1, -1)), output.expand(500, -1, -1))
+    assert layer(x[:0]).shape == (0, 37)
     assert torch.equal(quantized_layer(weight, response_tokens=response_tokens, slice_numel=1)(x), output)
 
 
@@ -122,6 +136,31 @@ def test_one_compiled_graph_serves_all_layers_weights_and_batch_sizes(backend):
         assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@torch.no_grad()
+def test_merged_layers_give_the_results_of_single_ones_however_they_are_called(backend):
+    torch.manual_seed(0)
+    weights = {"first": torch.randn(24, 64), "second": torch.randn(8, 64)}
+    sources = [MatrixSource(name, tuple(weight.shape)) for name, weight in weights.items()]
+    merged = MergedLinear(sources, kernels.choose_kernel("int8", CPU, 1)(32), torch.float32, CPU)
+    for row_slice in merged.slices(500):
+        row_slice.consume(weights[row_slice.source.name][row_slice.rows])
+    parts = [MergedPart(merged, index, None) for index in range(2)]
+    singles = [quantized_layer(weight) for weight in weights.values()]
+
+    def calls(first, second, x, y):
+        return [first(x), second(x), second(y), second(y), first(x), second(y), first(y)]
+
+    torch.compiler.reset()
+    run = torch.compile(calls, backend=backend, fullgraph=True) if backend else calls
+    for _ in range(2):
+        x, y = torch.randn(2, 3, 64)
+        with mock.patch.object(merged.matrix, "multiply", wraps=merged.matrix.multiply) as multiply:
+            outputs = run(*parts, x, y)
+        assert all(map(torch.equal, outputs, calls(*singles, x, y)))
+        assert multiply.call_count == 5 and merged.uncollected.input is None
+
+
 def check_follows_updates(paths, quantization="int8", bound=0.08):
     """Each tensor comes from one rank, and a bucket holds only a part of a matrix."""
     requests = some_requests()
@@ -143,19 +182,29 @@ def test_the_engine_agrees_with_plain_transformers_after_each_update(tiny):
     on_ranks(2, check_follows_updates, paths)
 
 
+def check_without_rounding(paths):
+    for path in paths:
+        with without_rounding():
+            engine, model = start(engine_config(path, engine="torch", quantization="int8"))
+        assert engine.quantized.numel > 0
+        follows_updates(engine, model, bound=1e-3)
+
+
+def test_apart_from_the_rounding_the_engine_is_exact(tiny, tmp_path):
+    """gpt-oss has transposed experts with biases, and Mamba runs on the `generate` fallback."""
+    on_ranks(1, check_without_rounding, [tiny("qwen2"), save_small_model(tmp_path, "gpt_oss"), tiny("mamba")])
+
+
 @pytest.mark.sweep
-def test_other_families_and_the_generate_fallback(tiny, tmp_path):
-    """Every token uses all experts, because a router's choice near a tie would hide the rounding."""
+def test_other_families_are_exact_too(tiny, tmp_path):
     paths = [
         tiny("gemma2", final_logit_softcapping=3.0),
-        tiny("deepseek_v3", num_experts_per_tok=4),
+        tiny("deepseek_v3"),
         tiny("llama", intermediate_size=40),
-        tiny("mamba"),
-        tiny("nemotron_h"),
-        save_small_model(tmp_path / "gpt_oss", "gpt_oss", num_experts_per_tok=4, num_local_experts=4),
-        save_small_model(tmp_path / "hybrid", "qwen3_5_text"),
+        tiny("nemotron_h", moe_intermediate_size=24, moe_shared_expert_intermediate_size=32),
+        *(save_small_model(tmp_path / kind, kind) for kind in ("qwen3_5_text", "phi3", "opt", "granitemoe")),
     ]
-    on_ranks(1, check_follows_updates, paths, "int8", 0.15)
+    on_ranks(1, check_without_rounding, paths)
 
 
 def check_rehearsed(paths):
@@ -279,6 +328,7 @@ def test_the_gap_check_allows_for_quantization_but_not_for_a_broken_engine():
         judge([Band(0.8, 0)])
 
 
+@pytest.mark.sweep
 def test_the_plan_halves_the_weights_of_a_large_model_and_the_time_to_read_them(tmp_path):
     path = save_big_config(tmp_path, "dapo_32b")
     sizes = model_sizes(configure(f"model.path={path}"))
@@ -303,7 +353,9 @@ def sampled_ids(config):
 
 
 def gaps_of(config):
-    return [step["training/rollout_logprob_gap/mean"] for step in read_metrics(config.output.dir)]
+    """A step that trains on older weights' samples has no gap."""
+    metric = "training/rollout_logprob_gap/mean"
+    return [step[metric] for step in read_metrics(config.output.dir) if metric in step]
 
 
 def test_a_run_merges_its_adapter_and_resumes_exactly(tiny, tmp_path):

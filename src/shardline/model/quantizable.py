@@ -77,6 +77,8 @@ def find_quantizable(parts: ModelParts, on_gpu: bool) -> Quantizable:
                 found.skip(name, "several layers share their weights")
             else:
                 found.linears[name] = source
+        elif isinstance(module, nn.Linear):
+            found.skip(name, "they have a forward pass of their own")
         elif "Expert" in type(module).__name__ and any(p.ndim >= 2 for p in module.parameters(recurse=False)):
             found.skip(name, "these experts do not use transformers' common interface")
     return found

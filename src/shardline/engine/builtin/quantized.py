@@ -1,6 +1,7 @@
 """`rollout.quantization`: replaces the layers of the engine's model, and updates their weights."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -9,7 +10,13 @@ import torch
 from torch import nn
 
 from shardline.engine.builtin.quantized_kernels import choose_kernel
-from shardline.engine.builtin.quantized_layers import QuantizedHead, QuantizedLinear, experts_forward
+from shardline.engine.builtin.quantized_layers import (
+    MergedLinear,
+    MergedPart,
+    QuantizedHead,
+    QuantizedLinear,
+    experts_forward,
+)
 from shardline.model.quantizable import Quantizable
 from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import Shard
@@ -17,6 +24,10 @@ from shardline.weights.building import ModelParts
 from shardline.weights.quantization import MatrixSource, SlicedResharder
 
 log = logging.getLogger(__name__)
+
+# Sibling layers that read the same input. One product for them saves the cost of a call, and of quantizing
+# the input again, which for a few rows is as large as the cost of a small product.
+MERGED_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class QuantizedWeights:
@@ -51,7 +62,10 @@ class QuantizedWeights:
         self.new_matrix = choose_kernel(quantization, mesh.device, max_response_tokens)
 
         model = parts.model
-        for name, source in quantizable.linears.items():
+        single_layers = dict(quantizable.linears)
+        for names in _mergeable_siblings(quantizable.linears):
+            self._merge(model, {name: single_layers.pop(name) for name in names})
+        for name, source in single_layers.items():
             model.set_submodule(name, self._new_linear(source, model.get_submodule(name).bias))
         for name, stacks in quantizable.experts.items():
             self._replace_experts(model.get_submodule(name), *stacks)
@@ -66,7 +80,13 @@ class QuantizedWeights:
             self._report(quantization, quantizable)
 
     def _new_linear(self, source: MatrixSource, bias: Any = None) -> QuantizedLinear:
-        return QuantizedLinear(source, self.new_matrix(source.out_features), bias, self.dtype, self.device)
+        return QuantizedLinear([source], self.new_matrix(source.out_features), bias, self.dtype, self.device)
+
+    def _merge(self, model: Any, sources: dict[str, MatrixSource]) -> None:
+        matrix = self.new_matrix(sum(source.out_features for source in sources.values()))
+        merged = MergedLinear(list(sources.values()), matrix, self.dtype, self.device)
+        for index, name in enumerate(sources):
+            model.set_submodule(name, MergedPart(merged, index, model.get_submodule(name).bias))
 
     def _replace_experts(self, experts: nn.Module, up: MatrixSource, down: MatrixSource) -> None:
         """The module itself stays, because it has the biases, the activation and routing replay's hook."""
@@ -80,7 +100,7 @@ class QuantizedWeights:
         # The head is int8 under fp8 too. The fp8 kernel rounds its results to bfloat16, in which a logit
         # of 40 would be off by up to 0.125.
         matrix = choose_kernel("int8", self.device, max_response_tokens)(source.out_features)
-        head = QuantizedHead(source, matrix, parts.head.bias, self.dtype, self.device)
+        head = QuantizedHead([source], matrix, parts.head.bias, self.dtype, self.device)
         if parts.tied:
             head.weight = (
                 parts.head.weight
@@ -92,9 +112,9 @@ class QuantizedWeights:
         log.info("The engine quantizes %s weights to %s.", f"{self.numel:,}", quantization)
         for reason, names in quantizable.skipped.items():
             log.warning(
-                "rollout.quantization leaves %d modules unquantized, such as %s: %s.",
-                len(names),
+                "rollout.quantization does not quantize %s or modules like it (%d in all): %s.",
                 names[0],
+                len(names),
                 reason,
             )
 
@@ -110,3 +130,14 @@ class QuantizedWeights:
     def free(self) -> None:
         for layer in self.layers:
             layer.free()
+
+
+def _mergeable_siblings(linears: dict[str, MatrixSource]) -> Iterator[list[str]]:
+    """Yields the names of each set of layers that `MERGED_SIBLINGS` describes."""
+    for parent in dict.fromkeys(name.rpartition(".")[0] for name in linears):
+        for siblings in MERGED_SIBLINGS:
+            names = [f"{parent}.{sibling}" for sibling in siblings]
+            if all(name in linears for name in names):
+                input_sizes = {linears[name].in_features for name in names}
+                if len(input_sizes) == 1:
+                    yield names

@@ -5,6 +5,7 @@ passes of the linear layers are plain tensor code around one product, and torch.
 `weights/quantization.py` explains the scales and the rotation.
 """
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from shardline.weights.quantization import (
     split_rows,
 )
 
+MAX_ROWS = 4096  # A longer prefill is split, because the temporaries of a product are in 32 bits.
 # The head's columns are measured on this many evenly spaced runs of rows, each of this length.
 HEAD_SAMPLE_RUNS = 16
 HEAD_SAMPLE_RUN_ROWS = 64
@@ -33,7 +35,7 @@ class QuantizedLinear(nn.Module):
     """Stands in for `nn.Linear` or GPT-2's `Conv1D`. It has no matrix until its `slices` are consumed.
 
     Args:
-        source: Where the actor keeps the weight.
+        sources: Where the actor keeps the weight. The rows of several matrices follow one another.
         matrix: Stores the quantized weight, and multiplies by it.
         bias: The replaced layer's bias, which stays an ordinary parameter.
         dtype: The dtype that the model computes in.
@@ -42,16 +44,16 @@ class QuantizedLinear(nn.Module):
 
     def __init__(
         self,
-        source: MatrixSource,
+        sources: list[MatrixSource],
         matrix: QuantizedMatrix,
         bias: nn.Parameter | None,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         super().__init__()
-        self.source = source
-        self.in_features = source.in_features
-        self.out_features = source.out_features
+        self.sources = sources
+        self.in_features = sources[0].in_features
+        self.out_features = matrix.out_features
         self.matrix = matrix
         self.bias = bias
         # Some models read the dtype or the device of a layer from its weight.
@@ -66,7 +68,11 @@ class QuantizedLinear(nn.Module):
         self._new_scales = torch.empty(0)
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self._product(x.reshape(-1, self.in_features))
+        rows = x.reshape(-1, self.in_features)
+        if not torch.compiler.is_compiling() and len(rows) > MAX_ROWS:
+            chunks = [self.forward(chunk) for chunk in rows.split(MAX_ROWS)]
+            return torch.cat(chunks).reshape(*x.shape[:-1], self.out_features)
+        output = self._product(rows)
         if self.bias is not None:
             output = output + self.bias
         return output.to(x.dtype).reshape(*x.shape[:-1], self.out_features)
@@ -80,8 +86,14 @@ class QuantizedLinear(nn.Module):
 
     def slices(self, max_numel: int) -> list[RowSlice]:
         """Returns the slices of the weight that this layer must be given, in order, in each update."""
-        row_ranges = split_rows(self.source, max_numel)
-        return [RowSlice(self.source, rows, partial(self._quantize, rows)) for rows in row_ranges]
+        slices = []
+        offset = 0
+        for source in self.sources:
+            for rows in split_rows(source, max_numel):
+                own_rows = range(offset + rows.start, offset + rows.stop)
+                slices.append(RowSlice(source, rows, partial(self._quantize, own_rows)))
+            offset += source.out_features
+        return slices
 
     def _quantize(self, rows: range, weight: Tensor) -> None:
         if rows.start == 0:
@@ -111,6 +123,60 @@ class QuantizedLinear(nn.Module):
         self._new_scales = torch.empty(0)
 
 
+@dataclass
+class _Uncollected:
+    """The latest input of a `MergedLinear`, and the parts of its output that have not been asked for yet."""
+
+    input: Tensor | None = None
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+
+
+class MergedLinear(QuantizedLinear):
+    """Computes layers that read the same input, such as the queries, keys and values, in one product.
+
+    The model still calls each layer by itself, through a `MergedPart`. The first call computes all the
+    outputs, and the other calls collect theirs. A call with any other input simply computes them again.
+    """
+
+    def __init__(
+        self, sources: list[MatrixSource], matrix: QuantizedMatrix, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(sources, matrix, None, dtype, device)
+        self.sizes = tuple(source.out_features for source in sources)
+        self.uncollected = _Uncollected()
+
+    def part(self, index: int, x: Tensor) -> Tensor:
+        uncollected = self.uncollected
+        if uncollected.input is not x or index not in uncollected.outputs:
+            uncollected.input = x
+            uncollected.outputs = dict(enumerate(self.forward(x).split(self.sizes, -1)))
+        output = uncollected.outputs.pop(index)
+        if not uncollected.outputs:
+            uncollected.input = None
+        return output
+
+    def free(self) -> None:
+        super().free()
+        self.uncollected = _Uncollected()
+
+
+class MergedPart(nn.Module):
+    """Stands in for the layer that is number `index` of a `MergedLinear`."""
+
+    def __init__(self, merged: MergedLinear, index: int, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.merged = merged
+        self.index = index
+        self.in_features = merged.in_features
+        self.out_features = merged.sizes[index]
+        self.bias = bias
+        self.weight = merged.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.merged.part(self.index, x)
+        return output.contiguous() if self.bias is None else output + self.bias
+
+
 class QuantizedHead(QuantizedLinear):
     """The output layer. Its logits are float32, as the trainer's are.
 
@@ -134,9 +200,10 @@ class QuantizedHead(QuantizedLinear):
         return logits.reshape(*x.shape[:-1], self.out_features)
 
     def slices(self, max_numel: int) -> list[RowSlice]:
-        runs = split_rows(self.source, min(max_numel, HEAD_SAMPLE_RUN_ROWS * self.in_features))
+        (source,) = self.sources
+        runs = split_rows(source, min(max_numel, HEAD_SAMPLE_RUN_ROWS * self.in_features))
         sampled_runs = runs[:: max(1, len(runs) // HEAD_SAMPLE_RUNS)]
-        sample = [RowSlice(self.source, rows, partial(self._add_to_sample, rows)) for rows in sampled_runs]
+        sample = [RowSlice(source, rows, partial(self._add_to_sample, rows)) for rows in sampled_runs]
         return sample + super().slices(max_numel)
 
     def _add_to_sample(self, rows: range, weight: Tensor) -> None:
