@@ -76,6 +76,7 @@ def check_trainer(checker: Checker, shape: str) -> None:
         )
     checker.check("offloading", 1, correctness.check_offloading, path)
     checker.check("decoding", 1, engine_checks.check_decoding, path)
+    checker.check("quantization", 1, engine_checks.check_quantization, path)
 
 
 def check_engines(checker: Checker, shape: str, engines: list[str], parts: list[str]) -> None:

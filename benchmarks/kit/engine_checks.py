@@ -17,6 +17,7 @@ from kit.report import Finding, at_least, at_most
 from kit.synthetic import grpo_config, random_batch
 from shardline.config.resources import Resources
 from shardline.data.samples import Sample
+from shardline.engine.builtin.quantized_kernels import FP8_CAPABILITY
 from shardline.engine.fixed_requests import FixedRequests
 from shardline.engine.interface import Engine, Request, SamplingParams
 from shardline.engine.start import prepare_environment, start_engine
@@ -26,6 +27,8 @@ from shardline.parallel.shards import local_shards
 SAMPLES_PER_PROMPT = 4
 ENGINE_FRACTION = 0.3  # of the GPU
 GIB = 2**30
+# The most that quantization may change the mean log-prob, as a share of the standard deviation of the logits.
+QUANTIZATION_ERROR = {"int8": 0.06, "fp8": 0.2}
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,44 @@ def check_decoding(path: str) -> Iterator[Finding]:
             yield at_least(f"decoding, {dtype}: CUDA graphs replayed", replays.call_count, 1)
         limit = _tolerance(model, rollout, getattr(torch, dtype))
         yield at_most(f"decoding, {dtype}: log-probs", _log_prob_error(model, rollout), limit)
+
+
+@torch.no_grad()
+def check_quantization(path: str) -> Iterator[Finding]:
+    """Checks the torch engine in each 8-bit format that the device has, before and after a weight update."""
+    mesh = Mesh(grpo_config(path, {}).parallel)
+    on_gpu = mesh.device.type == "cuda"
+    has_fp8 = on_gpu and torch.cuda.get_device_capability() >= FP8_CAPABILITY
+    model = load_plain_model(path, torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(path)
+    for quantization in ("int8", "fp8") if has_fp8 else ("int8",):
+        settings = {
+            "rollout.engine": "torch",
+            "rollout.max_sequences": 24,
+            "rollout.quantization": quantization,
+        }
+        with closing(start_engine(grpo_config(path, settings), mesh, tokenizer, Resources())) as engine:
+            for update in (1, 2):
+                name = f"{quantization}, update {update}"
+                engine.update_weights(local_shards(model.named_parameters()))
+                replay = torch.cuda.CUDAGraph.replay
+                with patch.object(
+                    torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
+                ) as replays:
+                    rollout = _generate(engine, mesh, model.config.vocab_size, SamplingParams(16))
+                if on_gpu:
+                    yield at_least(f"{name}: CUDA graphs replayed", replays.call_count, 1)
+                limit = QUANTIZATION_ERROR[quantization]
+                yield at_most(f"{name}: log-probs", _relative_mean_error(model, rollout), limit)
+                _perturb(model, seed=update)
+
+
+def _relative_mean_error(model: Any, rollout: Rollout) -> float:
+    """Returns the mean error of the log-probs, divided by the standard deviation of the model's logits."""
+    prompt_ids = torch.tensor(rollout.samples[0].prompt.ids, device=model.device).long()
+    logit_deviation = model(prompt_ids[None]).logits.std(-1).mean()
+    expected = plain_log_probs(model, rollout.samples)
+    return float((rollout.log_probs.to(expected) - expected).abs().mean() / logit_deviation)
 
 
 @torch.no_grad()

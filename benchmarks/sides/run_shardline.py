@@ -34,6 +34,8 @@ def settings(job: Any) -> dict[str, Any]:
         "output": {"dir": job.folder, "save_every": 0},
     }
     common["actor"] = {"lora": {"rank": job.lora_rank}}
+    if getattr(job, "quantization", None):
+        common["rollout"]["quantization"] = job.quantization
     if job.images:
         common["data"]["image_args"] = {"do_image_splitting": False}
     if job.turns > 1:

@@ -108,6 +108,7 @@ def test_the_quick_parts_pass_without_optional_packages(tmp_path):
         "bfloat16, 2 rank",
         "offload",
         "decoding, bfloat16",
+        "int8, update 2: log-probs",
         "small, shardline",
     ]
     assert_lines(report, *(f"ok +{check}" for check in trainer_checks))
