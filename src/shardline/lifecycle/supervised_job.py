@@ -1,12 +1,11 @@
 """Starts the components of a run that trains on rows of its data: SFT, DPO or a reward model."""
 
-from dataclasses import replace
 from typing import Any
 
 from shardline.algorithm import supervised
 from shardline.config.schema import Config
 from shardline.config.user_objects import UserObjects
-from shardline.data.batch import Batch
+from shardline.data.batch import Batch, total_tokens
 from shardline.data.stream import IndexStream
 from shardline.lifecycle.job import TrainingJob
 from shardline.lifecycle.opening import Opening
@@ -19,7 +18,6 @@ from shardline.parallel.mesh import Mesh
 from shardline.runtime.cpu import keep_freed_memory
 from shardline.runtime.supervisor import Supervisor
 from shardline.training.functions import AlgorithmFunction
-from shardline.training.gap import GapCheck
 from shardline.training.step import Metrics, Phases
 from shardline.training.supervised_actor import SupervisedActor
 
@@ -39,8 +37,6 @@ class SupervisedJob(TrainingJob):
         self._open_folder(code_digests={})
 
         self.components = load_supervised_models(inputs, self.mesh, training=True)
-        actor = self.components.models["actor"]
-        actor.settings = replace(actor.settings, file_changes=inputs.file_changes())
         self._start_phases()
         self.roles = supervised_roles(config, self.components, self.phases)
         self.validator = Validator(inputs, self.roles)
@@ -57,7 +53,7 @@ class SupervisedJob(TrainingJob):
         return batch
 
     def summarize_step(self, batch: Batch) -> Metrics:
-        tokens = sum(len(sample.prompt.ids) + len(sample.ids) for sample in batch.samples)
+        tokens = total_tokens(batch)
         if self.config.train.method == "reward_model":
             tokens -= len(batch)  # Each sample ends with an id that is not part of its text.
         self.token_count.total += tokens
@@ -110,7 +106,8 @@ class Validator:
 
 def load_supervised_models(inputs: SupervisedInputs, mesh: Mesh, training: bool) -> LoadedModels:
     config = with_working_fusion(inputs.config_for_plan(), mesh)
-    loaded = load_models(config, mesh, training, inputs.images)
+    file_changes = inputs.file_changes() if training else None  # Only a trained model is exported.
+    loaded = load_models(config, mesh, training, inputs.images, actor_file_changes=file_changes)
     keep_freed_memory(mesh.device)  # Otherwise each step faults in the pages of its gradients again.
     prepare_kernels(mesh, list(loaded.models.values()), engine="none")
     return loaded
@@ -118,7 +115,4 @@ def load_supervised_models(inputs: SupervisedInputs, mesh: Mesh, training: bool)
 
 def supervised_roles(config: Config, loaded: LoadedModels, phases: Phases) -> Roles:
     loss = AlgorithmFunction(getattr(supervised, config.train.method))  # Each loss has its method's name.
-    # There is no engine whose log-probs could be compared with the actor's, so that check is turned off.
-    rollout = replace(config.rollout, max_logprob_gap=None)
-    no_gap_check = GapCheck(rollout, has_importance_correction=False, resumed=False)
-    return Roles(config, loaded, phases, loss, no_gap_check)
+    return Roles(config, loaded, phases, loss)
