@@ -18,4 +18,5 @@ decode.py          attention for decode, over the index tables of `page_layout.p
 quantized.py       `rollout.quantization`, with `quantized_layers.py` and `quantized_kernels.py`
 hf_generate.py     the fallback to transformers' `generate`, for models that cannot use the paged cache
 generate_images.py how that fallback passes images to the model
+mamba_time_steps.py how that fallback keeps to the limits of Mamba-2's time steps
 """
