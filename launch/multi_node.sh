@@ -13,6 +13,8 @@ set -euo pipefail
 : "${NPROC_PER_NODE:=auto}" # one rank per GPU
 : "${MAX_RESTARTS:=3}"
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${SAVE_SECONDS:-840}
+# While the agents share one store, torchrun never tells a node that joins late where that store is.
+if [[ $NNODES == *:* ]]; then export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1; fi
 
 options=(--nnodes="$NNODES" --nproc-per-node="$NPROC_PER_NODE" --max-restarts="$MAX_RESTARTS")
 options+=(--rdzv-backend=c10d --rdzv-endpoint="$HEAD_ADDR:$PORT" --rdzv-id="$JOB_ID")

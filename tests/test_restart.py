@@ -240,10 +240,12 @@ def test_torchrun_restarts_the_run_once_despite_a_failed_attempt_and_a_late_node
     torchrun += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     head = [*torchrun, "--rdzv-conf=is_host=true,last_call_timeout=1", "script.py", "head"]
     late = [*torchrun, "--rdzv-conf=is_host=false,last_call_timeout=1", "script.py", "late"]
-    with launched(head, tmp_path / "log", TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1) as first_node:
+    # launch/multi_node.sh sets the first of these too, or no node could join late.
+    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 1}
+    with launched(head, tmp_path / "log", **environment) as first_node:
         until((tmp_path / "waiting").exists, "the first node to train", 400)
         first_step = read_metrics(tmp_path / "run")[0]
-        with launched(late, tmp_path / "log") as second_node:
+        with launched(late, tmp_path / "log", **environment) as second_node:
             assert [first_node.wait(400), second_node.wait(60)] == [0, 0]
     assert run_folders(tmp_path) == ["run", "run.earlier"]
     assert contents(tmp_path / "run.earlier") == before
