@@ -27,6 +27,7 @@ from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config
 from support.steps import Watcher, assert_same_gradients, start_run, take_step, whole_gradients
 from support.survival import assert_same_run, killed_in_step_three, names
+from support.sweeps import in_sweep
 
 PPO = {"kl.coef": 0.1, "kl.target": 0.005, "kl.horizon": 24, "output.save_every": 1}
 GRPO = PPO | {"algorithm.advantage": "grpo", "kl.placement": "loss", "train.prompts_per_update": None}
@@ -92,7 +93,12 @@ def sampled_ids(run):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"), [(1, {}), (4, {"parallel.sequence": 2, "memory.offload": True})]
+    ("ranks", "layout"),
+    [
+        (1, {}),
+        (2, {"parallel.sequence": 2, "memory.offload": True}),
+        in_sweep(4, {"parallel.sequence": 2, "memory.offload": True}),
+    ],
 )
 def test_own_loops_give_the_built_in_loops_ids_and_gradients(tiny, tmp_path, built_in, ranks, layout):
     runs = [
@@ -110,7 +116,7 @@ def test_own_loops_give_the_built_in_loops_ids_and_gradients(tiny, tmp_path, bui
         assert line["actor/ref_kl"] != 0 and line["actor/kl_coef"] != 0.1
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", ["ppo", in_sweep("grpo")])
 def test_an_own_loop_resumes_exactly_after_a_kill(tiny, tmp_path, name):
     loop, keys = LOOPS[name]
     keys = keys | {"train.steps": 4, "rollout.carry_over": 0.5, "rollout.stop": ["e", "a", "o"]}

@@ -32,7 +32,7 @@ from support.plain import plain_model, plain_policy, random_batch
 from support.ranks import on_ranks
 from support.rehearsed_graphs import RehearsedGraph
 from support.runs import read_metrics, tiny_config, train_each
-from support.sweeps import in_sweep, sample_then_rest
+from support.sweeps import sample_then_rest
 
 ROOT = Path(__file__).parents[1]
 GROUPS = [(3, [1, 2, 9, 20]), (0, [4]), (7, [0, 5]), (1, [6, 3])]
@@ -124,11 +124,8 @@ def graphs_after_each_pack(path):
     return counts
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"), [("llama", {}), in_sweep("gemma3_text", {"layer_types": ...})]
-)
-def test_no_pack_after_the_first_compiles_anything(tiny, family, settings):
-    [counts] = on_ranks(1, graphs_after_each_pack, tiny(family, num_hidden_layers=4, **settings))
+def test_no_pack_after_the_first_compiles_anything(tiny):
+    [counts] = on_ranks(1, graphs_after_each_pack, tiny("gemma3_text", num_hidden_layers=4, layer_types=...))
     assert counts[0] > 0 and len(set(counts)) == 1
 
 
