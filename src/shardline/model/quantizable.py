@@ -65,8 +65,9 @@ def find_quantizable(parts: ModelParts, on_gpu: bool) -> Quantizable:
             _add_experts(found, name, module, on_gpu)
         elif type(module) in (nn.Linear, Conv1D):
             weight_names = aliases[f"{name}.weight"]
+            shape = tuple(module.get_parameter("weight").shape)
             # The actor knows a tied weight by its first name.
-            source = MatrixSource(weight_names[0], tuple(module.weight.shape), type(module) is Conv1D)
+            source = MatrixSource(weight_names[0], shape, type(module) is Conv1D)
             if source.in_features % INPUT_ALIGNMENT:
                 found.skip(name, f"their input size is not a multiple of {INPUT_ALIGNMENT}")
             elif name.rpartition(".")[2] in accessed:
