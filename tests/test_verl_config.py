@@ -126,7 +126,7 @@ def test_a_fresh_start_is_refused_where_it_would_resume(tmp_path):
     overrides = f"trainer.resume_mode=disable trainer.default_local_dir={tmp_path}"
     assert verl(overrides).output.dir == str(tmp_path)
     (tmp_path / "checkpoints/step-000001").mkdir(parents=True)
-    with pytest.raises(UserError, match="choose another folder"):
+    with pytest.raises(UserError, match="To start anew, add --restart"):
         verl(overrides)
 
 
