@@ -320,7 +320,12 @@ def test_episodes_from_weighted_files_survive_a_kill_and_another_layout(tmp_path
 
 
 def add(a: int, b: int) -> int:
-    """Adds two numbers."""
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
     return a + b
 
 
