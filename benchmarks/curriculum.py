@@ -1,7 +1,7 @@
 """Counts the tokens that GRPO samples to reach a held-out score, with data.curriculum and without it.
 
     python benchmarks/curriculum.py           both sides on three seeds, in a few minutes on one core
-    python benchmarks/curriculum.py --tune    the side without the curriculum, at five learning rates (far slower)
+    python benchmarks/curriculum.py --tune    no curriculum, at five learning rates (far slower)
 
 The task is to encipher a word of four letters, letter by letter. The script pre-trains a tiny model that is
 sure of some letters, unsure of others, and knows nothing of the rest. The training words are of three kinds:

@@ -7,6 +7,7 @@ A checkpoint is a folder such as `checkpoints/step-000050`:
     rows.crc32                     a checksum of each row of the training data
     user_state.pt                  the state of the user's own objects, if there are any
     queue.pt                       with rollout.lag, the batches that have been sampled for later steps
+    curriculum.bin                 with data.curriculum, one byte for each prompt
     actor/, critic/                each model's config and tokenizer files
     SHA256SUMS                     the checksums of all other files
 
@@ -40,6 +41,7 @@ STATE = "state.json"
 ROWS = "rows.crc32"
 USER_STATE = "user_state.pt"
 QUEUE = "queue.pt"
+CURRICULUM = "curriculum.bin"
 CHECKSUMS = "SHA256SUMS"
 METADATA = ".metadata"
 PARTIAL = ".partial"  # the suffix of a folder that is being written or removed

@@ -24,8 +24,6 @@ from shardline.lifecycle.sampler import Sampler
 from shardline.rollout.manager import FIRST_OWN_POSITION
 from shardline.training.step import Metrics
 
-STREAKS_FILE = "curriculum.bin"  # In a checkpoint. It has one byte for each prompt.
-
 log = logging.getLogger(__name__)
 
 
@@ -79,12 +77,12 @@ class Curriculum:
 
     def attachments(self) -> Attachments:
         write = partial(Path.write_bytes, data=self._stream.streaks.tobytes())
-        return Attachments({STREAKS_FILE: write}, tensors={})
+        return Attachments({archive.CURRICULUM: write}, tensors={})
 
     def load_attachments(self, folder: Path, reader: archive.Reader) -> None:
-        if not (folder / STREAKS_FILE).exists():
+        if not (folder / archive.CURRICULUM).exists():
             return  # The run has had no curriculum so far.
-        streaks = np.fromfile(folder / STREAKS_FILE, np.uint8)
+        streaks = np.fromfile(folder / archive.CURRICULUM, np.uint8)
         old_checksums = np.fromfile(folder / archive.ROWS, "<u4")
         new_checksums = self._stream.prompts.checksums
         # Restoring the streaks would discard the filter's outcomes, which the next step has yet to apply.
