@@ -86,7 +86,7 @@ def recomputation(estimate: MemoryEstimate, resources: Resources) -> list[str]:
     longest_pack = max(estimate.sequence_tokens, min(resources.max_tokens, estimate.update_tokens))
     return [
         f"Packs of over {resources.fitting_tokens[0]} tokens per rank recompute blocks: "
-        f"{resources.recomputed_share(longest_pack):.0%} of them at {longest_pack} tokens."
+        f"{resources.recomputed_share(longest_pack):.0%} of the blocks at {longest_pack} tokens."
     ]
 
 
