@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import shardline
-from shardline.checkpoint.restart import Launch
+from shardline.checkpoint.restart import Launch, move_run_aside
 from shardline.cli import main
 from shardline.config.load import from_source
 from shardline.errors import UserError
@@ -137,6 +137,24 @@ def refused_restarts(config, folder):
 
 def test_a_refused_restart_moves_nothing(config, tmp_path):
     on_ranks(1, refused_restarts, config, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo", "gsm8k", "auto"])
+def test_a_run_folder_may_have_the_name_of_a_built_in_choice(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(name).mkdir()
+    Path(name, "run.lock").touch()
+    settings = ["model.path=m", "data.train=d.jsonl", "algorithm.advantage=grpo", "reward.function=gsm8k"]
+    settings += ["rollout.samples_per_prompt=2", f"output.dir={name}"]
+    for file_setting in (
+        f"reward.function={name}/reward.py:score",
+        f"agent.tools=[{name}/tools.yaml]",
+        f"data.template={name}/chat.jinja",
+    ):
+        with pytest.raises(UserError, match="which lies inside"):
+            move_run_aside(from_source([], {}, [*settings, file_setting]))
+    move_run_aside(from_source([], {}, settings))
+    assert Path(f"{name}.earlier/run.lock").exists()
 
 
 def restart_with(config, environment):

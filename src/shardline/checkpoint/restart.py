@@ -23,7 +23,7 @@ from pathlib import Path
 
 from shardline.checkpoint import archive
 from shardline.checkpoint.lock import LOCK_FILE, RunLock
-from shardline.config.paths import FUNCTION_KEYS, PATH_KEYS
+from shardline.config.paths import FUNCTION_KEYS, PATH_KEYS, VERL_TOOL_SUFFIXES
 from shardline.config.schema import Config
 from shardline.config.syntax import FILES_READ
 from shardline.errors import UserError
@@ -153,12 +153,19 @@ def _check_folder_can_move(folder: Path, config: Config) -> None:
 
 def _inputs(folder: Path, config: Config) -> Iterator[tuple[str, str]]:
     """Yields a description and a path for everything that the command reads."""
-    for key in (*PATH_KEYS, *FUNCTION_KEYS, "data.template"):
-        value = attrgetter(key)(config) or ()
-        if isinstance(value, str):
-            value = [value]
-        for path in value.values() if isinstance(value, dict) else value:
+    for key in PATH_KEYS:
+        for path in _strings_of_setting(config, key):
             yield key, path
+    # These settings also take built-in names such as `ppo`, and the run folder may have the same name.
+    for key in FUNCTION_KEYS:
+        for spec in _strings_of_setting(config, key):
+            source = spec.rpartition(":")[0]
+            if source.endswith(".py"):
+                yield key, source
+            elif spec.endswith(VERL_TOOL_SUFFIXES):
+                yield key, spec
+    if config.data.template.endswith(".jinja"):
+        yield "data.template", config.data.template
     for file in FILES_READ:
         # The new run writes its own config.yaml, so the command will find that file again.
         if file.exists() and file.resolve() != folder / "config.yaml":
@@ -170,3 +177,12 @@ def _inputs(folder: Path, config: Config) -> Iterator[tuple[str, str]]:
             module_folders[os.path.dirname(file_name)] = file_name
     for file_name in module_folders.values():
         yield "Python code", file_name
+
+
+def _strings_of_setting(config: Config, key: str) -> list[str]:
+    """Returns the strings in a setting, which may be unset, one string, a list or a mapping."""
+    value = attrgetter(key)(config) or ()
+    if isinstance(value, str):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    return [item for item in items if isinstance(item, str)]
