@@ -47,7 +47,7 @@ class RunFolder:
     Attributes:
         code: The fingerprints of the user's Python files, by file name.
         models: The fingerprints of the trained models, by role.
-        candidates: The steps from which the run may resume, newest first.
+        resumable_steps: The steps from which the run may resume, newest first.
     """
 
     def __init__(

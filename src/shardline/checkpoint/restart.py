@@ -1,13 +1,21 @@
-"""`--restart`: moves a run folder aside, but only once for each launch.
+"""`--restart`: moves a run folder aside, but only once for each command that the user gives.
 
-A *launch* is one command of the user's. torchrun and Slurm may start that command many times, always with
-the same arguments, and every later start has to resume the new run. Their counts of restarts cannot tell
+torchrun and Slurm may start one command many times, always with the same arguments. Only the first start
+may move the folder, and every later start has to resume the new run. Their restart counters cannot tell
 whether the folder has been moved: the first start may have failed before it got that far, and a node that
-joins late counts from 0. So the new folder records in `launch.json` which launch has made it:
+joins late counts from 0.
 
-    torchrun ... --restart     no record of this launch     move the folder, and write the record
-    torchrun starts it again   the record names an agent    resume, and add any new agents to the record
-    the user runs it again     all agents are new           move the folder, and write the record
+So the new folder's `launch.json` records the *launchers* that started the command. A launcher is one node's
+torchrun process (its "elastic agent"), or the value of `SHARDLINE_LAUNCH_ID`. For example:
+
+    Event                        launch.json lists            What happens
+    torchrun ... --restart       no current launcher          Move the folder, and write the file.
+    torchrun retries             a current launcher           Resume, and add new launchers to the file.
+    The user runs it again       only the old launchers       Move the folder, and write the file.
+
+A Slurm requeue starts new torchrun processes, so it is recognised by its job id and requeue count instead.
+`plan_restart` makes the decision early in the start-up. `RunFolder` calls `move_run_aside` later, once the
+config, the data and the user's functions have been checked.
 """
 
 import json
@@ -38,17 +46,17 @@ log = logging.getLogger("shardline")
 
 @dataclass(frozen=True)
 class Launch:
-    """What identifies one start of a command."""
+    """Identifies one start of a command. `launch.json` stores these fields under the same names."""
 
-    process: str  # Rank 0's process.
-    launchers: list[str] = field(default_factory=list)  # Each torchrun agent, and `LAUNCH_VARIABLE`.
-    slurm_job: str | None = None
+    process: str  # A unique id of rank 0's process.
+    launchers: list[str] = field(default_factory=list)  # Those of all nodes.
+    slurm_job: str | None = None  # The cluster's name and the job's id.
     slurm_requeues: int = 0
 
     def continues(self, earlier: "Launch") -> bool:
-        """Whether a launcher has started the command of `earlier` again."""
+        """Whether this start is an automatic retry of the command that `earlier` started."""
         if self.process == earlier.process:
-            return False  # A script or a notebook asks for a second restart.
+            return False  # A script or a notebook has passed restart=True a second time.
         if not set(self.launchers).isdisjoint(earlier.launchers):
             return True
         # One Slurm job may hold many commands, as an interactive one does. Only a requeue repeats them.
@@ -61,9 +69,10 @@ class Restart:
     """What `--restart` means for this start of the command."""
 
     launch: Launch
-    starts_anew: bool  # False if an earlier start of the same launch has made the folder.
+    starts_anew: bool  # False in a retry, if an earlier start has already moved the old run aside.
 
     def record(self, folder: Path) -> None:
+        """Writes `launch.json`, by which a retry knows that it must resume."""
         partial = folder / f"{LAUNCH_FILE}{archive.PARTIAL}"
         partial.write_text(json.dumps(asdict(self.launch), indent=1) + "\n")
         archive.publish(partial, folder / LAUNCH_FILE)
@@ -98,14 +107,16 @@ def _current_launch(launchers: list[str]) -> Launch:
 
 
 def _own_launchers() -> set[str]:
+    """Returns ids for this rank's launchers. They stay the same when a launcher starts the rank again."""
     launchers = set()
     if os.environ.get(LAUNCH_VARIABLE):
         launchers.add(os.environ[LAUNCH_VARIABLE])
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # That id will not do, because it is often the same for all jobs.
-        # The file is <a folder with a random name for each agent>/attempt_<n>/<local rank>/error.json.
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # torchrun's run id is often the same for all jobs, but each torchrun process has a log folder with a
+        # random name. The error file is <log folder>/attempt_<n>/<local rank>/error.json.
         error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-        agent = Path(error_file).parent.parent.parent if error_file else f"process {os.getppid()}"
-        launchers.add(f"torchrun on {socket.gethostname()}: {agent}")
+        torchrun_id = Path(error_file).parent.parent.parent if error_file else f"process {os.getppid()}"
+        launchers.add(f"torchrun on {socket.gethostname()}: {torchrun_id}")
     return launchers
 
 
@@ -138,13 +149,15 @@ def _check_folder_can_move(folder: Path, config: Config) -> None:
     refusal = f"--restart cannot move {folder} aside, because"
     if Path.cwd().is_relative_to(folder):
         raise UserError(f"{refusal} it holds the working directory. Change output.dir to start a new run.")
-    for lock_file in folder.glob(f"*/{LOCK_FILE}"):
-        raise UserError(f"{refusal} it holds another run, {lock_file.parent}. Change output.dir.")
+    nested_lock = next(folder.glob(f"*/{LOCK_FILE}"), None)
+    if nested_lock:
+        raise UserError(f"{refusal} it holds another run, {nested_lock.parent}. Change output.dir.")
 
-    folder_names = (folder, os.path.abspath(config.output.dir))
+    # Either path may go through a symbolic link, so they are compared both as written and resolved.
+    folder_forms = (folder, os.path.abspath(config.output.dir))
     for description, path in _inputs(folder, config):
-        path_names = (Path(os.path.abspath(path)), Path(os.path.realpath(path)))
-        if any(name.is_relative_to(folder_name) for name in path_names for folder_name in folder_names):
+        path_forms = (Path(os.path.abspath(path)), Path(os.path.realpath(path)))
+        if any(form.is_relative_to(folder_form) for form in path_forms for folder_form in folder_forms):
             raise UserError(
                 f"{refusal} this run needs {path} ({description}), which lies inside it. "
                 "Move that out of the folder, or change output.dir to start a new run."
@@ -170,12 +183,12 @@ def _inputs(folder: Path, config: Config) -> Iterator[tuple[str, str]]:
         # The new run writes its own config.yaml, so the command will find that file again.
         if file.exists() and file.resolve() != folder / "config.yaml":
             yield "a config file", str(file)
-    module_folders = {}  # One file stands for its folder, because a rank has thousands of modules.
+    file_by_folder = {}  # A rank has thousands of modules, so only one in each folder is checked.
     for module in list(sys.modules.values()):
         file_name = getattr(module, "__dict__", {}).get("__file__")  # A lazy module must not be imported.
         if isinstance(file_name, str) and os.path.exists(file_name):
-            module_folders[os.path.dirname(file_name)] = file_name
-    for file_name in module_folders.values():
+            file_by_folder[os.path.dirname(file_name)] = file_name
+    for file_name in file_by_folder.values():
         yield "Python code", file_name
 
 

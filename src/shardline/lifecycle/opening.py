@@ -1,4 +1,8 @@
-"""How a run treats what its folder already holds: it resumes, starts again, or finds nothing left to do."""
+"""Decides what a run does when it opens its folder: resume, start again, or report that it is finished.
+
+`Run` makes an `Opening` and gives it to the job. The job claims the folder with `RunFolder`, which carries
+out any restart. If `is_finished` then holds, the job may raise `AlreadyFinished`, which `Run` catches.
+"""
 
 import logging
 import shlex
@@ -20,21 +24,24 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Opening:
-    """The choices about the run folder that are not settings, and are therefore never saved."""
+    """The options for opening the run folder. They are not in the config, so they are never saved."""
 
     restart: Restart | None = None  # None without --restart.
-    # Whether a finished run raises `AlreadyFinished`. A user's loop may still want the models.
+    # Whether a finished run raises `AlreadyFinished`. False for a user's loop, which may need the models.
     skips_finished_run: bool = False
 
     def history(self, config: Config) -> RunHistory:
-        """Returns what the run must keep from its earlier steps. Collective."""
+        """Reads the checkpoint format, engine and data with which the run has trained so far. Collective.
+
+        It is called before a restart has moved the old run aside, so it must not read that run.
+        """
         if self.restart and self.restart.starts_anew:
             return NO_HISTORY
         return run_on_rank0(lambda: read_run_history(Path(config.output.dir)))
 
 
 class AlreadyFinished(Exception):
-    """Ends the start-up on all ranks, before any model loads."""
+    """Ends the start-up of a run that has no steps left. All ranks raise it, before any model loads."""
 
     def __init__(self, result: Result) -> None:
         super().__init__()
@@ -44,7 +51,10 @@ class AlreadyFinished(Exception):
 def is_finished(folder: RunFolder, mesh: Mesh) -> bool:
     """Whether the last step is saved and exported. Collective."""
     last_step = folder.config.train.steps
-    if folder.resumable_steps[:1] != [last_step] or not run_on_rank0(lambda: _is_exported(folder)):
+    newest_saved_step = max(folder.resumable_steps, default=None)
+    if newest_saved_step != last_step:
+        return False
+    if not run_on_rank0(lambda: _is_exported(folder)):
         return False
     checkpoint = archive.checkpoint_path(folder.path, last_step)
     try:
@@ -55,7 +65,10 @@ def is_finished(folder: RunFolder, mesh: Mesh) -> bool:
 
 
 def _is_exported(folder: RunFolder) -> bool:
-    """`model/` could be from a shorter run, so the event that follows the export has to confirm it."""
+    """Whether `model/` holds the export of the last step.
+
+    It could be left from before `train.steps` was raised, so the run's last event has to confirm the step.
+    """
     events_file = folder.path / "events.jsonl"
     needed = [events_file, folder.path / "metrics.jsonl", folder.path / "model" / "config.json"]
     if folder.config.actor.lora.enabled:
@@ -68,7 +81,10 @@ def _is_exported(folder: RunFolder) -> bool:
 
 
 def conclude(folder: Path, last_step: int, has_trained: bool) -> Result:
-    """Tells the user that the run is finished and what to do next, and returns its result. Collective."""
+    """Tells the user that the run is finished and what to do next, and returns its result. Collective.
+
+    `has_trained` is false if the run was already finished when this command started.
+    """
     model = folder / "model"
     if has_trained:
         message = f"Finished after step {last_step}. The model is in {model}."

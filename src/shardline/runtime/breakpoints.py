@@ -3,8 +3,11 @@
 In a rank, it opens pdb, or IPython's debugger in a notebook. The ranks of a node share one terminal, so they
 take turns. In a worker process, which has no terminal, it ends the run with a message that names `debug`.
 
-Users' code may catch any exception, and a tool's exceptions go to the policy. So the reason to end the run is
-also stored in `stop_reason`, and the worker pools put it in the place of the call's result.
+A *call* here is one call of a reward, a tool, an environment or an agent, made by a worker pool. A breakpoint
+in a call ends the run if it is in a worker process, if the user quits the debugger, or if there is no input.
+An exception cannot do that reliably: users' code may catch it, and a tool's exceptions go to the policy. So
+the message is stored in `stop_reason`, and the pools pass every result through `unless_stopped`, which
+replaces it with that message.
 """
 
 import fcntl
@@ -64,7 +67,7 @@ def _stop_run(frame: FrameType, explanation: str) -> None:
 
 
 def refuse_breakpoints() -> None:
-    """Runs in a new worker process."""
+    """Makes every breakpoint in this process end the run. Each new worker process calls it."""
 
     def refuse(*_: Any, **__: Any) -> None:
         _stop_run(
@@ -84,9 +87,9 @@ def handling_breakpoints(debug: bool, rank: int, world_size: int) -> Iterator[No
     """Makes `breakpoint()` work in this rank, for the length of the block."""
 
     def set_trace(*_: Any, header: str | None = None, **__: Any) -> None:
-        if _process.stop_reason:
+        if _process.stop_reason:  # The run is already ending, so the user should not be asked again.
             return
-        if not debug:  # This is a callback, a loss or a loop of the user's.
+        if not debug:  # Calls then run in workers, so this is a callback, a loss or a loop of the user's.
             print(
                 "Without debug=true, the run ends as stalled if it waits here for parallel.timeout.",
                 file=sys.stderr,
@@ -111,7 +114,10 @@ def handling_breakpoints(debug: bool, rank: int, world_size: int) -> Iterator[No
 
 
 def _user_has_own_hook() -> bool:
-    """A notebook's kernel installs the hook of pydevd, which does nothing unless an editor is attached."""
+    """Whether the user or an editor has replaced `sys.breakpointhook`.
+
+    Every notebook's kernel installs the hook of pydevd, so that one counts only if an editor is attached.
+    """
     if sys.breakpointhook is sys.__breakpointhook__:
         return False
     pydevd = sys.modules.get("pydevd")
@@ -123,7 +129,9 @@ def _user_has_own_hook() -> bool:
 @contextmanager
 def user_call() -> Iterator[None]:
     """Encloses a call of users' code in the rank. A debugger that opens in the call ends with it."""
-    if _thread.in_call:  # The garbage collector has closed an episode in the middle of another call.
+    # Calls nest if the garbage collector closes an abandoned episode during another call. The outer call
+    # then does the clean-up.
+    if _thread.in_call:
         yield
         return
     earlier_trace = sys.gettrace()
@@ -151,13 +159,15 @@ def _exclusive_terminal() -> Iterator[None]:
 
 
 def _make_debugger(prompt_prefix: str) -> Any:
-    base: Any = pdb.Pdb  # A notebook's kernel has put IPython's debugger here.
+    # A notebook's kernel replaces `pdb.Pdb` with IPython's debugger, so the base is looked up only now.
+    base: Any = pdb.Pdb
 
     class Debugger(base):
         """Keeps the terminal while the user steps through a call, and gives it up on `continue`."""
 
         def __init__(self) -> None:
-            super().__init__(skip=SKIPPED_MODULES, nosigint=True)  # Ctrl-C still belongs to the supervisor.
+            # With nosigint, pdb leaves the run's own handler of Ctrl-C in place, which saves and stops.
+            super().__init__(skip=SKIPPED_MODULES, nosigint=True)
             self.prompt = prompt_prefix + self.prompt  # type: ignore[has-type]
             self.terminal = ExitStack()
             self.has_terminal = False
@@ -177,7 +187,8 @@ def _make_debugger(prompt_prefix: str) -> Any:
                 self.stop_run(NO_INPUT)
                 self.set_quit()
             finally:
-                # Outside a call, the next line may be a collective that needs the rank that is waiting.
+                # In a callback, a loss or a user's loop, the next line may be a collective. It would hang
+                # if another rank were still waiting for the terminal.
                 if not _thread.in_call:
                     self.release_terminal()
 

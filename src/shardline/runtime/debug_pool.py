@@ -1,14 +1,18 @@
-"""The worker pool of `debug=true`, which runs users' code in the rank's own process and without timeouts.
+"""The replacements for `WorkerPool` with `debug=true`. They run users' code in the rank, without timeouts.
 
-Calls should give the results that they give in a worker process, so the pool imitates one:
+`InlinePool` runs rewards, tools and environments. A call should give the same result as in a worker process,
+so the pool imitates one:
 
 - Arguments and results are copied, so a function that changes them does not change the rank's data.
 - A call runs in the thread that submits it, which is the main thread, so `signal.alarm` works.
 - The calls have their own working directory and their own state of the global random generators.
 - No event loop is running and gradients are on, whatever the rank is doing at that moment.
 
-An agent waits for the rank's main thread to sample, so agents run in threads. Those share the random
-generators with the rank, and the working directory is put back only when the last of them has ended.
+`ThreadPool` runs agent functions. They cannot run in the main thread, because that thread has to sample the
+replies that they wait for. They share the random generators with the rank, and the working directory is put
+back only when the last running agent has ended.
+
+A *session* is a series of calls that share state, such as an episode's `reset`, tool calls and `close`.
 """
 
 import asyncio
@@ -35,11 +39,14 @@ from shardline.runtime import breakpoints
 from shardline.runtime.worker import resolve, using_event_loop
 from shardline.runtime.worker_protocol import POOL_FAILED, CallResult
 
-CLOSED = CallResult(error=f"{POOL_FAILED}: the run has ended.")
+CLOSED = CallResult(error=f"{POOL_FAILED}: the run has ended.")  # The result of a call after `close`.
+
+# The calls that one thread of `ThreadPool` has to run. None tells the thread to end.
+_Inbox = SimpleQueue[Callable[[], None] | None]
 
 
 @dataclass(frozen=True)
-class _ProcessState:
+class _GlobalState:
     """The parts of a process's state that users' code often changes, and that the rank relies on too."""
 
     directory: str
@@ -48,12 +55,12 @@ class _ProcessState:
     torch_random: torch.Tensor
 
     @staticmethod
-    def capture(fallback_directory: str = "/") -> "_ProcessState":
+    def capture(fallback_directory: str = "/") -> "_GlobalState":
         try:
             directory = os.getcwd()
         except FileNotFoundError:  # An environment has removed its temporary folder.
             directory = fallback_directory
-        return _ProcessState(directory, random.getstate(), np.random.get_state(), torch.get_rng_state())
+        return _GlobalState(directory, random.getstate(), np.random.get_state(), torch.get_rng_state())
 
     def restore(self) -> None:
         if os.path.isdir(self.directory):
@@ -66,11 +73,11 @@ class _ProcessState:
 @dataclass
 class _Session:
     context: Context  # `ToolRunner` keeps the session's environment in a context variable.
-    process_state: _ProcessState
+    global_state: _GlobalState
 
 
 class _DebugPool:
-    """What both pools share of the `Pool` protocol."""
+    """The part of the `Pool` protocol that is the same in both pools."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
@@ -103,13 +110,13 @@ class _DebugPool:
 class InlinePool(_DebugPool):
     """Runs each call inside `submit`, so the whole rank stands still at a breakpoint."""
 
-    num_pending = 0
+    num_pending = 0  # Every call has ended when `submit` returns.
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         super().__init__(function)
         self._loop = asyncio.new_event_loop()
         self._sessions: dict[int | None, _Session] = {}
-        self._last_state = _ProcessState.capture()  # A new session continues from it, as in a reused worker.
+        self._last_state = _GlobalState.capture()  # A new session continues from it, as in a reused worker.
 
     def submit(
         self, argument: Any, session_id: int | None = None, *, ends_session: bool = True
@@ -124,8 +131,8 @@ class InlinePool(_DebugPool):
 
     @contextmanager
     def _as_in_a_worker(self, session: _Session) -> Iterator[None]:
-        rank_state = _ProcessState.capture()
-        session.process_state.restore()
+        rank_state = _GlobalState.capture()
+        session.global_state.restore()
         try:
             with (
                 private_api.outside_running_event_loop(),
@@ -135,8 +142,8 @@ class InlinePool(_DebugPool):
             ):
                 yield
         finally:
-            session.process_state = _ProcessState.capture(rank_state.directory)
-            self._last_state = session.process_state
+            session.global_state = _GlobalState.capture(rank_state.directory)
+            self._last_state = session.global_state
             rank_state.restore()
 
     def close(self) -> None:
@@ -149,14 +156,14 @@ class ThreadPool(_DebugPool):
     """Runs each call in a thread. Threads are reused, so an async client works in later calls too.
 
     They are daemons, unlike those of `concurrent.futures`, so an agent that hangs cannot keep the process
-    from exiting. A session has only one call here.
+    from exiting. An agent's whole episode is one call, so this pool keeps no state for sessions.
     """
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         super().__init__(function)
-        self._directory = os.getcwd()  # The rank's.
-        self._inboxes: list[SimpleQueue[Callable[[], None] | None]] = []  # One for each thread.
-        self._idle_inboxes: list[SimpleQueue[Callable[[], None] | None]] = []
+        self._directory = os.getcwd()  # The rank's working directory, before any agent has changed it.
+        self._inboxes: list[_Inbox] = []  # One for each thread.
+        self._idle_inboxes: list[_Inbox] = []
 
     @property
     def num_pending(self) -> int:
@@ -179,9 +186,10 @@ class ThreadPool(_DebugPool):
         def run() -> None:
             try:
                 result = self._call(argument)
-            except KeyboardInterrupt as error:  # The agent has raised it, since signals do not come here.
+            except KeyboardInterrupt as error:  # From the agent itself. Ctrl-C goes to the main thread.
                 result = CallResult(error=user_traceback(error))
-            if self.num_pending == 1 and not self._closed:
+            is_last_running_call = self.num_pending == 1
+            if is_last_running_call and not self._closed:
                 os.chdir(self._directory)
             self._idle_inboxes.append(inbox)
             future.set_result(result)
@@ -196,7 +204,7 @@ class ThreadPool(_DebugPool):
             inbox.put(None)
 
 
-def _serve(inbox: SimpleQueue[Callable[[], None] | None]) -> None:
+def _serve(inbox: _Inbox) -> None:
     loop = asyncio.new_event_loop()
     with using_event_loop(loop):
         for run in iter(inbox.get, None):
