@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import pty
 import shutil
+from contextlib import redirect_stderr, redirect_stdout
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, stdev
@@ -338,6 +340,28 @@ def test_a_folder_that_cannot_be_used_gets_advice(evaluated, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["--config", str(run / "config.yaml"), "--plan", f"model.path={run}"])
     assert "Use its final model" in capsys.readouterr().err
+
+
+def validate_in_a_terminal(config_file, *overrides):
+    """Returns what the terminal shows."""
+    ours, theirs = pty.openpty()
+    with open(theirs, "w", buffering=1) as terminal, redirect_stdout(terminal), redirect_stderr(terminal):
+        main(["--config", str(config_file), "--validate", *overrides])
+        print("END")
+        shown = b""
+        while b"END" not in shown:
+            shown += os.read(ours, 4096)
+    return shown.decode()
+
+
+def test_a_terminal_gets_the_json_and_then_the_table(evaluated, tmp_path):
+    run = evaluated[1]
+    overrides = [f"model.path={run}", f"output.dir={tmp_path}", "rollout.validation.samples_per_prompt=1"]
+    [shown] = on_ranks(1, validate_in_a_terminal, run.parent / "config.yaml", *overrides)
+    metrics, end = json.JSONDecoder().raw_decode(shown, shown.index("{"))
+    [saved] = tmp_path.glob("evaluations/*/metrics.json")
+    assert metrics == json.loads(saved.read_text())
+    assert "Results on" in shown[end:]
 
 
 def evaluate_python_objects(config):

@@ -154,15 +154,19 @@ def _train(arguments: list[str]) -> None:
         with importing_torch():
             from shardline.evaluation.job import evaluate
 
-        metrics = evaluate(config).metrics
-        if not sys.stdout.isatty():  # In a terminal, the JSON would push the table of results out of view.
-            _print_on_rank0(json.dumps(metrics, indent=2))
+        evaluate(config, on_metrics=_print_metrics)
     else:
         check_run(config, ranks)
         with importing_torch():
             from shardline.trainer import train
 
         train(config, restart=options.restart)
+
+
+def _print_metrics(metrics: dict[str, float]) -> None:
+    """Prints JSON to a terminal too, because `docker run -t` and `ssh -t` give one to a script."""
+    _print_on_rank0(json.dumps(metrics, indent=2))
+    sys.stdout.flush()  # The table of results follows on standard error, and should come last.
 
 
 def _plan(config: Config, ranks: int, gpu: gpus.Gpu | None, options: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,8 @@ from shardline.training.step import Phases
 
 log = logging.getLogger(__name__)
 
+MetricsCallback = Callable[[dict[str, float]], None]
+
 
 class _Results(NamedTuple):
     metrics: dict[str, float]
@@ -47,14 +50,21 @@ class _Results(NamedTuple):
     data_fingerprint: str
 
 
-def evaluate(config: Config, user_objects: UserObjects = NO_USER_OBJECTS) -> Evaluation:
-    """Evaluates `model.path` on `data.validation`. The config has been checked already. Collective."""
-    evaluation = _evaluate(config, user_objects)
+def evaluate(
+    config: Config, user_objects: UserObjects = NO_USER_OBJECTS, on_metrics: MetricsCallback | None = None
+) -> Evaluation:
+    """Evaluates `model.path` on `data.validation`. The config has been checked already. Collective.
+
+    `on_metrics` gets the metrics on every rank, before they are saved and their table is logged.
+    """
+    evaluation = _evaluate(config, user_objects, on_metrics)
     gc.collect()  # The models hold reference cycles, and the caller may need their memory.
     return evaluation
 
 
-def _evaluate(given_config: Config, user_objects: UserObjects) -> Evaluation:
+def _evaluate(
+    given_config: Config, user_objects: UserObjects, on_metrics: MetricsCallback | None
+) -> Evaluation:
     config = without_split(given_config)
     if not config.is_supervised:
         prepare_environment(config.rollout)
@@ -70,11 +80,17 @@ def _evaluate(given_config: Config, user_objects: UserObjects) -> Evaluation:
         log.info(f"Evaluating {source.describe()}.")
         model_path = _export(source, folder, mesh) if source.is_checkpoint else source.path
         config = with_source(config, source, model_path)
+        if config.actor.lora.path and not source.adapter:
+            log.info(
+                f"The adapter {config.actor.lora.path} is applied to it, because actor.lora.path is set."
+            )
         # Whatever a component writes to its run folder, such as a lowered token budget, must not reach a run.
         config = replace(config, output=replace(config.output, dir=str(folder)))
         config = check_models(config, training=False)
         validate = _validate_rows if config.is_supervised else _validate_responses
         results = validate(config, user_objects, mesh, supervisor.cleanup)
+        if on_metrics:
+            on_metrics(results.metrics)
 
         summary = {
             "model": source.path,
