@@ -23,6 +23,7 @@ class FolderKind(Enum):
 
 
 def folder_kind(folder: Path) -> FolderKind:
+    """Decides by the names of the files. Full weights win over an adapter that is saved beside them."""
     if any(folder.glob("model*.safetensors")):
         return FolderKind.MODEL
     if _is_checkpoint(folder):
@@ -47,6 +48,7 @@ def intended_folder(path: str) -> Path:
     folder = Path(path)
     if folder.name == "actor" and _is_checkpoint(folder.parent):
         return folder.parent
+    # A run folder may itself be named `checkpoints`. The one inside a run is not recognized, and so is MODEL.
     if (
         folder.name == "checkpoints"
         and folder_kind(folder) is FolderKind.MODEL
@@ -97,7 +99,10 @@ def _adapter_remedy(folder: Path) -> str:
 
 
 def merged_model_of(adapter: Path) -> Path | None:
-    """Returns the model that a run has exported together with this adapter, if it is still there."""
+    """Returns the model that a run has exported together with this adapter, if it is still there.
+
+    The model of `RUN/adapter` is `RUN/model`, and the model of `RUN/best/adapter` is `RUN/best`.
+    """
     parent = adapter.parent
     if adapter.name != "adapter":
         return None

@@ -3,7 +3,7 @@
     <output.dir>/evaluations/<name>/
         metrics.json      the metrics
         samples.jsonl     every response
-        config.yaml       the settings, with which the evaluation can be repeated
+        config.yaml       the settings, with `model.path` as the user gave it
         images/           small copies of the images that the report shows
         evaluation.json   which weights and data were used; it is written last
 
@@ -53,6 +53,7 @@ def _create_numbered(parent: Path, name: str) -> Path:
 def save_results(
     folder: Path, metrics: dict[str, float], samples: list[Line], config_text: str, summary: dict[str, Any]
 ) -> None:
+    """Writes `summary` last, because its file marks the evaluation as finished."""
     with archive.writing(f"the evaluation's results in {folder}"):
         if samples:
             store_lines(folder / files.SAMPLES_FILE, "w", samples)

@@ -65,10 +65,10 @@ def evaluate(
 def _evaluate(
     given_config: Config, user_objects: UserObjects, on_metrics: MetricsCallback | None
 ) -> Evaluation:
-    config = without_split(given_config)
+    config = without_split(given_config)  # Nothing trains, so `rollout.ranks` does not apply.
     if not config.is_supervised:
         prepare_environment(config.rollout)
-    with supervised(config) as supervisor:
+    with supervised(config) as supervisor:  # This handles signals and failures, for every `train.method`.
         mesh = Mesh(config.parallel, supervisor.heartbeat)
         # Rank 0 decides for all, because a run that is still training may save a checkpoint at any time.
         source = run_on_rank0(lambda: find_source(config.model.path))
@@ -84,10 +84,11 @@ def _evaluate(
             log.info(
                 f"The adapter {config.actor.lora.path} is applied to it, because actor.lora.path is set."
             )
-        # Whatever a component writes to its run folder, such as a lowered token budget, must not reach a run.
+        # Components keep notes in `output.dir`, such as a smaller micro-batch after running out of memory.
+        # A run that trains in that folder must not read them.
         config = replace(config, output=replace(config.output, dir=str(folder)))
         config = check_models(config, training=False)
-        validate = _validate_rows if config.is_supervised else _validate_responses
+        validate = _validate_supervised if config.is_supervised else _validate_rl
         results = validate(config, user_objects, mesh, supervisor.cleanup)
         if on_metrics:
             on_metrics(results.metrics)
@@ -128,7 +129,10 @@ def _export(source: ModelSource, folder: Path, mesh: Mesh) -> str:
     return os.path.abspath(out)
 
 
-def _validate_rows(config: Config, user_objects: UserObjects, mesh: Mesh, cleanup: ExitStack) -> _Results:
+def _validate_supervised(
+    config: Config, user_objects: UserObjects, mesh: Mesh, cleanup: ExitStack
+) -> _Results:
+    """Computes the loss and metrics of SFT, DPO or a reward model. Nothing is sampled."""
     inputs = SupervisedInputs(config, mesh, user_objects, training=False)
     loaded = load_supervised_models(inputs, mesh, training=False)
     roll_call = cleanup.enter_context(closing(RollCall(mesh.heartbeat)))
@@ -137,12 +141,11 @@ def _validate_rows(config: Config, user_objects: UserObjects, mesh: Mesh, cleanu
     return _Results(metrics, [], len(inputs.validation), inputs.validation.fingerprint)
 
 
-def _validate_responses(
-    config: Config, user_objects: UserObjects, mesh: Mesh, cleanup: ExitStack
-) -> _Results:
+def _validate_rl(config: Config, user_objects: UserObjects, mesh: Mesh, cleanup: ExitStack) -> _Results:
+    """Samples responses with the engine, and scores them with the rewards."""
     inputs = Inputs(config, mesh, cleanup, user_objects, training=False)
     inputs.require_reward()
-    components = start_components(inputs, cleanup, stream=None)
+    components = start_components(inputs, cleanup, stream=None)  # There are no training prompts.
     components.engine.update_weights(components.models["actor"].shards())
     batch, metrics = components.rollouts.validate(inputs.validation)
     if inputs.images:

@@ -1,4 +1,4 @@
-"""Finds the weights that an evaluation's `model.path` stands for, and points the config at them.
+"""Finds the weights that an evaluation's `model.path` names, and points the config at them.
 
 model.path       what is evaluated
 a model          that model
@@ -52,6 +52,7 @@ class ModelSource:
 
 
 def find_source(path: str) -> ModelSource:
+    """Looks up `model.path` by the table at the top of this module. It loads no weights."""
     if not os.path.isdir(path):
         return _hub_source(path)
     folder = intended_folder(path)
@@ -62,7 +63,8 @@ def find_source(path: str) -> ModelSource:
         return _checkpoint_source(folder)
     if kind is FolderKind.MODEL:
         return _model_source(path)
-    # The merged model also has the chat template, the stop tokens and any score head that were trained with.
+    # The folder is an adapter. If a run exported it, prefer the merged model of the same weights, which also
+    # has the run's chat template, stop tokens and any score head.
     merged = merged_model_of(folder)
     if merged:
         return replace(_model_source(str(merged)), name=_short_name(folder))
@@ -70,6 +72,7 @@ def find_source(path: str) -> ModelSource:
 
 
 def _hub_source(name: str) -> ModelSource:
+    """Tries the name as a model, and then as an adapter. If it is neither, raises the model's error."""
     try:
         model_config(name)
     except UserError as model_error:
@@ -78,16 +81,16 @@ def _hub_source(name: str) -> ModelSource:
         except UserError:
             raise model_error from None
         if not (folder / ADAPTER_CONFIG).is_file():
-            raise
+            raise model_error
         return _adapter_source(name, folder)
     return ModelSource(Path(name).name, name)
 
 
 def _model_source(path: str) -> ModelSource:
     folder = Path(os.path.abspath(path))
-    is_export = folder.name in ("model", "best") and folder_kind(folder.parent) is FolderKind.RUN
+    is_in_run = folder.name in ("model", "best") and folder_kind(folder.parent) is FolderKind.RUN
     return ModelSource(
-        _short_name(folder), path, run_settings=_run_settings(folder.parent) if is_export else {}
+        _short_name(folder), path, run_settings=_run_settings(folder.parent) if is_in_run else {}
     )
 
 
@@ -117,22 +120,24 @@ def _checkpoint_source(checkpoint: Path) -> ModelSource:
 
 
 def _run_source(run: Path) -> ModelSource:
-    """A run that was extended after it had finished still has its old `model/`, so its events decide."""
-    steps = archive.saved_steps(run)
-    has_model = (run / "model").is_dir()
-    if has_model and (not steps or _has_finished(run)):
-        step = steps[0] if steps else None
-        return ModelSource(_short_name(run), str(run / "model"), step=step, run_settings=_run_settings(run))
-    if not steps:
+    """Returns the run's final model, or its newest checkpoint if it has not finished.
+
+    `model/` alone does not show that a run has finished: a run that was given more steps keeps the old one.
+    """
+    newest_step = max(archive.saved_steps(run), default=None)
+    model = run / "model"
+    if model.is_dir() and (newest_step is None or _has_finished(run)):
+        return ModelSource(_short_name(run), str(model), step=newest_step, run_settings=_run_settings(run))
+    if newest_step is None:
         raise UserError(
             f"The run in {run} has not saved a model or a checkpoint yet. Wait for its first checkpoint "
             "(output.save_every), or leave model.path as it is to evaluate the model that it starts from."
         )
-    return _checkpoint_source(archive.checkpoint_path(run, steps[0]))
+    return _checkpoint_source(archive.checkpoint_path(run, newest_step))
 
 
 def _has_finished(run: Path) -> bool:
-    with suppress(OSError):  # A run folder of format 1 has no events.
+    with suppress(OSError):  # The oldest run folders (checkpoint format 1) have no events.jsonl.
         kinds = [event.get("kind") for event in read_lines(run / "events.jsonl")]
         starts_and_ends = [kind for kind in kinds if kind != "warning"]
         return starts_and_ends[-1:] == ["finished"]
@@ -140,6 +145,7 @@ def _has_finished(run: Path) -> bool:
 
 
 def _run_settings(run: Path) -> dict[str, Any]:
+    """Returns the settings of the run's `config.yaml` by dotted key, or none if it cannot be read."""
     with suppress(OSError, yaml.YAMLError):
         tree = yaml.safe_load((run / "config.yaml").read_bytes())
         if isinstance(tree, dict):
@@ -160,13 +166,15 @@ def _short_name(folder: Path) -> str:
 def with_source(config: Config, source: ModelSource, model_path: str) -> Config:
     """Returns the config that evaluates `source`. `model_path` is its model, or its checkpoint's export."""
     config = replace(config, model=replace(config.model, path=model_path))
-    trained_from_adapter = source.run_settings.get("actor.lora.path")
+    run_start_adapter = source.run_settings.get(
+        "actor.lora.path"
+    )  # The adapter that the run trained further.
     if source.adapter:
         config = _with_lora(config, LoraConfig(path=source.adapter))
         template = Path(source.adapter, "chat_template.jinja")  # TRL saves it beside an adapter.
         if config.data.template in ("auto", "chat") and template.is_file():
             config = replace(config, data=replace(config.data, template=str(template)))
-    elif _is_same_path(config.actor.lora.path, trained_from_adapter):
+    elif _is_same_path(config.actor.lora.path, run_start_adapter):
         config = _with_lora(config, LoraConfig())  # The weights contain that adapter already.
     if config.train.method == "dpo" and not config.kl.reference:
         config = replace(config, kl=replace(config.kl, reference=_dpo_reference(source)))
@@ -174,6 +182,7 @@ def with_source(config: Config, source: ModelSource, model_path: str) -> Config:
 
 
 def check_method(source: ModelSource, method: str) -> None:
+    """Refuses to evaluate a reward model under any other `train.method`."""
     if source.run_settings.get("train.method") == "reward_model" and method != "reward_model":
         raise UserError(
             f"{source.path} is a reward model, which cannot write text. Evaluate it with "
@@ -190,7 +199,10 @@ def _is_same_path(first: str | None, second: str | None) -> bool:
 
 
 def _dpo_reference(source: ModelSource) -> str | None:
-    """Returns the reference that the weights were trained against. The default would be the model itself."""
+    """Returns the reference that the weights were trained against, or None if it is unknown.
+
+    Without `kl.reference`, DPO's reference is `model.path`, which here is the trained model itself.
+    """
     if source.adapter:
         return source.path
     settings = source.run_settings

@@ -1,4 +1,8 @@
-"""Arranges samples as conversations for the report, so that a prompt is shown only once."""
+"""Arranges samples as conversations for the report, so that a prompt is shown only once.
+
+A `Comparison` is a row of samples that the report shows side by side. The turns with which all their prompts
+begin are shown once, above the row. Each `Conversation` holds the rest of one sample.
+"""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +17,7 @@ from shardline.monitor.jsonl import Line
 class Turn:
     """A message, as the report shows it."""
 
-    role: str
+    role: str  # A chat role, or "prompt" for the whole prompt of a sample that has no messages.
     text: str
     name: str = ""  # The tool's name, in a tool's result.
     thinking: str = ""
@@ -24,13 +28,15 @@ class Turn:
 class Entry(NamedTuple):
     """A sample to show."""
 
-    owner: Any  # The records of its run or evaluation, which have its images.
+    owner: Any  # The `RunRecords` or `EvaluationRecords` that the sample comes from.
     sample: Line
 
 
 @dataclass
 class Conversation:
-    owner: Any
+    """One sample of a comparison."""
+
+    owner: Any  # As in `Entry`.
     sample: Line
     prompt: list[Turn]  # The part of the prompt that has not been shown yet.
     reply: list[Turn]  # The model's turns, and what the tools or the environment answered.
@@ -53,6 +59,7 @@ class Comparison(NamedTuple):
 
 
 def compare(entries: Iterable[Entry]) -> Comparison:
+    """Moves the turns that begin every prompt into `shared_prompt`, and leaves out repeated prompts."""
     conversations = [_conversation(entry) for entry in entries]
     shared: list[Turn] = []
     for turns in zip(*(conversation.prompt for conversation in conversations), strict=False):
@@ -69,9 +76,9 @@ def compare(entries: Iterable[Entry]) -> Comparison:
     return Comparison(shared, conversations)
 
 
-def compare_each(groups: Iterable[Iterable[Entry]]) -> list[Comparison]:
-    """Compares the samples of each group. A system message that all groups share stands only in the first."""
-    comparisons = [compare(entries) for entries in groups]
+def compare_each(rows: Iterable[Iterable[Entry]]) -> list[Comparison]:
+    """Returns a comparison for each row. A system message that all rows share is shown only in the first."""
+    comparisons = [compare(entries) for entries in rows]
     openings = [comparison.shared_prompt[:1] for comparison in comparisons]
     if all(opening and opening[0].role == "system" and opening == openings[0] for opening in openings):
         for comparison in comparisons[1:]:
@@ -90,12 +97,20 @@ def _conversation(entry: Entry) -> Conversation:
 
 
 def _prompt_length(turns: list[Turn], sample: Line) -> int:
-    """Returns the index of the first turn that the model wrote. A prompt may hold example answers too."""
-    answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
-    num_sampled = sum(bool(is_sampled) for is_sampled, _ in groupby(_as_list(sample.get("response_mask"))))
-    num_examples = len(answers) - max(num_sampled, 1)
-    for number, index in enumerate(answers):
-        if number >= num_examples or turns[index].text not in str(sample.get("prompt", "")):
+    """Returns the index of the first turn that the model wrote.
+
+    The messages do not mark where the prompt ends, and a few-shot prompt has assistant turns of its own. Each
+    stretch of ones in `response_mask` is a turn of the model, so only the assistant turns before those can be
+    examples. That count can be too low, so an example must also occur in the prompt's text.
+    """
+    assistant_indices = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+    response_mask = _as_list(sample.get("response_mask"))
+    num_sampled_turns = sum(bool(is_sampled) for is_sampled, _ in groupby(response_mask))
+    max_examples = len(assistant_indices) - max(num_sampled_turns, 1)
+    prompt_text = str(sample.get("prompt", ""))
+    for number, index in enumerate(assistant_indices):
+        is_example = number < max_examples and turns[index].text in prompt_text
+        if not is_example:
             return index
     return len(turns)
 

@@ -17,12 +17,12 @@ SAMPLES_FILE = "samples.jsonl"
 CONFIG_FILE = "config.yaml"
 SUMMARY_FILE = "evaluation.json"  # It is written last, so it marks a finished evaluation.
 
-ERROR_SUFFIX = "/stderr"
-NUM_SHOWN_PROMPTS = 4
+ERROR_SUFFIX = "/stderr"  # The ending that `training/standard_error.py` gives to a standard error's name.
+NUM_SHOWN_PROMPTS = 4  # The report shows the responses to this many prompts.
 
 
 def estimates(metrics: dict[str, Any]) -> dict[str, Estimate]:
-    """Pairs each finite metric with its standard error. The core metrics come first."""
+    """Pairs each finite metric with its standard error. Those under `val-core/` come first."""
     numbers = {
         name: value
         for name, value in metrics.items()
@@ -72,7 +72,7 @@ class EvaluationRecords:
         with open(path, "rb") as file:  # The file may be large, so only its beginning is read.
             for line in file:
                 sample = parse_line(line)
-                if sample and not sample.get("sample"):
+                if sample and not sample.get("sample"):  # That field numbers a prompt's responses from 0.
                     responses.append(sample)
                 if len(responses) == NUM_SHOWN_PROMPTS:
                     break

@@ -1,4 +1,4 @@
-"""Chooses the metrics that the report draws, and gives each a title of its own."""
+"""Chooses the metrics that the report draws, and gives each a unique title."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from shardline.monitor.evaluation_records import EvaluationRecords
 from shardline.monitor.run_records import SUPERVISED_VALIDATION_MEANS, RunRecords
 
 SCORE = "critic/score/mean"
-# The titles of the built-in metrics that follow the charts of scores and validations.
+# The titles of RL's built-in metrics. Their charts follow those of the scores and validations, in this order.
 CHART_TITLES = {
     "actor/ref_kl": "KL to the reference",
     "actor/entropy": "Entropy",
@@ -50,10 +50,10 @@ TEACHER_VALIDATION_TITLES = {
     "val-core/teacher/kl": "KL to the teacher, in validation",
     "val-core/teacher/top_k_kl": "KL over the teacher's most likely tokens, in validation",
 }
-# The first parts of the supervised methods' other metric names.
-SUPERVISED_GROUPS = {"data", "max_reward", "min_reward", "num_tokens", "rewards", "val"}
-# The first parts of shardline's metric names. Any other metric is the user's own, and gets a chart.
-BUILT_IN_GROUPS = {
+# A supervised run's metric with one of these prefixes is built in, and is drawn only if it has a title above.
+SUPERVISED_PREFIXES = {"data", "max_reward", "min_reward", "num_tokens", "rewards", "val"}
+# What comes before the first slash in shardline's metrics. Any other metric is the user's, and gets a chart.
+BUILT_IN_PREFIXES = {
     "actor",
     "agent",
     "critic",
@@ -161,33 +161,34 @@ def _constant_value(metric: str, series: dict[int, charts.Points]) -> float | No
 
 
 def _axis_must_show(metric: str) -> tuple[float, ...]:
-    """An axis that fits the values closely would make a small change look large."""
+    """Returns values that the y axis must include, so that a small change does not look large."""
     if SHARE_NAME.fullmatch(metric):
         return (0.0, 1.0)
     # For a log-prob, a supervised loss or a user's own metric, 0 may be far from all values of interest.
-    is_built_in = metric.partition("/")[0] in BUILT_IN_GROUPS
+    is_built_in = metric.partition("/")[0] in BUILT_IN_PREFIXES
     return (0.0,) if is_built_in else ()
 
 
 def _titles(runs: list[RunRecords]) -> dict[str, str]:
     """Returns the titles of the metrics that have values, in the order of the page."""
     titles = {}
-    other_names: set[str] = set()
+    rl_and_user_names: set[str] = set()
     for run in runs:
         if not run.is_supervised:
-            other_names |= run.metric_names
+            rl_and_user_names |= run.metric_names
             continue
         titles = _supervised_titles()
-        other_names |= {
+        rl_and_user_names |= {
             name
             for name in run.metric_names - titles.keys()
-            if name.partition("/")[0] not in SUPERVISED_GROUPS
+            if name.partition("/")[0] not in SUPERVISED_PREFIXES
         }
-    titles |= _other_titles(sorted(other_names))
+    titles |= _rl_and_user_titles(sorted(rl_and_user_names))
     return _made_unique({metric: title for metric, title in titles.items() if _series(runs, metric)})
 
 
 def _made_unique(titles: dict[str, str]) -> dict[str, str]:
+    """Adds the metric's name to each title that several metrics share."""
     counts = Counter(titles.values())
     return {
         metric: title if counts[title] == 1 else f"{title} ({metric})" for metric, title in titles.items()
@@ -203,6 +204,7 @@ def _supervised_titles() -> dict[str, str]:
 
 
 def _validation_titles(names: Iterable[str]) -> dict[str, str]:
+    """Returns the titles of the `val-core/` metrics. pass@1 is left out, as it mostly repeats the mean."""
     titles = {}
     for name in names:
         if not name.startswith("val-core/") or name.endswith("/pass@1"):
@@ -222,11 +224,12 @@ def _validation_titles(names: Iterable[str]) -> dict[str, str]:
     return titles
 
 
-def _other_titles(names: list[str]) -> dict[str, str]:
+def _rl_and_user_titles(names: list[str]) -> dict[str, str]:
+    """Returns the titles of RL's metrics and of the user's own. It may include metrics that no run logged."""
     titles = {SCORE: "Score in training", "reward/acc": "Accuracy in training"} | _validation_titles(names)
     # A metric under `rewards/` is the score that one reward returns, whatever that reward's name suggests.
     templates_by_prefix = {
-        "rewards/": "Score from the reward “{}”",
+        "rewards/": "Score from the reward “{}”",  # report.jinja looks for the first two words.
         "sources/": "Score on {}",
         "teacher/sources/": "KL to the teacher on {}",
     }
@@ -243,5 +246,5 @@ def _other_titles(names: list[str]) -> dict[str, str]:
         extra = name.removeprefix("reward/")
         if name.startswith("reward/") and extra not in UNCHARTED_EXTRAS:
             titles.setdefault(name, f"“{extra}”, as the reward reports it")
-    own_metrics = [name for name in names if name.partition("/")[0] not in BUILT_IN_GROUPS]
+    own_metrics = [name for name in names if name.partition("/")[0] not in BUILT_IN_PREFIXES]
     return titles | CHART_TITLES | {name: f"Your metric “{name}”" for name in own_metrics}

@@ -1,4 +1,8 @@
-"""Computes the metrics of a validation for each data source, under verl's names."""
+"""Computes the metrics of a validation for each data source, under verl's names.
+
+A name has the form `val-core/<source>/<key>/mean@<n>`, where n is the number of responses to each prompt.
+`val-core` holds the main result (`acc`, or else `reward`) and its pass@k. `val-aux` holds all other numbers.
+"""
 
 from collections import defaultdict
 from math import comb
@@ -8,7 +12,8 @@ from shardline.data.batch import Batch
 from shardline.reward.scorer import mean_extras, safe_mean
 from shardline.training.standard_error import named_errors, standard_error
 
-# This separates right from wrong for 0/1 and -1/+1 rewards alike, with or without a small format score.
+# A response passes if its accuracy, or else its score, is above this. That separates right from wrong for
+# 0/1 and -1/+1 rewards alike, with or without a small format score.
 PASS_THRESHOLD = 0.5
 
 
@@ -70,7 +75,7 @@ class _ScoredSource:
         for rows in (batch.reward_extras, _separate_rewards(batch)):
             for index, row in enumerate(rows):
                 for key, value in row.items():
-                    if isinstance(value, float) and key != "timeouts":
+                    if isinstance(value, float) and key != "timeouts":  # That name is taken by the count.
                         self.columns.setdefault(key, {})[index] = value
         self.columns["reward"] = dict(enumerate(batch.scores.tolist()))
         self.columns["response_length"] = dict(enumerate(batch.lengths.tolist()))
@@ -89,12 +94,12 @@ class _ScoredSource:
     def pass_rates(self) -> dict[str, list[float]]:
         """Returns each prompt's pass@k by the metric's name, for k = 1, 2, 4, ... and the group size."""
         values = self.columns[self.core_key]
-        passes = [sum(values[index] > PASS_THRESHOLD for index in members) for members in self.groups]
+        pass_counts = [sum(values[index] > PASS_THRESHOLD for index in members) for members in self.groups]
         powers_of_two = [2**exponent for exponent in range((self.group_size - 1).bit_length())]
         rates = {}
         for k in [*powers_of_two, self.group_size]:
             name = f"val-core/{self.source}/{self.core_key}/pass@{k}"
-            rates[name] = [pass_at(k, self.group_size, num_passed) for num_passed in passes]
+            rates[name] = [pass_at(k, self.group_size, num_passed) for num_passed in pass_counts]
         return rates
 
 

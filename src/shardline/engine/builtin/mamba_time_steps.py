@@ -1,11 +1,11 @@
-"""Makes a Mamba-2 layer keep to its limits on the time step while it decodes.
+"""Clamps the time step `dt` of Mamba-2 layers during decoding, as transformers does during training.
 
-Such a layer computes one time step per head and token, as `softplus(projection + dt_bias)`. Over a whole
-sequence, as in the trainer, transformers clamps it to the layer's `time_step_limit`. Its code for one cached
-token does not, so the engine would sample from another model than the one that is trained. Nemotron-H and
-Zamba2 always have a lower limit, and the other families have the limits that their config names.
+A layer computes `dt = softplus(projection + dt_bias)` for each head and token, where `projection` is part of
+the output of `in_proj`. On a whole sequence, transformers clamps `dt` to the layer's `time_step_limit`. When
+it decodes one token from the cache it does not, so the engine and the trainer would compute different
+log-probs. Nemotron-H and Zamba2 always have a lower limit. Other Mamba-2 models take theirs from the config.
 
-Softplus is increasing, so clamping the projection has the same effect, and a hook can do that.
+A hook cannot reach `dt`, but it can clamp the projection. Softplus is increasing, so the effect is the same.
 """
 
 import math
@@ -37,7 +37,7 @@ def _projection_limits(layer: Any) -> Tensor:
     """Returns the values of the projection that give the lowest and the highest time step, as [2, heads]."""
     bias = layer.dt_bias.detach().float()  # [heads]
     limits = bias.new_tensor(layer.time_step_limit).clamp(min=0)
-    before_softplus = limits + torch.log(-torch.expm1(-limits))
+    before_softplus = limits + torch.log(-torch.expm1(-limits))  # The inverse of softplus.
     projection_limits = before_softplus[:, None] - bias
     if hasattr(layer, "mup_vector"):  # Falcon-H1 multiplies the projection by these positive factors.
         projection_limits /= layer.mup_vector.flatten()[-len(bias) :]
@@ -47,7 +47,7 @@ def _projection_limits(layer: Any) -> Tensor:
 def _clamp_projection(
     _layer: nn.Module, _inputs: Any, output: Tensor, lowest: Tensor, highest: Tensor
 ) -> None:
-    """`output` is [sequences, tokens, features], and its last features are the heads' time steps."""
+    """Clamps `output` in place. It is [sequences, tokens, features], and ends with one feature per head."""
     if output.shape[1] == 1:  # transformers itself clamps longer inputs
         time_steps = output[..., -len(lowest) :]
         time_steps.copy_(time_steps.float().clamp(lowest, highest))

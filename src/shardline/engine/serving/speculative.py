@@ -3,11 +3,13 @@
 Both libraries verify draft tokens with a sampler of their own, whatever proposed the tokens. That sampler
 breaks the rules that all engines share (see "What a sample is" in docs/rollout.md):
 
-- SGLang draws its random numbers by where a step starts and by a token's place in the draft, not by the
-  token's position. Its n-gram drafts come from all of an engine's requests, so a sample depends on its batch.
-- vLLM's rejection sampler bypasses `patch_sampler`, and so reports log-probs after top-k and top-p.
+- A token's random number must depend only on the seed and the token's position. In SGLang it would depend on
+  where the draft starts, and on the token's place in it. SGLang builds its n-gram drafts from all of an
+  engine's requests, so a sample would depend on its batch.
+- Log-probs must be taken before top-k and top-p. vLLM's rejection sampler bypasses `patch_sampler` (in
+  engine/vllm/sampler.py), and so takes them afterward.
 
-A draft model would also stay random: the engines start without weights, and an update fills only the actor.
+A draft model would also keep random weights: engines load none at the start, and receive only the actor's.
 """
 
 from collections.abc import Mapping
@@ -22,7 +24,7 @@ SPECULATIVE_ARGUMENTS = {
 }
 WHY_REFUSED = {
     "sglang": "With it, a sample would depend on the rest of its batch, and not only on its seed.",
-    "vllm": "With it, vLLM would report log-probs after top-k and top-p, which the trainer's are not.",
+    "vllm": "With it, vLLM would report log-probs after top-k and top-p, unlike the trainer.",
 }
 
 
