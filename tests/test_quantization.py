@@ -53,7 +53,7 @@ SHORT_AND_LONG = (1, 1000)  # limits of a response's length, which choose differ
 
 
 def quantized_layer(weight, bias=None, kind=QuantizedLinear, response_tokens=1, slice_numel=1000):
-    matrix = kernels.choose_kernel("int8", CPU, response_tokens)(len(weight))
+    matrix = kernels.choose_kernel("int8", CPU, response_tokens)(*weight.shape)
     layer = kind([MatrixSource("weight", tuple(weight.shape))], matrix, bias, torch.float32, CPU)
     give_weight(layer, weight, slice_numel)
     return layer
@@ -72,7 +72,7 @@ def relative_error(ours, exact):
 def test_the_cpu_kernels_add_up_extreme_values_exactly(response_tokens):
     torch.manual_seed(0)
     for num_rows, in_features, out_features in ((1, 16, 1), (4, 576, 50), (16, 48, 97), (70, 1024, 33)):
-        matrix = kernels.choose_kernel("int8", CPU, response_tokens)(out_features)
+        matrix = kernels.choose_kernel("int8", CPU, response_tokens)(out_features, in_features)
         weight = (2 * torch.randint(2, (out_features, in_features)) - 1) * matrix.max_weight
         inputs = (2 * torch.randint(2, (num_rows, in_features)) - 1) * 127
         matrix.store(weight.to(torch.int8), torch.ones(out_features))
@@ -102,6 +102,32 @@ def test_a_layer_is_close_to_float_with_outliers_and_zeros_and_treats_each_token
     assert torch.equal(quantized_layer(weight, response_tokens=response_tokens, slice_numel=1)(x), output)
 
 
+def test_every_width_stays_under_30_percent_of_float32_and_gives_the_same_products():
+    """This takes the path of a CPU without int8 dot products, whatever this CPU has."""
+    torch.manual_seed(0)
+    kinds = {}
+    for in_features in range(64, 1400, 16):
+        with mock.patch.object(kernels, "has_int8_dot_products", return_value=False):
+            matrix = kernels.choose_kernel("int8", CPU, 1000)(239, in_features)
+        kinds[in_features] = type(matrix)
+        if isinstance(matrix, kernels.OneDnnMatrix):
+            continue
+        weight = torch.randint(-63, 64, (239, in_features))
+        scales = torch.rand(239)
+        inputs = torch.randint(-127, 128, (5, in_features))
+        matrix.store(weight.to(torch.int8), scales)
+        assert matrix.nbytes < 0.3 * weight.float().nbytes, in_features
+
+        output = matrix(inputs.float(), torch.ones(5, 1))
+        assert relative_error(output, (inputs @ weight.T) * scales) < 1e-6, in_features
+        assert torch.equal(matrix(inputs[3:4].float(), torch.ones(1, 1)), output[3:4])
+        assert matrix(inputs[:0].float(), torch.ones(0, 1)).shape == (0, 239)
+    if kernels._is_exact(kernels.FbgemmMatrix, kernels.INT7_MAX):
+        assert kinds[576] is kinds[768] is kernels.FoldedFbgemmMatrix
+        assert kinds[896] is kinds[1024] is kernels.FbgemmMatrix
+    assert kinds[256] is kernels.OneDnnMatrix
+
+
 def test_the_head_copes_with_huge_channels_whose_columns_are_nearly_constant():
     """These are the proportions of GPT-2."""
     torch.manual_seed(0)
@@ -124,13 +150,13 @@ def test_one_compiled_graph_serves_all_layers_weights_and_batch_sizes(backend):
         torch.compiler.reset()
         counter = CompileCounterWithBackend(backend)
         compiled = torch.compile(lambda layer, x: layer(x), backend=counter, dynamic=True, fullgraph=True)
-        layers = [quantized_layer(torch.randn(24, 128), None, kind, response_tokens) for _ in range(2)]
+        layers = [quantized_layer(torch.randn(24, 576), None, kind, response_tokens) for _ in range(2)]
         for num_rows in (3, 5, 40):
             for layer in layers:
-                weight = torch.randn(24, 128)
+                weight = torch.randn(24, 576)
                 layer.free()
                 give_weight(layer, weight)
-                x = torch.randn(1, num_rows, 128)
+                x = torch.randn(1, num_rows, 576)
                 with private_api.compiler_settings(forgiving=False):
                     assert relative_error(compiled(layer, x), x @ weight.T) < 0.03
         assert counter.frame_count == 1
@@ -142,7 +168,7 @@ def test_merged_layers_give_the_results_of_single_ones_however_they_are_called(b
     torch.manual_seed(0)
     weights = {"first": torch.randn(24, 64), "second": torch.randn(8, 64)}
     sources = [MatrixSource(name, tuple(weight.shape)) for name, weight in weights.items()]
-    merged = MergedLinear(sources, kernels.choose_kernel("int8", CPU, 1)(32), torch.float32, CPU)
+    merged = MergedLinear(sources, kernels.choose_kernel("int8", CPU, 1)(32, 64), torch.float32, CPU)
     for row_slice in merged.slices(500):
         row_slice.consume(weights[row_slice.source.name][row_slice.rows])
     parts = [MergedPart(merged, index, None) for index in range(2)]
@@ -280,6 +306,26 @@ def check_memory(path):
 
 def test_an_update_holds_one_slice_in_float_and_the_plan_knows_the_result(tiny):
     on_ranks(1, check_memory, tiny("gpt2", hidden_size=256, max_position_embeddings=96))
+
+
+def check_padded_memory(path):
+    config = engine_config(path, engine="torch", quantization="int8", max_new_tokens=128, bucket_mb=1)
+    with mock.patch.object(kernels, "has_int8_dot_products", return_value=False):
+        engine, model = start(config)
+    engine.update_weights(shards_of(model))
+    assert 0.26 < engine.quantized.nbytes / (4 * engine.quantized.numel) < 0.3
+    planned = MemoryEstimate(config, model_sizes(config), 1, 2**34, device.CPU).engine.weight_bytes
+    assert planned == pytest.approx(engine.weight_bytes, rel=0.01)
+
+    requests = some_requests()
+    assert gap(model, requests, generate(engine, requests, SamplingParams(4))) < 0.08
+
+
+def test_the_plan_counts_the_padding_of_a_model_as_wide_as_smollm2(tiny):
+    if not kernels._is_exact(kernels.FbgemmMatrix, kernels.INT7_MAX):
+        pytest.skip("this build of torch has no FBGEMM")
+    path = tiny("llama", hidden_size=576, intermediate_size=512, initializer_range=0.02)
+    on_ranks(1, check_padded_memory, path)
 
 
 def configure(*overrides):

@@ -27,7 +27,7 @@ def compile_layers():
     weight = torch.randn(67, 256).bfloat16()  # Its rows have to be padded.
     for quantization, kind in (("int8", QuantizedLinear), ("fp8", QuantizedLinear), ("int8", QuantizedHead)):
         compiler.reset()
-        matrix = choose_kernel(quantization, DEVICE, 512)(len(weight))
+        matrix = choose_kernel(quantization, DEVICE, 512)(*weight.shape)
         layer = kind([MatrixSource("weight", tuple(weight.shape))], matrix, None, torch.bfloat16, DEVICE)
         for row_slice in layer.slices(weight.numel()):
             row_slice.consume(weight[row_slice.rows])

@@ -13,7 +13,7 @@ LEVELS = 2**24
 class FineMatrix(QuantizedMatrix):
     dtype = torch.int32
 
-    def __init__(self, out_features):
+    def __init__(self, out_features, in_features):
         super().__init__(out_features, max_weight=LEVELS)
 
     def store(self, values, scales):

@@ -5,16 +5,19 @@ The result is a table with one entry for each phase, owner and purpose. For exam
 its update. Phases have the names of the `timing_s/` metrics.
 """
 
+import math
 from dataclasses import dataclass
 
 from shardline.config.models import engine_shares_base, stays_on_device
 from shardline.config.resources import Resources
 from shardline.config.schema import Config, Role
 from shardline.model.extra_outputs import MAX_TOP_K_NUMBERS
+from shardline.model.quantizable import Quantizable
 from shardline.plan.activations import FLOAT32_BYTES, GroupShape
 from shardline.plan.anatomy import ModelSizes
 from shardline.plan.footprint import Footprint, PassMemory, TrainerSetup
 from shardline.runtime.device import DeviceKind
+from shardline.weights.fbgemm_layout import SCALE_BYTES, fbgemm_layout
 
 Usage = dict[tuple[str, str], float]  # bytes by owner (a role, "tower" or "engine") and purpose
 Phases = dict[str, Usage]
@@ -130,7 +133,7 @@ class MemoryEstimate:
             quantized_parameters = quantizable.numel
             read_weight_bytes -= (element_bytes - 1) * quantized_parameters
             read_weight_bytes += FLOAT32_BYTES * quantizable.num_rows  # the scales
-            weight_bytes = read_weight_bytes
+            weight_bytes = read_weight_bytes + self._quantized_padding_bytes(quantizable)
             if actor.tied and quantizable.head:  # The embedding stays beside the head's quantized copy.
                 weight_bytes += element_bytes * actor.embedding_parameters
         weight_bytes += element_bytes * actor.own_tower_parameters  # Each rank has a whole copy.
@@ -151,6 +154,19 @@ class MemoryEstimate:
             element_bytes=element_bytes,
             quantized_parameters=quantized_parameters,
         )
+
+    def _quantized_padding_bytes(self, quantizable: Quantizable) -> float:
+        """The memory that FBGEMM adds. The plan assumes the worse case, a CPU without int8 dot products."""
+        if self.kind.fast_path:
+            return 0
+        max_response_tokens = max(self.config.response_tokens, self.config.rollout.longest_response)
+        padding_bytes = 0.0
+        for source in quantizable.sources:
+            layout = fbgemm_layout(source.in_features, max_response_tokens)
+            if layout:
+                num_rows = math.prod(source.shape) // source.in_features
+                padding_bytes += num_rows * (layout.row_bytes - source.in_features - SCALE_BYTES)
+        return padding_bytes
 
     @property
     def resharded_bytes(self) -> float:

@@ -80,11 +80,13 @@ class QuantizedWeights:
             self._report(quantization, quantizable)
 
     def _new_linear(self, source: MatrixSource, bias: Any = None) -> QuantizedLinear:
-        return QuantizedLinear([source], self.new_matrix(source.out_features), bias, self.dtype, self.device)
+        matrix = self.new_matrix(source.out_features, source.in_features)
+        return QuantizedLinear([source], matrix, bias, self.dtype, self.device)
 
     def _merge(self, model: Any, sources: dict[str, MatrixSource]) -> None:
-        matrix = self.new_matrix(sum(source.out_features for source in sources.values()))
-        merged = MergedLinear(list(sources.values()), matrix, self.dtype, self.device)
+        siblings = list(sources.values())
+        matrix = self.new_matrix(sum(source.out_features for source in siblings), siblings[0].in_features)
+        merged = MergedLinear(siblings, matrix, self.dtype, self.device)
         for index, name in enumerate(sources):
             model.set_submodule(name, MergedPart(merged, index, model.get_submodule(name).bias))
 
@@ -99,7 +101,9 @@ class QuantizedWeights:
     def _replace_head(self, parts: ModelParts, source: MatrixSource, max_response_tokens: int) -> None:
         # The head is int8 under fp8 too. The fp8 kernel rounds its results to bfloat16, in which a logit
         # of 40 would be off by up to 0.125.
-        matrix = choose_kernel("int8", self.device, max_response_tokens)(source.out_features)
+        matrix = choose_kernel("int8", self.device, max_response_tokens)(
+            source.out_features, source.in_features
+        )
         head = QuantizedHead([source], matrix, parts.head.bias, self.dtype, self.device)
         if parts.tied:
             head.weight = (

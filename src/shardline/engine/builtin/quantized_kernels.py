@@ -1,18 +1,20 @@
 """The 8-bit matrices of `rollout.quantization`, with one class for each of torch's kernels.
 
-    device   format   class            kernel
-    GPU      fp8      Fp8Matrix        torch's scaled product, with a scale for each row of both operands
-    GPU      int8     Int8Matrix       torch's int8 product
-    CPU      int8     OneDnnMatrix     oneDNN
-    CPU      int8     FbgemmMatrix     FBGEMM, for long responses on a CPU without int8 dot products
+    device   format   class                kernel
+    GPU      fp8      Fp8Matrix            torch's scaled product, with a scale for each row of both operands
+    GPU      int8     Int8Matrix           torch's int8 product
+    CPU      int8     OneDnnMatrix         oneDNN
+    CPU      int8     FbgemmMatrix         FBGEMM, for long responses on a CPU without int8 dot products
+    CPU      int8     FoldedFbgemmMatrix   the same, for a matrix that FBGEMM would pad too much
 
 Without int8 dot products (VNNI or AMX), an x86 processor adds each pair of products in 16 bits, and the sum
 saturates silently. The weights then use only 7 bits, so that it always fits: 2 * 255 * 63 < 2 ** 15.
 """
 
+import math
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -22,6 +24,7 @@ from torch import Tensor, nn
 from shardline.compat import private_api
 from shardline.errors import UserError
 from shardline.runtime.device import device_name, is_gpu
+from shardline.weights.fbgemm_layout import BLOCK_COLUMNS, fbgemm_layout, stored_row_bytes
 
 INT8_MAX = 127
 INT7_MAX = 63
@@ -32,10 +35,6 @@ FP8_CAPABILITY = (8, 9)
 ALIGNMENT = 16  # The GPU kernels need both sizes of a matrix to be a multiple of this.
 INT8_PADDING_ROWS = 16  # The GPU's int8 kernel needs more input rows than this.
 ZERO_POINT = 128  # The CPU kernels take unsigned inputs, in which this value stands for 0.
-FBGEMM_BLOCK_COLUMNS = 512  # FBGEMM pads each row of a matrix to a multiple of this.
-# FBGEMM multiplies a few rows 2 to 3 times as fast as oneDNN on AVX2, but it packs a matrix 7 times as
-# slowly. It repays that time if the responses may have this many tokens.
-FBGEMM_MIN_RESPONSE_TOKENS = 128
 
 
 class QuantizedMatrix(nn.Module):
@@ -149,12 +148,57 @@ class FbgemmMatrix(_PackedMatrix):
     def store(self, values: Tensor, scales: Tensor) -> None:
         self.packed = private_api.fbgemm_pack(values, scales)
         num_rows, num_columns = values.shape
-        padded_columns = num_columns + -num_columns % FBGEMM_BLOCK_COLUMNS
-        # Each row also has a sum and a zero point, which are as large as its scale.
-        self.nbytes = num_rows * padded_columns + 3 * scales.nbytes
+        self.nbytes = num_rows * stored_row_bytes(num_columns)
 
     def multiply(self, encoded: Tensor) -> Tensor:
         return private_api.fbgemm_product(encoded, ZERO_POINT, self.packed)
+
+
+class FoldedFbgemmMatrix(_PackedMatrix):
+    """A matrix in two parts: its whole blocks of columns, and its tail. See `weights/fbgemm_layout.py`.
+
+    The tail is cut into `folds` groups of consecutive rows, which are stored side by side. Each token then
+    becomes `folds` input rows, each of which is zero outside one group's columns. With two folds:
+
+        [[x, 0],  @  [A, B].T  ==  [[x @ A.T],
+         [0, x]]                    [x @ B.T]]
+    """
+
+    def __init__(self, out_features: int, max_weight: float, folds: int) -> None:
+        super().__init__(out_features, max_weight)
+        self.folds = folds
+        self.group_rows = math.ceil(out_features / folds)
+        self.identity = torch.eye(folds, dtype=torch.float32, device="cpu")[:, :, None]
+
+    def store(self, values: Tensor, scales: Tensor) -> None:
+        tail_start = values.shape[1] // BLOCK_COLUMNS * BLOCK_COLUMNS
+        tail = F.pad(values[:, tail_start:], (0, 0, 0, self.folds * self.group_rows - self.out_features))
+        folded_tail = torch.cat(tail.split(self.group_rows), dim=1)
+        # A stored row of the tail has several scales, so `multiply` applies them instead of FBGEMM.
+        self.packed = _FoldedWeight(
+            blocks=private_api.fbgemm_pack(values[:, :tail_start].contiguous(), scales),
+            tail=private_api.fbgemm_pack(folded_tail, scales.new_ones(self.group_rows)),
+            tail_start=tail_start,
+            scales=scales,
+        )
+        tail_bytes = self.group_rows * stored_row_bytes(folded_tail.shape[1]) + scales.nbytes
+        self.nbytes = self.out_features * stored_row_bytes(tail_start) + tail_bytes
+
+    def multiply(self, encoded: Tensor) -> Tensor:
+        weight = self.packed
+        output = private_api.fbgemm_product(encoded[:, : weight.tail_start], ZERO_POINT, weight.blocks)
+        # [tokens, folds, folds, tail columns] -> [tokens, folds, folds * tail columns]
+        tail_inputs = (encoded[:, None, None, weight.tail_start :] * self.identity).flatten(2)
+        tail_sums = private_api.fbgemm_product(tail_inputs, ZERO_POINT, weight.tail).flatten(1)
+        # `addcmul_` could round differently from one batch size to another.
+        return output.add_(tail_sums[:, : self.out_features].mul_(weight.scales))
+
+
+class _FoldedWeight(NamedTuple):
+    blocks: Any
+    tail: Any
+    tail_start: int  # the index of the tail's first column
+    scales: Tensor
 
 
 _MATRICES_BY_HANDLE: WeakValueDictionary[int, _PackedMatrix] = WeakValueDictionary()
@@ -174,7 +218,7 @@ _OPERATORS.define("packed_product(Tensor encoded, Tensor handle, SymInt out_feat
 _OPERATORS.impl("packed_product", _packed_product, "CPU")
 _OPERATORS.impl("packed_product", _packed_product_shape, "Meta")
 
-MatrixFactory = Callable[[int], QuantizedMatrix]  # takes the number of output features
+MatrixFactory = Callable[[int, int], QuantizedMatrix]  # takes `out_features` and `in_features`
 
 
 def require_kernels(quantization: str, device: torch.device) -> None:
@@ -197,15 +241,22 @@ def require_kernels(quantization: str, device: torch.device) -> None:
 
 
 def choose_kernel(quantization: str, device: torch.device, max_response_tokens: int) -> MatrixFactory:
-    """Returns the fastest kind of matrix that gives correct products on this device."""
+    """Returns a function that creates an empty matrix, with the best kernel for its shape on this device."""
     require_kernels(quantization, device)
-    if is_gpu(device):
-        return Fp8Matrix if quantization == "fp8" else Int8Matrix
-    if has_int8_dot_products():
-        return partial(OneDnnMatrix, max_weight=INT8_MAX)
-    if max_response_tokens >= FBGEMM_MIN_RESPONSE_TOKENS and _is_exact(FbgemmMatrix, INT7_MAX):
-        return partial(FbgemmMatrix, max_weight=INT7_MAX)
-    return partial(OneDnnMatrix, max_weight=INT7_MAX)
+
+    def new_matrix(out_features: int, in_features: int) -> QuantizedMatrix:
+        if is_gpu(device):
+            return Fp8Matrix(out_features) if quantization == "fp8" else Int8Matrix(out_features)
+        if has_int8_dot_products():
+            return OneDnnMatrix(out_features, INT8_MAX)
+        layout = fbgemm_layout(in_features, max_response_tokens)
+        if layout is None or not _is_exact(FbgemmMatrix, INT7_MAX):
+            return OneDnnMatrix(out_features, INT7_MAX)
+        if layout.folds == 1:
+            return FbgemmMatrix(out_features, INT7_MAX)
+        return FoldedFbgemmMatrix(out_features, INT7_MAX, layout.folds)
+
+    return new_matrix
 
 
 def has_int8_dot_products() -> bool:
