@@ -1,5 +1,6 @@
 """`rollout.quantization`: the kernels, the layers and the engine, against plain float computation."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -11,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardline.compat import private_api
-from shardline.config.load import load_config
+from shardline.config.load import load_config, to_yaml
+from shardline.config.quantization import warn_if_quantization_is_uncorrected
 from shardline.config.schema import RolloutConfig
 from shardline.engine.builtin import quantized_kernels as kernels
 from shardline.engine.builtin.quantized_layers import MergedLinear, MergedPart, QuantizedHead, QuantizedLinear
@@ -45,7 +47,7 @@ from support.layouts import parallel
 from support.quantization import without_rounding
 from support.ranks import on_ranks
 from support.rehearsed_graphs import RehearsedGraph
-from support.runs import read_metrics, read_samples, tiny_config, train_on
+from support.runs import read_metrics, read_samples, tiny_config, train, train_on
 
 CPU = torch.device("cpu")
 INT8 = {"rollout.quantization": "int8"}
@@ -341,6 +343,33 @@ def test_importance_correction_is_on_unless_the_user_decides():
     verl = configure("actor_rollout_ref.rollout.quantization=fp8")
     assert (verl.rollout.quantization, verl.algorithm.importance) == ("fp8", "token")
     assert configure("actor_rollout_ref.rollout.quantization=null").rollout.quantization is None
+
+
+def test_quantization_on_top_of_a_saved_config_warns_that_it_is_not_corrected(tmp_path):
+    int8 = "rollout.quantization=int8"
+    saved = tmp_path / "config.yaml"
+    saved.write_text(to_yaml(configure()))
+    for overrides, warns in (
+        ([int8], True),
+        ([], False),
+        ([int8, "algorithm.importance=token"], False),
+        ([int8, "algorithm.old_logprobs=engine"], False),
+    ):
+        with mock.patch("shardline.config.quantization.warn_rank0") as warn:
+            warn_if_quantization_is_uncorrected(load_config(saved, overrides))
+        assert warn.called == warns, overrides
+
+
+def check_warns_once(config):
+    with mock.patch("shardline.config.quantization.warn_rank0") as warn:
+        train(replace(config, rollout=replace(config.rollout, quantization="int8")))
+    warn.assert_called_once()
+    assert "Set algorithm.importance=token" in warn.call_args.args[0]
+
+
+def test_a_run_from_a_config_object_gives_that_warning(tiny, tmp_path):
+    keys = {"train.steps": 1, "algorithm.advantage": "grpo"}
+    on_ranks(1, check_warns_once, tiny_config(tiny("gpt2"), tmp_path, keys))
 
 
 @pytest.mark.parametrize(

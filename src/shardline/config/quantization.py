@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardline.config.schema import RolloutConfig
+from shardline.config.schema import Config, RolloutConfig
+from shardline.text import warn_rank0
 
 # How much each format may add to the mean gap between the engine's and the trainer's log-probs. That is about
 # twice what it adds for SmolLM2-135M, and small models suffer the most from quantization.
@@ -16,6 +17,21 @@ def with_importance_default(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("rollout.quantization") and values.get("algorithm.old_logprobs") != "engine":
         return {"algorithm.importance": "token", **values}
     return dict(values)
+
+
+def warn_if_quantization_is_uncorrected(config: Config) -> None:
+    """Warns if a run trains on a quantized engine's samples without any importance correction.
+
+    A saved config.yaml and a `Config` object set every key, so `with_importance_default` cannot tell their
+    `algorithm.importance=none` from the user's own choice.
+    """
+    algorithm = config.algorithm
+    if config.rollout.quantization and algorithm.importance == "none" and algorithm.old_logprobs != "engine":
+        warn_rank0(
+            f"rollout.quantization={config.rollout.quantization} runs without importance correction, because "
+            "the config sets algorithm.importance=none. A saved config.yaml or a Config object sets it even "
+            "if you did not. Set algorithm.importance=token to correct for the quantized engine."
+        )
 
 
 def check_quantization(rollout: RolloutConfig) -> Iterator[str]:

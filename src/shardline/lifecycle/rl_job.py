@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from shardline.checkpoint.changes import RunHistory
 from shardline.checkpoint.saving import Stateful
+from shardline.config.quantization import warn_if_quantization_is_uncorrected
 from shardline.config.schema import Config, RolloutConfig
 from shardline.config.user_objects import UserObjects
 from shardline.data.batch import Batch
@@ -63,6 +64,7 @@ class RLJob(TrainingJob):
     ) -> None:
         super().__init__(config, user_objects, supervisor, opening)
         config = check_models(config)
+        warn_if_quantization_is_uncorrected(config)
         advantage = load_advantage(config)
         loss = load_loss(config)
         if built_in_loop:
