@@ -12,7 +12,10 @@ GAP_ALLOWANCE = {None: 0.0, "int8": 0.25, "fp8": 0.35}
 
 
 def with_importance_default(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Turns importance correction on for a quantized engine, unless the user has chosen a correction."""
+    """Turns importance correction on for a quantized engine, unless the user has chosen a correction.
+
+    `values` has only the settings that the config gives explicitly, by their dotted keys.
+    """
     # With the engine's log-probs as the old ones, the policy ratio itself makes the correction.
     if values.get("rollout.quantization") and values.get("algorithm.old_logprobs") != "engine":
         return {"algorithm.importance": "token", **values}

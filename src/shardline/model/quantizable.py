@@ -1,7 +1,9 @@
 """Finds the matrices that `rollout.quantization` applies to. The engine and the plan both use this list.
 
-They are the linear layers of the backbone, the output head, and on a CPU the stacks of experts. Embeddings,
+They are the linear layers of the backbone, the output head, and on a CPU the routed experts. Embeddings,
 norms, biases, routers and vision towers always keep the model's dtype.
+
+A *stack* is a 3-D parameter that holds one matrix for each expert of a layer.
 """
 
 import inspect
@@ -50,11 +52,15 @@ class Quantizable:
 
     @property
     def num_rows(self) -> int:
+        """The number of output channels in all matrices, each of which has a scale."""
         return sum(math.prod(source.shape) // source.in_features for source in self.sources)
 
 
 def find_quantizable(parts: ModelParts, on_gpu: bool) -> Quantizable:
-    """The model's parameters must have their full shapes, as they do on the meta device."""
+    """Sorts a model's matrices into those that are quantized and those that are skipped.
+
+    The model's parameters must have their full shapes, as they do on the meta device.
+    """
     found = Quantizable()
     aliases = {name: names for names in parameter_aliases(parts.model) for name in names}
     accessed = _directly_accessed_layers(parts.model)
@@ -124,6 +130,7 @@ def _directly_accessed_layers(model: nn.Module) -> set[str]:
 
 @cache
 def _layers_accessed_by(cls: type) -> list[str]:
+    """Searches the methods of a class, apart from those that initialize, tie or resize weights."""
     names = []
     for method_name, method in vars(cls).items():
         if inspect.isfunction(method) and not re.search("init|tie|resize", method_name):

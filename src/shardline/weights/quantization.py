@@ -81,7 +81,7 @@ class RowSlice:
         return len(self.rows) * self.source.in_features
 
     def target(self, flat: Tensor) -> Shard:
-        """Returns the shard through which a reshard writes these rows into `flat`."""
+        """Returns the shard through which a reshard writes these rows into `flat`, a 1-D buffer."""
         source = self.source
         sizes = [len(self.rows), source.in_features]
         offsets = [self.rows.start, 0]
@@ -113,7 +113,7 @@ class SlicedResharder:
     The slices pass through one staging buffer, a bucket of them at a time.
 
     Args:
-        mesh: All ranks that hold sources. Every rank must list the same slices.
+        mesh: All ranks that hold shards of the actor. Every rank must list the same slices.
         slices: The slices, none of which should be larger than a bucket.
         dtype: The dtype in which the slices travel.
         bucket_bytes: The size of the staging buffer.
@@ -125,12 +125,12 @@ class SlicedResharder:
         self.device = mesh.device
         self.dtype = dtype
         self.buckets = list(_buckets(slices, bucket_bytes // dtype.itemsize))
-        # A resharder keeps the plan of only one layout.
+        # A `Resharder` caches only its latest plan, so a shared one would plan again for every bucket.
         self.resharders = [Resharder(mesh, bucket_bytes) for _ in self.buckets]
 
     @torch.no_grad()
-    def run(self, sources: list[Shard]) -> int:
-        """Returns the number of bytes received. This is a collective call."""
+    def run(self, actor_shards: list[Shard]) -> int:
+        """Delivers every slice, and returns the number of bytes received. This is a collective call."""
         bucket_numels = [sum(row_slice.numel for row_slice in bucket) for bucket in self.buckets]
         staging = torch.empty(max(bucket_numels, default=0), dtype=self.dtype, device=self.device)
 
@@ -140,7 +140,8 @@ class SlicedResharder:
             slots = list(zip(bucket, staging[: sum(sizes)].split(sizes), strict=True))
             targets = [row_slice.target(flat) for row_slice, flat in slots]
             names = {target.name for target in targets}
-            received_bytes += resharder.fill(targets, [shard for shard in sources if shard.name in names])
+            needed_shards = [shard for shard in actor_shards if shard.name in names]
+            received_bytes += resharder.fill(targets, needed_shards)
             for row_slice, flat in slots:
                 row_slice.consume(row_slice.values(flat))
         return received_bytes

@@ -1,4 +1,9 @@
-"""`rollout.quantization`: replaces the layers of the engine's model, and updates their weights."""
+"""`rollout.quantization`: replaces the layers of the engine's model, and updates their weights.
+
+`model/quantizable.py` lists the matrices. In each weight update, `weights/quantization.py` fetches their rows
+from the actor, the modules of `quantized_layers.py` round them to 8 bits, and the classes of
+`quantized_kernels.py` store the result and multiply by it.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -25,8 +30,8 @@ from shardline.weights.quantization import MatrixSource, SlicedResharder
 
 log = logging.getLogger(__name__)
 
-# Sibling layers that read the same input. One product for them saves the cost of a call, and of quantizing
-# the input again, which for a few rows is as large as the cost of a small product.
+# Sibling layers that read the same input share one product. For a small batch, calling a kernel and
+# quantizing its input cost as much as a small product itself.
 MERGED_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
@@ -42,7 +47,7 @@ class QuantizedWeights:
         quantization: "int8" or "fp8".
         mesh: The ranks that take part in a weight update.
         dtype: The dtype that the model computes in.
-        bucket_bytes: The most that an update holds of these weights in `dtype`.
+        bucket_bytes: The size of the buffer through which the actor's unquantized rows arrive.
         max_response_tokens: The length limit of a response, on which the best CPU kernel depends.
     """
 
@@ -91,7 +96,10 @@ class QuantizedWeights:
             model.set_submodule(name, MergedPart(merged, index, model.get_submodule(name).bias))
 
     def _replace_experts(self, experts: nn.Module, up: MatrixSource, down: MatrixSource) -> None:
-        """The module itself stays, because it has the biases, the activation and routing replay's hook."""
+        """Replaces the two [experts, ...] parameters with a `QuantizedLinear` for each expert.
+
+        The module itself stays, because it has the biases, the activation and routing replay's hook.
+        """
         for attribute, stack in (("quantized_up", up), ("quantized_down", down)):
             layers = [self._new_linear(replace(stack, expert=index)) for index in range(stack.shape[0])]
             setattr(experts, attribute, nn.ModuleList(layers))
@@ -106,9 +114,9 @@ class QuantizedWeights:
         )
         head = QuantizedHead([source], matrix, parts.head.bias, self.dtype, self.device)
         if parts.tied:
-            head.weight = (
-                parts.head.weight
-            )  # Otherwise the embedding might lose the name that the actor uses.
+            # The reshard matches parameters by name, and the actor may list the tied embedding under the
+            # head's name. The head never multiplies by this weight.
+            head.weight = parts.head.weight
         parts.model.set_submodule(parts.head_name, head)
         parts.head = head
 

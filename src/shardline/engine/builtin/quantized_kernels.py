@@ -35,10 +35,14 @@ FP8_CAPABILITY = (8, 9)
 ALIGNMENT = 16  # The GPU kernels need both sizes of a matrix to be a multiple of this.
 INT8_PADDING_ROWS = 16  # The GPU's int8 kernel needs more input rows than this.
 ZERO_POINT = 128  # The CPU kernels take unsigned inputs, in which this value stands for 0.
+TYPICAL_BATCH_SIZE = 16  # oneDNN chooses a layout for this many input rows. Any other number works too.
 
 
 class QuantizedMatrix(nn.Module):
-    """An [out_features, in_features] matrix in 8 bits, with a scale for each row."""
+    """An [out_features, in_features] matrix in 8 bits, with a scale for each row.
+
+    The caller scales each row of the weight to +-`max_weight`, and each token's input to +-`max_input`.
+    """
 
     dtype = torch.int8
     max_input: float = INT8_MAX
@@ -103,7 +107,7 @@ class Fp8Matrix(_PlainMatrix):
 
 
 class _PackedMatrix(QuantizedMatrix):
-    """A matrix in the private layout of a CPU library.
+    """A matrix that a CPU library has *packed*, which means copied into its own memory layout.
 
     Such a matrix cannot be an input of a compiled graph. The graph gets `handle` instead, with which the
     operator `shardline::packed_product` looks the matrix up. One graph thus serves any layer and any weights.
@@ -134,11 +138,11 @@ class _PackedMatrix(QuantizedMatrix):
 
 class OneDnnMatrix(_PackedMatrix):
     def store(self, values: Tensor, scales: Tensor) -> None:
-        self.packed = private_api.onednn_pack(values, scales, rows=16)
+        self.packed = private_api.onednn_pack(values, scales, rows=TYPICAL_BATCH_SIZE)
         self.nbytes = self.packed.nbytes
 
     def encode(self, inputs: Tensor) -> Tensor:
-        return (inputs + (ZERO_POINT + 0.5)).to(torch.uint8)  # The cast rounds down.
+        return (inputs + (ZERO_POINT + 0.5)).to(torch.uint8)  # The cast truncates, so the 0.5 rounds.
 
     def multiply(self, encoded: Tensor) -> Tensor:
         return private_api.onednn_product(encoded, ZERO_POINT, self.packed)
@@ -260,7 +264,10 @@ def choose_kernel(quantization: str, device: torch.device, max_response_tokens: 
 
 
 def has_int8_dot_products() -> bool:
-    """Whether oneDNN adds int8 products in 32 bits. A trial also notices if its instructions are limited."""
+    """Whether oneDNN adds int8 products in 32 bits.
+
+    This runs a product instead of reading the CPU's flags, because ONEDNN_MAX_CPU_ISA can overrule them.
+    """
     return _is_exact(OneDnnMatrix, INT8_MAX)
 
 

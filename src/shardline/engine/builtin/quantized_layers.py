@@ -24,18 +24,20 @@ from shardline.weights.quantization import (
     split_rows,
 )
 
-MAX_ROWS = 4096  # A longer prefill is split, because the temporaries of a product are in 32 bits.
-# The head's columns are measured on this many evenly spaced runs of rows, each of this length.
-HEAD_SAMPLE_RUNS = 16
-HEAD_SAMPLE_RUN_ROWS = 64
+MAX_TOKENS = 4096  # A longer input is split, to limit the memory of a product's 32-bit temporaries.
+# The statistics of the head's columns come from about this many evenly spaced slices, of this many rows each.
+HEAD_SAMPLE_SLICES = 16
+HEAD_SAMPLE_SLICE_ROWS = 64
 MIN_COLUMN_SCALE = 0.01  # relative to the mean column, because the sample may miss a column's large rows
 
 
 class QuantizedLinear(nn.Module):
-    """Stands in for `nn.Linear` or GPT-2's `Conv1D`. It has no matrix until its `slices` are consumed.
+    """Stands in for `nn.Linear` or GPT-2's `Conv1D`. It can run only after a weight update.
+
+    An update passes each of the layer's `slices` to `_quantize`. The last one completes the matrix.
 
     Args:
-        sources: Where the actor keeps the weight. The rows of several matrices follow one another.
+        sources: Where the actor keeps the weight. Several sources are concatenated by rows.
         matrix: Stores the quantized weight, and multiplies by it.
         bias: The replaced layer's bias, which stays an ordinary parameter.
         dtype: The dtype that the model computes in.
@@ -60,7 +62,7 @@ class QuantizedLinear(nn.Module):
         self.weight = torch.empty(0, dtype=dtype, device=device)
 
         self.rotation: Tensor | None = None
-        if not matrix.dtype.is_floating_point:  # The error of a float is relative, so outliers do no harm.
+        if not matrix.dtype.is_floating_point:  # fp8 keeps its relative precision beside an outlier.
             self.rotation = rotation_for(self.in_features, dtype if is_gpu(device) else torch.float32, device)
 
         # The rows that have arrived during a weight update, until the matrix is whole.
@@ -69,8 +71,8 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features)
-        if not torch.compiler.is_compiling() and len(rows) > MAX_ROWS:
-            chunks = [self.forward(chunk) for chunk in rows.split(MAX_ROWS)]
+        if not torch.compiler.is_compiling() and len(rows) > MAX_TOKENS:
+            chunks = [self.forward(chunk) for chunk in rows.split(MAX_TOKENS)]
             return torch.cat(chunks).reshape(*x.shape[:-1], self.out_features)
         output = self._product(rows)
         if self.bias is not None:
@@ -78,6 +80,7 @@ class QuantizedLinear(nn.Module):
         return output.to(x.dtype).reshape(*x.shape[:-1], self.out_features)
 
     def _product(self, rows: Tensor) -> Tensor:
+        """Quantizes [tokens, in_features] and multiplies it by the matrix, without the bias."""
         if self.rotation is not None:
             rows = rotate(rows.to(self.rotation.dtype), self.rotation)
         rows = rows.float().contiguous()
@@ -186,7 +189,8 @@ class QuantizedHead(QuantizedLinear):
 
         x @ weight.T  ==  (x * column_scales) @ ((weight - column_means) / column_scales).T + x @ column_means
 
-    This holds for any means and scales, so they are taken from a sample of the rows, which arrives first.
+    This holds for any means and scales, so a sample of the rows is enough to estimate them. `slices` asks for
+    that sample first, and then for the whole matrix.
     """
 
     column_means: Tensor  # [in_features]
@@ -201,9 +205,9 @@ class QuantizedHead(QuantizedLinear):
 
     def slices(self, max_numel: int) -> list[RowSlice]:
         (source,) = self.sources
-        runs = split_rows(source, min(max_numel, HEAD_SAMPLE_RUN_ROWS * self.in_features))
-        sampled_runs = runs[:: max(1, len(runs) // HEAD_SAMPLE_RUNS)]
-        sample = [RowSlice(source, rows, partial(self._add_to_sample, rows)) for rows in sampled_runs]
+        row_ranges = split_rows(source, min(max_numel, HEAD_SAMPLE_SLICE_ROWS * self.in_features))
+        sampled_ranges = row_ranges[:: max(1, len(row_ranges) // HEAD_SAMPLE_SLICES)]
+        sample = [RowSlice(source, rows, partial(self._add_to_sample, rows)) for rows in sampled_ranges]
         return sample + super().slices(max_numel)
 
     def _add_to_sample(self, rows: range, weight: Tensor) -> None:
