@@ -1,6 +1,6 @@
 """Teaches a small GPT-2 to write without the letter e, with a reward written in Python.
 
-torchrun --nproc_per_node=2 examples/own_reward.py [key.path=value ...]
+torchrun --nproc_per_node=2 examples/own_reward.py [key.path=value ...] [--restart]
 """
 
 import re
@@ -16,5 +16,7 @@ def words_without_e(solution_str):
 
 
 if __name__ == "__main__":
-    settings = ["reward.model=null", "reward.label=null", "output.dir=runs/no_e", *sys.argv[1:]]
-    shardline.train(shardline.load_config("grpo.yaml", settings), reward=words_without_e)
+    overrides = [argument for argument in sys.argv[1:] if argument != "--restart"]
+    settings = ["reward.model=null", "reward.label=null", "output.dir=runs/no_e", *overrides]
+    config = shardline.load_config("grpo.yaml", settings)
+    shardline.train(config, reward=words_without_e, restart="--restart" in sys.argv)

@@ -1,6 +1,6 @@
 """KL-penalized PPO with a critic, as a loop that you can copy and change.
 
-    torchrun --nproc_per_node=2 examples/ppo_loop.py [config.yaml] [key.path=value ...]
+    torchrun --nproc_per_node=2 examples/ppo_loop.py [config.yaml] [key.path=value ...] [--restart]
 
 Every rank runs this script and holds the same batch. With ppo.yaml it trains exactly as the built-in loop
 does, on any parallel layout, and the same command resumes a stopped run.
@@ -13,8 +13,8 @@ from shardline.algorithm import advantages, losses
 from shardline.algorithm.ragged import whiten
 
 
-def train(config):
-    with shardline.Run(config) as run:
+def train(config, restart=False):
+    with shardline.Run(config, restart=restart) as run:
         actor, critic, reference, engine = run.actor, run.critic, run.reference, run.engine
         gamma = run.config.algorithm.gamma
         lam = run.config.algorithm.lam
@@ -48,6 +48,7 @@ def train(config):
 
 
 if __name__ == "__main__":
-    files = [argument for argument in sys.argv[1:] if "=" not in argument]
-    overrides = [argument for argument in sys.argv[1:] if "=" in argument]
-    train(shardline.load_config(files or "ppo.yaml", overrides))
+    arguments = [argument for argument in sys.argv[1:] if argument != "--restart"]
+    files = [argument for argument in arguments if "=" not in argument]
+    overrides = [argument for argument in arguments if "=" in argument]
+    train(shardline.load_config(files or "ppo.yaml", overrides), restart="--restart" in sys.argv)

@@ -140,6 +140,10 @@ def check_refusals():
 
     for keys, message in [
         (dict(tools=[divide], template="{{ messages[0].content }}"), "knows no tools.*data.template"),
+        (
+            dict(keys=ENVIRONMENT, environment=Vault, template="{{ messages[0].content }}"),
+            "knows no tools.*\n.*methods of the environment are tools: add.*underscore",
+        ),
         (dict(tools=[vague]), "vague needs a type"),
         (dict(tools=[divide, divide]), "Two tools are named divide"),
         (dict(tools=[divide], environment=dict), "needs a method reset"),

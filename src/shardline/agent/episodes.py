@@ -85,9 +85,22 @@ class ToolAgent:
                 if count > 1:
                     raise UserError(f"Two tools are named {name}. Rename one of them.")
             if counts:
-                # These raise UserError if the template has no format for calls, or jsonschema is missing.
-                self.prompt_builder.renderer.tool_call_parser  # noqa: B018
-                argument_validator()
+                self._check_chat_template(spec)
+                argument_validator()  # It raises UserError if jsonschema is missing.
+
+    def _check_chat_template(self, spec: EnvironmentSpec | None) -> None:
+        """Raises UserError if the chat template has no format for tool calls."""
+        try:
+            self.prompt_builder.renderer.tool_call_parser  # noqa: B018
+        except UserError as error:
+            if not spec or not spec.tool_names:
+                raise
+            # The user may not know that the environment has tools.
+            methods = ", ".join(sorted(spec.tool_names))
+            raise UserError(
+                f"{error}\nThese public methods of the environment are tools: {methods}. "
+                "If a method is not meant for the policy, start its name with an underscore."
+            ) from None
 
 
 class UserCodeFailed(Exception):

@@ -92,7 +92,8 @@ def conclude(folder: Path, last_step: int, has_trained: bool) -> Result:
         message = (
             f"This run is already finished, so nothing was trained. The model of step {last_step} is in "
             f"{model}.\n"
-            "To start again, add --restart, or restart=True in Python. The old run is moved aside and kept.\n"
+            "To start again, add --restart to the command. In a script of your own, pass restart=True to "
+            "shardline.train or shardline.Run. The old run is moved aside and kept.\n"
             "To train further, raise train.steps or train.data_passes."
         )
     log.info(f"{message}\nTo see the run: shardline report {shlex.quote(str(folder))}")
