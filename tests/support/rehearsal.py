@@ -16,7 +16,7 @@ from torch.nn import attention
 from shardline.engine.builtin import graphs, quantized_kernels
 from shardline.model.kernels import flash, fusion
 from shardline.runtime import device
-from support.rehearsed_graphs import RehearsedGraph, forbid_waiting
+from support.rehearsed_graphs import RehearsedGraph, as_one_kernel, forbid_waiting
 
 NAME, MEMORY = "rehearsed H100", 80 * 2**30
 KERNELS = torch.library.Library("aten", "IMPL")
@@ -80,7 +80,9 @@ def _efficient_attention(query, key, value, bias, with_lse, dropout=0.0, causal=
     assert all(stride % 8 == 0 for stride in bias.stride()[:3]) and bias.stride(3) == 1, "a misaligned bias"
     output, lse = _softmax_attention(query, key, value, bias, scale)
     padded = torch.nn.functional.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
-    return output.to(query.dtype), padded, torch.empty(0), torch.empty(0)
+    output = output.to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2)  # the real kernel's layout
+    no_random_state = torch.empty((), dtype=torch.long)
+    return output, padded.contiguous(), no_random_state, no_random_state.clone()
 
 
 def _mm_with_dtype(left, right, dtype):
@@ -130,12 +132,17 @@ def _not_installed():
 
 def skip_code_generation():
     """Fused code is traced, guarded and split into forward and backward as usual, then run unfused."""
-    fusion._compiled = cache(partial(torch.compile, dynamic=True, backend="aot_eager"))
+
+    def compiled(function, **arguments):
+        return torch.compile(function, dynamic=True, **(arguments | {"backend": "aot_eager"}))
+
+    fusion._compiled = cache(compiled)
 
 
 @cache
 def rehearse():
     device.GPU_TYPES.add("cpu")
+    fusion.call_as_one_graph = as_one_kernel(fusion.call_as_one_graph)
     KERNELS.impl("_flash_attention_forward", flash_forward, "CPU")
     KERNELS.impl("_flash_attention_backward", flash_backward, "CPU")
     KERNELS.impl("_scaled_dot_product_efficient_attention", _efficient_attention, "CPU")

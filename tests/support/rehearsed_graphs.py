@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -32,6 +32,20 @@ def forbid_waiting(mode):
     if mode == "error":
         _forbidding.enter_context(_NoWaiting())
         _forbidding.enter_context(mock.patch.object(torch.Tensor, "tolist", _refuse))
+
+
+def as_one_kernel(compiled_function):
+    """A real graph captures the kernels of compiled code. This one cannot, so it records the call."""
+
+    def call(*args, **kwargs):
+        mode = _get_current_dispatch_mode()
+        with _disable_current_modes():
+            result = compiled_function(*args, **kwargs)
+        if isinstance(mode, RehearsedGraph):
+            mode.calls.append((compiled_function, args, kwargs, tree_leaves(result)))
+        return result
+
+    return call
 
 
 class RehearsedGraph(_NoWaiting):

@@ -27,9 +27,9 @@ def shards_of(model):
     return local_shards([*model.named_parameters(), *buffers])
 
 
-def start(path, dtype="float32", resources=None, burst=1, **rollout):
+def start(path, dtype="float32", resources=None, burst=1, fused="auto", **rollout):
     plain = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").eval()
-    config = Config(model=ModelConfig(path, dtype), rollout=RolloutConfig(**rollout))
+    config = Config(model=ModelConfig(path, dtype, fused), rollout=RolloutConfig(**rollout))
     tokenizer = AutoTokenizer.from_pretrained(path)
     engine = TorchEngine(config, Mesh(ParallelConfig()), tokenizer, resources or Resources())
     engine.burst = burst

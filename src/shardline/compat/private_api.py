@@ -155,20 +155,23 @@ def leaves(nested: Any) -> list[Any]:
     return _resolve("torch.utils._pytree:tree_leaves")(nested)
 
 
-def compiler_settings(forgiving: bool) -> ExitStack:
+def compiler_settings(forgiving: bool, decoding: bool = False) -> ExitStack:
     """Returns a context that applies shardline's settings for torch.compile.
 
     Enter it around each call of compiled code, because the settings belong to a thread, and a GPU runs the
     backward pass in a thread of its own. With `forgiving`, code that fails to compile runs uncompiled.
+    With `decoding`, code that is compiled for other sizes serves a size of 1 too.
     """
     settings_by_module: dict[str, dict[str, Any]] = {
         "torch._dynamo.config": {
-            "recompile_limit": 64,  # for all models and kinds of pass together
+            # Training counts all models and kinds of pass together. In decoding, the lower limit stops a
+            # model whose code reads the layer's number from compiling every layer.
+            "recompile_limit": 8 if decoding else 64,
             "specialize_float": True,
             "suppress_errors": forgiving,
         },
         # Otherwise, a first pack whose length equals the hidden size would tie the two sizes together.
-        "torch.fx.experimental._config": {"use_duck_shape": False},
+        "torch.fx.experimental._config": {"use_duck_shape": False, "backed_size_oblivious": decoding},
         # The backward pass computes norms and activations again, which saves a third of a block's memory.
         "torch._functorch.config": {"ban_recompute_materialized_backward": False},
     }
@@ -190,12 +193,45 @@ def flash_kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return forward, backward
 
 
+def compile_to_cpp(
+    graph: Any, example_inputs: list[Any], options: dict[str, Any], wrap: Callable[[Any], Any]
+) -> Any:
+    """Compiles a graph for a CPU with Inductor, as one C++ function that calls all of the graph's kernels.
+
+    That function takes a list of inputs. The result calls `wrap(function)` in its place.
+    """
+    _register_onednn_lowering()
+    inductor = _resolve("torch._inductor.compile_fx:")
+
+    def compile_and_wrap(*args: Any, **kwargs: Any) -> Any:
+        compiled = inductor.compile_fx_inner(*args, **kwargs)
+        compiled.current_callable = wrap(compiled.current_callable)
+        return compiled
+
+    # A hit in AOTAutograd's cache would skip `compile_and_wrap`. Inductor's own cache still has the code.
+    with _resolve("torch._functorch.config:").patch(enable_autograd_cache=False):
+        patches = options | {"cpp_wrapper": True, "size_asserts": False}
+        return inductor.compile_fx(graph, example_inputs, compile_and_wrap, patches)
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """Returns the exceptions with which torch.compile gives up on a function."""
+    names = ("TorchDynamoException", "FailOnRecompileLimitHit")
+    return tuple(_resolve(f"torch._dynamo.exc:{name}") for name in names)
+
+
+def mark_static(tensor: Tensor, dims: tuple[int, ...]) -> None:
+    """Tells torch.compile that these sizes of the tensor never change."""
+    for dim in dims:
+        torch._dynamo.mark_static(tensor, dim)
+
+
 def efficient_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Any:
     """Computes attention with a bias on a GPU. Unlike the public function, it also returns the log-sum-exps.
 
     `query` and the output are [batch, heads, queries, head_dim], and the log-sum-exps lack head_dim.
     """
-    kernel = _resolve("torch:ops.aten._scaled_dot_product_efficient_attention")
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
     bias = bias.expand(*query.shape[:3], -1)  # [batch, heads, queries, keys]
     compute_log_sum_exps = True
     output, log_sum_exps, *_ = kernel(query, key, value, bias, compute_log_sum_exps, scale=scale)
@@ -204,7 +240,7 @@ def efficient_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor,
 
 def cpu_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Any:
     """Does on a CPU what `efficient_attention` does on a GPU."""
-    kernel = _resolve("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return kernel(query, key, value, attn_mask=bias, scale=scale)
 
 
@@ -216,7 +252,40 @@ def has_onednn() -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Computes `F.linear` with oneDNN. It has no gradient."""
+    if torch.compiler.is_compiling():
+        return torch.ops.shardline.onednn_linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # no activation
+
+
+@cache
+def _register_onednn_lowering() -> None:
+    """Makes Inductor turn `shardline::onednn_linear` into a plain call of oneDNN."""
+    linear_node = _resolve("torch._inductor.mkldnn_ir:LinearUnary")
+
+    class LinearOnAnyLayout(linear_node):  # type: ignore[misc, valid-type]
+        @classmethod
+        def require_contiguous(cls, operand: Any) -> Any:
+            # A weight in oneDNN's layout shows the strides (1, 0). Copying it by those would garble it.
+            if list(operand.get_stride()) == [1, 0]:
+                return operand
+            return super().require_contiguous(operand)
+
+    def lower(x: Any, weight: Any, bias: Any) -> Any:
+        node = LinearOnAnyLayout.create(x, weight, bias, "none", [], "")
+        return _resolve("torch._inductor.ir:TensorBox").create(node)
+
+    _resolve("torch._inductor.lowering:register_lowering")(torch.ops.shardline.onednn_linear.default)(lower)
+
+
+def _onednn_linear_shape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+# Inductor accepts oneDNN's own operator only with a constant weight, so compiled code calls this one.
+_OPERATORS = torch.library.Library("shardline", "FRAGMENT")
+_OPERATORS.define("onednn_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_OPERATORS.impl("onednn_linear", onednn_linear, "CPU")
+_OPERATORS.impl("onednn_linear", _onednn_linear_shape, "Meta")
 
 
 def onednn_layout(weight: Tensor, rows: int) -> Tensor:

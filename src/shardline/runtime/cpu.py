@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +47,15 @@ NORM_CHUNK_ELEMENTS = 1 << 18
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
-Kernel = Callable[[Tensor], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # It takes the arguments of `F.linear`.
+
+
+class _DecodeKernel(NamedTuple):
+    """How a linear layer multiplies while the engine decodes."""
+
+    function: Kernel
+    weight: Tensor  # the layer's own, or a copy in another dtype or layout
+    bias: Tensor | None
 
 
 def share_cores(device: torch.device) -> None:
@@ -180,25 +188,55 @@ def repacks(weight: Tensor) -> bool:
     return REPACK_WEIGHTS and not is_gpu(weight.device) and not _needs_widening(weight)
 
 
-def _make_decode_kernel(weight: Tensor, bias: Tensor | None, in_float32: bool = False) -> Kernel:
-    """Returns a CPU linear function for a few rows at a time. The weight must not change while it is used."""
-    if in_float32 and weight.dtype != torch.float32:
-        kernel = _make_decode_kernel(weight.float(), _to_float32(bias))
-        return lambda x: kernel(x.float())
+def _install_decode_kernel(module: Any, in_float32: bool) -> None:
+    """Gives a linear layer the fastest CPU kernel for a few rows. Its weight must not change after this."""
+    weight = _linear_weight(module)
+    bias = module.bias
+    if in_float32:
+        weight = weight.float()
+        bias = _to_float32(bias)
+    kernel: Kernel = linear
     if repacks(weight):  # Otherwise oneDNN would convert the weight at every token.
-        return partial(onednn_linear, weight=onednn_layout(weight, rows=16), bias=bias)
-    if SWAP_OPERANDS and _is_large_float32(weight) and weight.is_contiguous():
-        return partial(_swapped_linear, weight=weight, bias=bias)
-    return partial(linear, weight=weight, bias=bias)
+        kernel = onednn_linear
+        weight = onednn_layout(weight, rows=16)
+    elif _swaps_operands(weight):
+        kernel = _swapped_linear
+    module.decode_kernel = _DecodeKernel(kernel, weight, bias)
+    module.forward = MethodType(_decode_forward, module)
+
+
+def _decode_forward(layer: Any, x: Tensor) -> Tensor:
+    kernel, weight, bias = layer.decode_kernel
+    return kernel(x.to(weight.dtype), weight, bias)
+
+
+def add_lora_to_decoding(layer: Any, lora_b: Tensor, lora_a: Tensor) -> None:
+    """Makes a linear layer add a LoRA update to its output, until `drop_kernels` is called."""
+    layer.decode_lora = (lora_b, lora_a)
+    layer.forward = MethodType(_lora_forward, layer)
+
+
+def _lora_forward(layer: Any, x: Tensor) -> Tensor:
+    lora_b, lora_a = layer.decode_lora
+    multiply = _swapped_linear if _swaps_operands(layer.weight) else linear
+    return multiply(x, layer.weight, layer.bias) + F.linear(F.linear(x, lora_a), lora_b)
+
+
+def _swaps_operands(weight: Tensor) -> bool:
+    return (
+        SWAP_OPERANDS and not is_gpu(weight.device) and _is_large_float32(weight) and weight.is_contiguous()
+    )
 
 
 def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear function for AVX2. MKL and oneDNN rearrange their second operand, so it gets the small one."""
     rows = x.reshape(-1, x.shape[-1])  # [rows, in_features]
     num_rows = rows.shape[0]
-    if num_rows not in SWAPPED_ROWS:
+    if torch.compiler.is_compiling():  # One compilation must serve any number of rows.
+        transposed = onednn_linear(weight, rows)
+    elif num_rows not in SWAPPED_ROWS:
         return F.linear(x, weight, bias)
-    if num_rows in SWAPPED_ROWS_ON_MKL:
+    elif num_rows in SWAPPED_ROWS_ON_MKL:
         transposed = torch.mm(weight, rows.t())  # [out_features, rows]
     else:
         transposed = onednn_linear(weight, rows)
@@ -254,7 +292,7 @@ def _install_kernel_and_run(module: Any, in_float32: bool, may_free_weight: bool
     Making it earlier could free the weight of a layer that is never called, and that another module reads.
     """
     with torch.inference_mode(False), torch.no_grad():
-        module.forward = _make_decode_kernel(_linear_weight(module), module.bias, in_float32)
+        _install_decode_kernel(module, in_float32)
         if may_free_weight and repacks(module.weight):
             module.weight.data = module.weight.new_empty(0)
     return module.forward(x)
@@ -263,4 +301,5 @@ def _install_kernel_and_run(module: Any, in_float32: bool, may_free_weight: bool
 def drop_kernels(model: nn.Module) -> None:
     """Restores the linear layers' own forward methods, and frees the kernels' copies of the weights."""
     for module in _linear_modules(model):
-        vars(module).pop("forward", None)
+        for name in ("forward", "decode_kernel", "decode_lora"):
+            vars(module).pop(name, None)

@@ -11,6 +11,8 @@ model_runner.py    one engine step: prefill, extend, decode
 decode_runner.py   the inputs and outputs of decode steps, and speculative decoding
 ngram_proposer.py  the draft tokens for speculative decoding
 graphs.py          CUDA graphs of the decode step
+compiled_decode.py the blocks of the decode step, compiled by torch.compile
+block_replay.py    on a CPU, calls that compiled code without torch.compile's checks
 token_sampler.py   from logits to tokens
 forward_mode.py    `ForwardMode`, through which the model's attention layers reach the KV cache
 prefill.py         attention for prefill and extend

@@ -17,15 +17,15 @@ In the shapes below, *group* is the number of query heads per KV head. `page_lay
 *readers*, and has an example of the index tables.
 """
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardline.compat import private_api
+from shardline.engine.builtin.block_replay import RecordedCall
 from shardline.engine.builtin.forward_mode import AttentionOptions, ForwardMode
-from shardline.engine.builtin.kv_cache import KVCacheManager, PagePool
+from shardline.engine.builtin.kv_cache import LayerCache, SlotMapping
 from shardline.engine.builtin.page_layout import PageLayout
 from shardline.runtime.device import is_gpu
 
@@ -34,118 +34,89 @@ MASKED_BIAS = -1e9
 HEAD_DIM_ALIGNMENT = 8  # the fused GPU kernel needs head sizes that are a multiple of this
 
 
-class PageWidths(NamedTuple):
-    """How many tokens of each page attention reads. It is less than a page if all sequences are short."""
-
-    prefix: int
-    suffix: int
-
-
-@dataclass
-class _PoolBatch:
+class _PoolBatch(NamedTuple):
     """One pool, seen as a batch of pages to attend to."""
 
-    pool: PagePool
     is_prefix: bool
-    width: int  # how many tokens of each page are read
     reader_rows: Tensor  # [pages, readers per page]
     page_starts: Tensor  # [pages]
-    # The attention biases that this pass has built, by sliding window and query heads per KV head.
-    biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
 
 class _GatherIndices(NamedTuple):
     """The two permutations around the attention kernels. Both select single heads."""
 
-    # For each pool: from the rows' [rows * query heads] to [pages * KV heads * readers per page * group].
+    # For each pool: from the rows' [rows * query heads] to [pages, KV heads, readers per page * group].
     queries: list[Tensor]
-    # From both pools' results, [readers * group * KV heads], to [rows * pages per row * query heads].
+    # From both pools' results, [readers * group * KV heads], to [rows, pages per row, query heads].
     results: Tensor
+
+
+class DecodeInputs(NamedTuple):
+    """What attention reads in a decode step, besides the layers' queries, keys and values."""
+
+    layout: PageLayout[Tensor]  # which rows read which pages
+    prefix_lens: Tensor  # [rows], the number of prefix tokens that each row attends to
+    suffix_lens: Tensor  # [rows], the number of suffix tokens before each row's new token
+    page_size: int  # of the suffix pool
+    caches: list[tuple[LayerCache, LayerCache]]  # for each layer, its prefix pages and its suffix pages
 
 
 class DecodeMode(ForwardMode):
     """Attention for one new token per row. Nothing here reads a tensor on the host.
 
     Args:
-        kv_cache: The cache to write and read.
-        widths: How many tokens of each page to read.
-        layout: Which rows read which pages.
-        prefix_lens: [rows], the number of prefix tokens that each row attends to.
-        suffix_lens: [rows], the number of suffix tokens before each row's new token.
+        inputs: The cache, and which parts of it each row reads.
+        recorded_calls: The calls of compiled blocks, by layer, that earlier steps have made with these
+            `inputs`. `CompiledBlocks` repeats them, and adds those that are missing.
     """
 
-    def __init__(
-        self,
-        kv_cache: KVCacheManager,
-        widths: PageWidths,
-        layout: PageLayout[Tensor],
-        prefix_lens: Tensor,
-        suffix_lens: Tensor,
-    ) -> None:
-        self.suffix_pool = kv_cache.suffix_pool
-        self.row_readers = layout.row_readers
-        self.prefix_lens = prefix_lens
-        self.suffix_lens = suffix_lens
-        prefix_batch = _PoolBatch(
-            pool=kv_cache.prefix_pool,
-            is_prefix=True,
-            width=widths.prefix,
-            reader_rows=layout.prefix_reader_rows,
-            page_starts=layout.prefix_page_starts,
+    def __init__(self, inputs: DecodeInputs, recorded_calls: dict[int, RecordedCall]) -> None:
+        self.inputs = inputs
+        self.recorded_calls = recorded_calls
+        layout = inputs.layout
+        self.batches = (
+            _PoolBatch(True, layout.prefix_reader_rows, layout.prefix_page_starts),
+            _PoolBatch(False, layout.suffix_reader_rows, layout.suffix_page_starts),
         )
-        suffix_batch = _PoolBatch(
-            pool=kv_cache.suffix_pool,
-            is_prefix=False,
-            width=widths.suffix,
-            reader_rows=layout.suffix_reader_rows,
-            page_starts=layout.suffix_page_starts,
-        )
-        self.batches = (prefix_batch, suffix_batch)
 
-        # The slot of each row's new token in the suffix pool.
-        page_size = self.suffix_pool.page_size
-        page_positions = suffix_lens // page_size
-        self.write_pages = layout.row_pages.gather(1, page_positions[:, None])[:, 0]  # [rows]
-        self.write_offsets = suffix_lens % page_size  # [rows]
-
-        # Layers with the same numbers of heads share their indices. The key is (KV heads, group size).
+        # The layers of a step share what follows.
+        self.write_slots: SlotMapping | None = None
+        # The key is (is_prefix, sliding window, group size).
+        self.biases: dict[tuple[bool, int | None, int], Tensor] = {}
+        # The key is (KV heads, group size).
         self.gather_indices: dict[tuple[int, int], _GatherIndices] = {}
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         # This runs for every layer of every token, so it makes as few calls as it can.
-        num_rows, num_query_heads, key_dim = query.shape
+        num_rows, num_query_heads, _ = query.shape
         num_kv_heads = key.shape[1]
         group_size = num_query_heads // num_kv_heads  # query heads per KV head
 
         # 1. Store the new tokens.
-        key_cache, value_cache = self.suffix_pool.layers[layer]
-        key_cache[self.write_pages, :, self.write_offsets] = key
-        value_cache[self.write_pages, :, self.write_offsets] = value
+        caches = self.inputs.caches[layer]
+        _, suffix_cache = caches
+        slots = self._get_write_slots()
+        suffix_cache.keys[slots.pages, :, slots.offsets] = key
+        suffix_cache.values[slots.pages, :, slots.offsets] = value
 
         # 2. Attend to every page of both pools.
         indices = self._get_gather_indices(num_kv_heads, group_size)
-        query = query.reshape(-1, key_dim)  # [rows * query heads, key_dim]
+        query = query.flatten(0, 1)  # [rows * query heads, key_dim]
         outputs = []
         lses = []
-        for batch, query_indices in zip(self.batches, indices.queries, strict=True):
-            bias = self._get_bias(batch, options.window, group_size)
-            num_pages = bias.shape[0]
-            key_cache, value_cache = batch.pool.layers[layer]
-            # [pages, KV heads, width, dim]
-            page_keys = key_cache[:num_pages, :, : batch.width]
-            page_values = value_cache[:num_pages, :, : batch.width]
+        for batch, cache, query_indices in zip(self.batches, caches, indices.queries, strict=True):
+            bias = self._get_bias(batch, cache.keys, options.window, group_size)
             # [pages, KV heads, readers per page * group, key_dim]
-            page_queries = query.index_select(0, query_indices).view(num_pages, num_kv_heads, -1, key_dim)
-            output, lse = _attention_with_lse(page_queries, page_keys, page_values, bias, options)
-            # The fused kernels store their results with the KV heads innermost, so this copies nothing.
-            outputs.append(output.transpose(1, 2).flatten(0, 2))  # [readers * group * KV heads, value_dim]
-            lses.append(lse.transpose(1, 2).flatten())
+            page_queries = query[query_indices]
+            output, lse = _attention_with_lse(page_queries, cache.keys, cache.values, bias, options)
+            outputs.append(_flatten_heads(output))  # [readers * group * KV heads, value_dim]
+            lses.append(_flatten_heads(lse))
 
         # 3. Merge each row's pages. The shapes are [rows, pages per row, query heads, 1 or value_dim].
-        lse = torch.cat(lses).index_select(0, indices.results).view(num_rows, -1, num_query_heads, 1)
-        output = torch.cat(outputs).index_select(0, indices.results).view(*lse.shape[:3], -1)
+        lse = torch.cat(lses)[indices.results].unsqueeze(3)
+        output = torch.cat(outputs)[indices.results]
         if options.sinks is None:
             page_weights = lse.softmax(1)
         else:
@@ -154,28 +125,38 @@ class DecodeMode(ForwardMode):
             page_weights = torch.cat([lse, sinks], 1).softmax(1)[:, :-1]
         return (page_weights * output).sum(1).to(query.dtype)
 
-    def _get_bias(self, batch: _PoolBatch, window: int | None, group_size: int) -> Tensor:
+    def _get_write_slots(self) -> SlotMapping:
+        """Returns the place of each row's new token in the suffix pool."""
+        if self.write_slots is None:
+            page_positions = self.inputs.suffix_lens // self.inputs.page_size
+            pages = self.inputs.layout.row_pages.gather(1, page_positions[:, None])[:, 0]
+            self.write_slots = SlotMapping(pages, offsets=self.inputs.suffix_lens % self.inputs.page_size)
+        return self.write_slots
+
+    def _get_bias(self, batch: _PoolBatch, keys: Tensor, window: int | None, group_size: int) -> Tensor:
         """Returns the mask of a pool's keys, as [pages, 1, readers per page * group, width]."""
-        if (window, group_size) in batch.biases:
-            return batch.biases[window, group_size]
+        if (batch.is_prefix, window, group_size) in self.biases:
+            return self.biases[batch.is_prefix, window, group_size]
 
         # [pages, 1, readers per page * group, 1]
         query_rows = batch.reader_rows.repeat_interleave(group_size, 1)[:, None, :, None]
         # Positions count from the start of the prefix in one pool, and of the suffix in the other.
         page_starts = batch.page_starts.view(-1, 1, 1, 1)
-        key_positions = page_starts + torch.arange(batch.width, device=page_starts.device)
+        key_positions = page_starts + torch.arange(keys.shape[2], device=page_starts.device)
+        prefix_lens = self.inputs.prefix_lens
+        suffix_lens = self.inputs.suffix_lens
         if batch.is_prefix:
-            num_keys = self.prefix_lens
-            query_positions = self.prefix_lens + self.suffix_lens
+            num_keys = prefix_lens
+            query_positions = prefix_lens + suffix_lens
         else:
-            num_keys = self.suffix_lens + 1  # the new token attends to itself
-            query_positions = self.suffix_lens
+            num_keys = suffix_lens + 1  # the new token attends to itself
+            query_positions = suffix_lens
 
         masked = key_positions >= num_keys[query_rows]
         if window:
             masked |= key_positions <= query_positions[query_rows] - window
-        bias = masked.to(batch.pool.dtype) * MASKED_BIAS
-        batch.biases[window, group_size] = bias
+        bias = masked.to(keys.dtype) * MASKED_BIAS
+        self.biases[batch.is_prefix, window, group_size] = bias
         return bias
 
     def _get_gather_indices(self, num_kv_heads: int, group_size: int) -> _GatherIndices:
@@ -183,21 +164,34 @@ class DecodeMode(ForwardMode):
         if (num_kv_heads, group_size) in self.gather_indices:
             return self.gather_indices[num_kv_heads, group_size]
 
+        row_readers = self.inputs.layout.row_readers
         num_query_heads = num_kv_heads * group_size
-        heads = torch.arange(num_query_heads, device=self.row_readers.device).view(num_kv_heads, group_size)
+        heads = torch.arange(num_query_heads, device=row_readers.device).view(num_kv_heads, group_size)
         queries = []
         for batch in self.batches:
             rows = batch.reader_rows[:, None, :, None]  # [pages, 1, readers per page, 1]
             query_indices = rows * num_query_heads + heads[:, None]  # [pages, KV heads, readers, group]
-            queries.append(query_indices.flatten())
+            queries.append(query_indices.flatten(2))
 
         # A reader's results are ordered [group, KV heads], but the model's heads [KV heads, group].
         # With 2 KV heads and groups of 3, the model's heads are at the offsets 0 2 4 1 3 5.
-        reader_starts = self.row_readers[..., None] * num_query_heads  # [rows, pages per row, 1]
+        reader_starts = row_readers[..., None] * num_query_heads  # [rows, pages per row, 1]
         head_offsets = heads.view(group_size, num_kv_heads).T.flatten()  # [query heads]
-        indices = _GatherIndices(queries, results=(reader_starts + head_offsets).flatten())
+        indices = _GatherIndices(queries, results=reader_starts + head_offsets)
         self.gather_indices[num_kv_heads, group_size] = indices
         return indices
+
+
+def _flatten_heads(result: Tensor) -> Tensor:
+    """Turns [pages, KV heads, queries, ...] into [pages * queries * KV heads, ...].
+
+    The fused kernels store their results in that order, so this copies nothing.
+    """
+    result = result.transpose(1, 2)
+    if torch.compiler.is_compiling():
+        # The compiler removes this copy. Without it, a single query per page would be compiled separately.
+        result = result.clone(memory_format=torch.contiguous_format)
+    return result.flatten(0, 2)
 
 
 def _attention_with_lse(

@@ -16,7 +16,7 @@ therefore the same as without drafts. With the last token `a` and the drafts `b 
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple
 
@@ -24,7 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.engine.builtin.decode import DecodeMode, PageWidths
+from shardline.engine.builtin.block_replay import RecordedCall
+from shardline.engine.builtin.decode import DecodeInputs, DecodeMode
 from shardline.engine.builtin.graphs import Graphs
 from shardline.engine.builtin.kv_cache import align_length
 from shardline.engine.builtin.ngram_proposer import NgramProposer
@@ -39,6 +40,13 @@ from shardline.runtime.device import kind_of
 from shardline.weights.building import ModelParts
 
 MAX_DRAFT_TOKENS = 3
+
+
+class PageWidths(NamedTuple):
+    """How many tokens of each page attention reads. It is less than a page if all sequences are short."""
+
+    prefix: int
+    suffix: int
 
 
 class RowInputs(NamedTuple, Generic[Array]):
@@ -64,15 +72,17 @@ class StepOutputs(NamedTuple):
 
 @dataclass
 class DecodeBuffers:
-    """The device tensors of a burst. A CUDA graph reads and writes these same tensors at every replay."""
+    """The device tensors of a burst. A CUDA graph or a recorded call uses the same ones at every replay."""
 
-    layout: PageLayout[Tensor]
+    attention: DecodeInputs
     # Each step advances these in place.
     rows: RowInputs[Tensor]
     # [1]: the number of steps that the burst has run. It is a tensor so that a graph can increment it.
     step_index: Tensor
     # The first step allocates these, since it shows their shapes. No graph captures a first step.
     outputs: StepOutputs | None = None
+    # The calls of compiled blocks on a CPU, by layer.
+    recorded_calls: dict[int, RecordedCall] = field(default_factory=dict)
 
 
 class DecodeRunner:
@@ -85,6 +95,7 @@ class DecodeRunner:
         max_speculative_rows: Draft tokens may fill a step up to this many rows. 0 turns them off.
         recorder: Records the routed experts of each forward pass, if they are needed.
         banned: The tokens that are never sampled.
+        compiled: Whether the model's blocks are compiled for decoding.
     """
 
     def __init__(
@@ -95,6 +106,7 @@ class DecodeRunner:
         max_speculative_rows: int,
         recorder: RoutingRecorder | None,
         banned: BannedTokens,
+        compiled: bool,
     ) -> None:
         self.parts = parts
         self.logit_transform = plain_head(parts.config)  # the model's scale and soft cap of the logits
@@ -103,6 +115,7 @@ class DecodeRunner:
         self.device = scheduler.kv_cache.device
         self.recorder = recorder
         self.banned = banned
+        self.compiled = compiled
         self.burst = burst
         self.max_speculative_rows = max_speculative_rows if burst == 1 else 0
         self.proposer = NgramProposer()
@@ -112,13 +125,13 @@ class DecodeRunner:
         self.layout_rows_per_sequence = 1
 
         self.graphs: Graphs | None = None
-        self.graph_buffers: dict[Hashable, DecodeBuffers] = {}  # by the key of their graph
+        self.buffers: dict[Hashable, DecodeBuffers] = {}  # by the shape of their step
         self.reset_graphs()
 
     def reset_graphs(self) -> None:
-        """Discards the CUDA graphs. They hold the KV cache's addresses, so call this when it has moved."""
+        """Discards the CUDA graphs and the buffers. Call this when the KV cache moves."""
         self.graphs = Graphs() if kind_of(self.device).fast_path else None
-        self.graph_buffers = {}
+        self.buffers = {}
 
     def rows_per_sequence(self) -> int:
         """One row for the sequence's last token, and one for each draft token that the step can afford."""
@@ -135,18 +148,20 @@ class DecodeRunner:
 
         # Prepare the inputs on the host.
         if self.scheduler.batch_changed or rows_per_sequence != self.layout_rows_per_sequence:
-            self.layout = build_page_layout(sequences, self.kv_cache, rows_per_sequence, pad=self.burst > 1)
+            min_rows = 2 if self.compiled else 1  # A single row would need a compilation of its own.
+            pad = self.burst > 1
+            self.layout = build_page_layout(sequences, self.kv_cache, rows_per_sequence, pad, min_rows)
             self.layout_rows_per_sequence = rows_per_sequence
             self.scheduler.batch_changed = False
         widths = self._page_widths(sequences, num_new_tokens=num_steps * rows_per_sequence)
         rows = self._prepare_rows(sequences, rows_per_sequence)
 
         # Run the steps on the device.
-        graph_key = (widths, sampler_key(sampling), *(table.shape for table in self.layout))
-        buffers = self._upload(rows, graph_key)
-        step = partial(self._step, buffers, widths, sampling)
+        step_shape = (widths, sampler_key(sampling), *(table.shape for table in self.layout))
+        buffers = self._upload(rows, widths, step_shape)
+        step = partial(self._step, buffers, sampling)
         if self.graphs:
-            self.graphs.repeat(step, graph_key, num_steps)
+            self.graphs.repeat(step, step_shape, num_steps)
         else:
             for _ in range(num_steps):
                 step()
@@ -158,7 +173,7 @@ class DecodeRunner:
     def _page_widths(self, sequences: list[Sequence], num_new_tokens: int) -> PageWidths:
         prefix_page_size = self.kv_cache.prefix_pool.page_size
         suffix_page_size = self.kv_cache.suffix_pool.page_size
-        if self.burst > 1:  # every other width would need its own graphs
+        if self.burst > 1 or self.compiled:  # Every other width would need its own graph or compilation.
             return PageWidths(prefix_page_size, suffix_page_size)
         longest_prefix = max(sequence.prefix_len for sequence in sequences)
         longest_suffix = max(sequence.suffix_len for sequence in sequences) + num_new_tokens
@@ -197,11 +212,12 @@ class DecodeRunner:
                     table[row] = table[row - 1]
         return RowInputs(*np.ascontiguousarray(table.T))
 
-    def _upload(self, rows: RowInputs[IndexArray], graph_key: Hashable) -> DecodeBuffers:
-        """Copies the layout and the rows to the device, reusing the graph's buffers if it has any."""
-        buffers = self.graph_buffers.get(graph_key)
+    def _upload(self, rows: RowInputs[IndexArray], widths: PageWidths, step_shape: Hashable) -> DecodeBuffers:
+        """Copies the layout and the rows to the device, into the buffers for this shape if there are any."""
+        buffers = self.buffers.get(step_shape)
         if buffers is not None:
-            for tensor, array in zip((*buffers.layout, *buffers.rows), (*self.layout, *rows), strict=True):
+            tensors = (*buffers.attention.layout, *buffers.rows)
+            for tensor, array in zip(tensors, (*self.layout, *rows), strict=True):
                 tensor.copy_(torch.from_numpy(array))
             buffers.step_index.zero_()
             return buffers
@@ -209,12 +225,23 @@ class DecodeRunner:
         to_device = partial(torch.tensor, device=self.device)
         device_layout = PageLayout(*map(to_device, self.layout))
         device_rows = RowInputs(*map(to_device, rows))
-        buffers = DecodeBuffers(device_layout, device_rows, step_index=device_rows.input_ids.new_zeros(1))
-        if self.graphs:
-            self.graph_buffers[graph_key] = buffers
+        prefix_pool, suffix_pool = self.kv_cache.pools
+        prefix_caches = prefix_pool.first_pages(len(self.layout.prefix_page_starts), widths.prefix)
+        suffix_caches = suffix_pool.first_pages(len(self.layout.suffix_page_starts), widths.suffix)
+        attention = DecodeInputs(
+            layout=device_layout,
+            prefix_lens=device_rows.prefix_lens,
+            suffix_lens=device_rows.suffix_lens,
+            page_size=suffix_pool.page_size,
+            caches=list(zip(prefix_caches, suffix_caches, strict=True)),
+        )
+        buffers = DecodeBuffers(attention, device_rows, step_index=device_rows.input_ids.new_zeros(1))
+        if not self.graphs:  # Sizes are then not rounded up, so an earlier shape seldom comes back.
+            self.buffers.clear()
+        self.buffers[step_shape] = buffers
         return buffers
 
-    def _step(self, buffers: DecodeBuffers, widths: PageWidths, sampling: SamplingParams) -> None:
+    def _step(self, buffers: DecodeBuffers, sampling: SamplingParams) -> None:
         """Samples one token for each row, and makes it the row's next input.
 
         A graph replays only the device's work, so this must neither read a tensor on the host nor depend
@@ -226,9 +253,7 @@ class DecodeRunner:
             # A text token has the same position on all axes, so one row serves a model with M-RoPE too.
             position_ids=(rows.prefix_lens + rows.suffix_lens + rows.position_shifts)[None],
             use_cache=False,
-            forward_mode=DecodeMode(
-                self.kv_cache, widths, buffers.layout, rows.prefix_lens, rows.suffix_lens
-            ),
+            forward_mode=DecodeMode(buffers.attention, buffers.recorded_calls),
         ).last_hidden_state[0]
         logits = self.logit_transform.logits(self.parts.head(hidden_states))
         sampled = sample_tokens(self.banned.exclude(logits), rows.seeds, rows.token_indices, sampling)

@@ -6,13 +6,13 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from shardline.config.models import engine_shares_base
 from shardline.config.resources import Resources
 from shardline.config.schema import Config
+from shardline.engine.builtin.compiled_decode import CompiledBlocks, should_compile
 from shardline.engine.builtin.forward_mode import ATTENTION_NAME, ShapeProbeMode
 from shardline.engine.builtin.generate_images import BatchImages, FeatureImages, PixelImages
 from shardline.engine.builtin.hf_generate import GenerateRunner, probe_batching
@@ -106,6 +106,10 @@ class TorchEngine:
         self._empty_parameters()  # first, so that `materialize` allocates no weights yet
         materialize(self.model, mesh.device)
 
+        self.compiled_blocks = None
+        if self.paged and should_compile(config, mesh.device_kind, len(self.parts.blocks)):
+            self.compiled_blocks = CompiledBlocks(list(self.parts.blocks), mesh.device)
+
         self.vision = None
         self.batch_images = BatchImages()  # for `generate`
         if vision and takes_pixels:
@@ -149,7 +153,9 @@ class TorchEngine:
         for shard in shared.values():
             if shard.lora_factors:  # the reshard has merged LoRA into the copied weights, but not into these
                 lora_b, lora_a = shard.lora_factors
-                self._attach_lora(self._module_of(shard), lora_b, lora_a)
+                cpu.add_lora_to_decoding(self._module_of(shard), lora_b.to(self.dtype), lora_a.to(self.dtype))
+        if self.compiled_blocks:
+            self._run_one_token()  # A layer makes its kernel in its first call, which must not be compiled.
         self.awake = True
         return received_bytes
 
@@ -168,9 +174,6 @@ class TorchEngine:
     def _module_of(self, shard: Shard) -> nn.Module:
         module_name, _, _ = shard.name.rpartition(".")
         return self.model.get_submodule(module_name)
-
-    def _attach_lora(self, layer: nn.Module, lora_b: Tensor, lora_a: Tensor) -> None:
-        layer.forward = partial(_lora_linear, layer, lora_b.to(self.dtype), lora_a.to(self.dtype))
 
     @torch.no_grad()
     def run(self, feed: RequestSource) -> None:
@@ -202,6 +205,7 @@ class TorchEngine:
             recorder=self.recorder,
             vision=self.vision,
             banned=self.banned,
+            compiled=self.compiled_blocks is not None,
         )
 
         new_groups = self._poll(tracker, [])
@@ -293,11 +297,16 @@ class TorchEngine:
 
     @cached_property
     def _layer_shapes(self) -> list[LayerShape]:
-        """The shapes of the keys and values, found by passing one token through the model."""
+        """The shapes of the keys and values of each attention layer."""
+        return self._run_one_token().shapes
+
+    @torch.no_grad()
+    def _run_one_token(self) -> ShapeProbeMode:
+        """Passes one token through the model, without a KV cache."""
         zero = torch.zeros(1, 1, dtype=torch.long, device=self.mesh.device)
         probe = ShapeProbeMode()
         self.parts.backbone(input_ids=zero, position_ids=zero, use_cache=False, forward_mode=probe)
-        return probe.shapes
+        return probe
 
 
 def _max_model_len(parts: ModelParts) -> int:
@@ -310,7 +319,3 @@ def _max_model_len(parts: ModelParts) -> int:
 def _max_length(groups: list[list[RequestState]]) -> int:
     """The greatest length that one of these requests may reach, prompt included."""
     return max(len(state.request.ids) + state.limit for group in groups for state in group)
-
-
-def _lora_linear(layer: Any, lora_b: Tensor, lora_a: Tensor, x: Tensor) -> Tensor:
-    return cpu.linear(x, layer.weight, layer.bias) + F.linear(F.linear(x, lora_a), lora_b)

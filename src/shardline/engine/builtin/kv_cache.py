@@ -38,6 +38,13 @@ class LayerShape(NamedTuple):
     value_dim: int
 
 
+class LayerCache(NamedTuple):
+    """Some pages of one attention layer. Both tensors are [pages, KV heads, tokens, dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
 class PageOwner(NamedTuple):
     """Where a page is listed, so that the entry can be updated when the page moves."""
 
@@ -95,6 +102,15 @@ class PagePool:
     def _tensors(self) -> Iterator[Tensor]:
         for keys_and_values in self.layers:
             yield from keys_and_values
+
+    def first_pages(self, num_pages: int, width: int) -> list[LayerCache]:
+        """Returns each layer's first `num_pages` pages, cut to `width` tokens. Nothing is copied."""
+        layers = []
+        for keys_and_values in self.layers:
+            # Once detached, a tensor does not count as a view, so compiled code ignores the pool's capacity.
+            keys, values = (tensor[:num_pages, :, :width].detach() for tensor in keys_and_values)
+            layers.append(LayerCache(keys, values))
+        return layers
 
     def num_missing_pages(self, pages: list[int], num_tokens: int) -> int:
         """How many pages must be added to `pages` for it to hold `num_tokens` tokens."""

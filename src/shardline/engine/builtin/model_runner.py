@@ -35,6 +35,7 @@ class ModelRunner:
         recorder: Records the routed experts of each forward pass, if they are needed.
         vision: Encodes the images. It is None in a text-only run.
         banned: The tokens that are never sampled.
+        compiled: Whether the model's blocks are compiled for decoding.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class ModelRunner:
         recorder: RoutingRecorder | None,
         vision: EngineVision | None,
         banned: BannedTokens,
+        compiled: bool,
     ) -> None:
         self.parts = parts
         self.scheduler = scheduler
@@ -54,7 +56,7 @@ class ModelRunner:
         self.max_prefill_tokens = max_prefill_tokens
         self.recorder = recorder
         self.vision = vision
-        self.decoder = DecodeRunner(parts, scheduler, burst, max_speculative_rows, recorder, banned)
+        self.decoder = DecodeRunner(parts, scheduler, burst, max_speculative_rows, recorder, banned, compiled)
 
     def step(self) -> list[RequestState]:
         """Gives every running sequence at least one new token, and returns their requests."""
@@ -74,9 +76,9 @@ class ModelRunner:
         return advanced
 
     def _resize_cache(self) -> None:
-        cache_moved = self.scheduler.resize_cache()
-        if cache_moved:
-            self.decoder.reset_graphs()
+        if self.kv_cache.needs_resize():
+            self.decoder.reset_graphs()  # first, because its buffers would keep the old cache alive
+            self.scheduler.resize_cache()
 
     def _prefill(self, prefixes: list[Prefix]) -> None:
         for batch in _split_by_budget(prefixes, _prefill_cost, self.max_prefill_tokens):

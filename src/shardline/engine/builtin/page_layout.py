@@ -54,14 +54,15 @@ class PageLayout(NamedTuple, Generic[Array]):
 
 
 def build_page_layout(
-    sequences: list[Sequence], kv_cache: KVCacheManager, rows_per_sequence: int, pad: bool
+    sequences: list[Sequence], kv_cache: KVCacheManager, rows_per_sequence: int, pad: bool, min_rows: int = 1
 ) -> PageLayout[IndexArray]:
     """Lays out a batch in which each sequence has `rows_per_sequence` consecutive rows.
 
     With `pad`, every size is rounded up, so that a rollout meets few shapes and captures few CUDA graphs.
+    Padding rows also fill a batch that has fewer than `min_rows` rows.
     """
     prefix_pool, suffix_pool = kv_cache.pools
-    num_sequences = len(sequences)
+    num_sequences = max(len(sequences), ceil_div(min_rows, rows_per_sequence))
     max_samples_per_prefix = max(Counter(sequence.prefix for sequence in sequences).values())
     max_pages = max(len(sequence.prefix.pages) + len(sequence.pages) for sequence in sequences)
     max_suffix_pages = max(len(sequence.pages) for sequence in sequences)

@@ -161,12 +161,9 @@ class Scheduler:
             if not self._drop_inactive_caches():
                 self._preempt(self.running[-1])
 
-    def resize_cache(self) -> bool:
-        """Gives the newly allocated pages their memory. Returns whether that has moved the cache."""
-        if not self.kv_cache.needs_resize():
-            return False
+    def resize_cache(self) -> None:
+        """Gives the newly allocated pages their memory. This moves the cache."""
         self.kv_cache.resize(self._free_bytes())
-        return True
 
     def retire_finished(self) -> None:
         """Removes the finished and cancelled sequences from the batch."""

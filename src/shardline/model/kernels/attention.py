@@ -36,10 +36,13 @@ def sliding_window(module: Any, options: dict[str, Any]) -> int | None:
     """
     if "sliding_window" in options:
         return options["sliding_window"]
+    window = getattr(module.config, "sliding_window", None)
+    if not window:  # This comes first, because reading the layer's number would compile each layer anew.
+        return None
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != "sliding_attention":
         return None
-    return getattr(module.config, "sliding_window", None) or None
+    return window
 
 
 @torch.compiler.disable

@@ -35,6 +35,15 @@ class Fusion:
             return _compiled(function)(*args, **kwargs)
 
 
+def call_as_one_graph(function: Compilable, /, *args: Any, backend: Any = "inductor") -> Any:
+    """Calls `function` compiled, with one compilation for inputs of all sizes, including 1.
+
+    It raises one of `private_api.compiler_errors()` if the function cannot be compiled as a single graph.
+    """
+    with private_api.compiler_settings(forgiving=False, decoding=True):
+        return _compiled(function, backend=backend, fullgraph=True)(*args)
+
+
 def compiler_failure(device: torch.device) -> str | None:
     """Returns why torch.compile cannot build a kernel on this machine, or None if it can.
 
@@ -53,7 +62,7 @@ def _square_plus_one(x: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _compiled(function: Compilable) -> Compilable:
+def _compiled(function: Compilable, **arguments: Any) -> Compilable:
     # The compiled code must round wherever eager code does. Otherwise passes with and without gradients,
     # which are fused differently, would not give a probability ratio of 1 on equal weights.
-    return torch.compile(function, dynamic=True, options={"emulate_precision_casts": True})
+    return torch.compile(function, dynamic=True, options={"emulate_precision_casts": True}, **arguments)

@@ -1,0 +1,174 @@
+"""The compiled decode step samples what the uncompiled one does, and is compiled only once."""
+
+import gc
+import logging
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from test_torch_engine import ids_of, largest_gap
+from torch._dynamo.utils import counters
+
+from shardline.config.load import load_config
+from shardline.engine.builtin.block_replay import RecordedCall
+from shardline.engine.builtin.compiled_decode import should_compile
+from shardline.engine.builtin.kv_cache import PagePool
+from shardline.engine.interface import SamplingParams
+from shardline.runtime import cpu
+from shardline.runtime.device import CPU, GPU
+from support.engines import generate
+from support.ranks import on_ranks
+from support.rehearsal import rehearse, skip_code_generation
+from support.rehearsed_graphs import RehearsedGraph
+from support.tiny import FAMILIES
+from support.torch_engine import PROMPTS, requests_for, shards_of, start
+
+# The first batch has one row, the size on which torch.compile would specialize. The last crosses a page.
+BATCHES = [
+    (requests_for(PROMPTS[3:4], [1]), SamplingParams(5)),
+    (requests_for(), SamplingParams(20)),
+    (requests_for(PROMPTS[:1], [2]), SamplingParams(70)),
+]
+
+
+def use_cpu_kernels(kernels):
+    """Any processor can run the matrix products that the others prefer."""
+    cpu.SMALLEST_WEIGHT = 0
+    cpu.USE_ONEDNN = False
+    cpu.SWAP_OPERANDS = kernels == "swapped"
+    cpu.REPACK_WEIGHTS = kernels == "repacked"
+
+
+def sample_compiled_and_not(path, kernels, **rollout):
+    """Returns the compiled engine, after checking it on several batches and two versions of the weights."""
+    use_cpu_kernels(kernels)
+    compiled, plain = start(path, fused=True, **rollout)
+    uncompiled, _ = start(path, fused=False, **rollout)
+    assert uncompiled.compiled_blocks is None
+    graphs = []
+    for _ in range(2):
+        for requests, sampling in BATCHES:
+            responses = generate(compiled, requests, sampling)
+            assert ids_of(responses) == ids_of(generate(uncompiled, requests, sampling))
+            assert largest_gap(plain, requests, responses) < 1e-4
+            graphs.append(counters["stats"]["unique_graphs"])
+        with torch.no_grad():
+            for parameter in plain.parameters():
+                parameter.add_(torch.randn_like(parameter), alpha=0.02)
+        compiled.update_weights(shards_of(plain))
+        uncompiled.update_weights(shards_of(plain))
+    assert len(set(graphs)) == 1, "only the first batch may compile"
+    return compiled
+
+
+def compile_once_and_replay(path, kernels, drafting):
+    with mock.patch.object(RecordedCall, "replay", autospec=True, side_effect=RecordedCall.replay) as replay:
+        engine = sample_compiled_and_not(path, kernels, drafting=drafting)
+    assert not engine.compiled_blocks.uncompilable
+    assert counters["stats"]["unique_graphs"] == 1
+    assert replay.call_count > 100
+
+    # Nothing may keep the cache alive while the trainer needs the memory.
+    caches = []
+    first_pages = PagePool.first_pages
+
+    def watch(pool, *args):
+        layers = first_pages(pool, *args)
+        caches.append(weakref.ref(layers[0].keys))
+        return layers
+
+    with mock.patch.object(PagePool, "first_pages", watch):
+        generate(engine, *BATCHES[1])
+    gc.collect()
+    assert caches and not any(cache() is not None for cache in caches)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels", "drafting"),
+    [
+        ("qwen2", "swapped", False),
+        pytest.param("qwen2", "repacked", True, marks=pytest.mark.sweep),
+        pytest.param("gpt2", "repacked", False, marks=pytest.mark.sweep),
+        pytest.param("gpt2", "plain", True, marks=pytest.mark.sweep),
+    ],
+)
+def test_one_compilation_serves_all_layers_batches_and_weights(tiny, family, kernels, drafting):
+    on_ranks(1, compile_once_and_replay, tiny(family), kernels, drafting)
+
+
+def check_family(path):
+    engine = sample_compiled_and_not(path, "swapped")
+    return len(engine.compiled_blocks.uncompilable)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_compiled(tiny, family):
+    (num_uncompilable,) = on_ranks(1, check_family, tiny(family))
+    assert num_uncompilable == 0
+
+
+def sample_without_a_compiler(path):
+    torch._inductor.config.cpp.cxx = ("no-such-compiler",)
+    torch._inductor.config.force_disable_caches = True
+    engine, plain = start(path, fused=True)
+    with mock.patch.object(logging.getLogger("shardline.engine.builtin.compiled_decode"), "info") as log:
+        responses = generate(engine, *BATCHES[1])
+    assert log.call_count == 1 and "could not compile" in log.call_args.args[0]
+    assert largest_gap(plain, BATCHES[1][0], responses) < 1e-5
+
+
+def test_without_a_compiler_the_engine_says_so_and_decodes_uncompiled(tiny):
+    on_ranks(1, sample_without_a_compiler, tiny("qwen2"))
+
+
+def sample_quantized(path):
+    compiled, _ = start(path, fused=True, quantization="int8")
+    uncompiled, _ = start(path, fused=False, quantization="int8")
+    requests = requests_for()
+    first_tokens = [
+        generate(engine, requests, SamplingParams(3, temperature=0)) for engine in (compiled, uncompiled)
+    ]
+    assert not compiled.compiled_blocks.uncompilable
+    assert counters["stats"]["unique_graphs"] == 1
+    for ours, theirs in zip(*first_tokens, strict=True):
+        assert ours.log_probs == pytest.approx(theirs.log_probs, abs=0.02)
+
+
+@pytest.mark.sweep
+def test_int8_weights(tiny):
+    on_ranks(1, sample_quantized, tiny("qwen2"))
+
+
+def sample_in_cuda_graphs(path, generate_code):
+    rehearse()
+    if not generate_code:
+        skip_code_generation()
+    engine, plain = start(path, "bfloat16", burst=16)
+    for requests, sampling in BATCHES:
+        assert largest_gap(plain, requests, generate(engine, requests, sampling)) < 0.05
+    assert RehearsedGraph.replays > 50
+    assert not engine.compiled_blocks.uncompilable
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("generate_code", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_on_a_gpu_the_compiled_blocks_run_inside_the_graph(tiny, generate_code):
+    on_ranks(1, sample_in_cuda_graphs, tiny("qwen2"), generate_code)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "device_kind", "expected"),
+    [
+        ("rollout.max_new_tokens=512", CPU, True),
+        ("rollout.max_new_tokens=512 train.steps=2", CPU, False),
+        ("rollout.max_new_tokens=16 train.steps=100000", CPU, False),
+        ("rollout.max_new_tokens=16 train.steps=2 model.fused=true", CPU, True),
+        ("rollout.max_new_tokens=512 model.fused=false", CPU, False),
+        ("rollout.max_new_tokens=16 train.steps=2", GPU, True),
+        ("model.fused=false", GPU, False),
+    ],
+)
+def test_auto_compiles_only_where_it_repays_the_time(overrides, device_kind, expected):
+    assert should_compile(load_config(None, overrides.split()), device_kind, num_blocks=30) == expected
