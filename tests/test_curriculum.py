@@ -20,7 +20,7 @@ import shardline
 from shardline import UserError
 from shardline.algorithm import losses
 from shardline.config.load import from_dict
-from shardline.data.curriculum import CurriculumStream, GroupOutcome
+from shardline.data.curriculum import CurriculumStream, GroupOutcome, Streak
 from shardline.data.samples import Prompt
 from shardline.data.stream import PromptStream, counts_before, entry_at, position_of
 from support import lagged
@@ -46,9 +46,14 @@ class Numbers:
         return Prompt(position, index, np.zeros(1, np.int32))
 
 
-def take_and_learn(stream, count, is_uniform):
+VARIED = (False, 1.0)
+FAILED = (True, 0.0)
+SOLVED = (True, 1.0)
+
+
+def take_and_learn(stream, count, result_of):
     prompts = stream.take(count)
-    stream.apply(stream.update_for(GroupOutcome(each.position, is_uniform(each.row)) for each in prompts))
+    stream.apply(stream.update_for(GroupOutcome(each.position, *result_of(each.row)) for each in prompts))
     return prompts
 
 
@@ -101,7 +106,7 @@ def test_the_stream_keeps_the_weights_and_resumes_with_or_without_a_curriculum(s
     for _ in range(30):
         copy = resumed(CurriculumStream, stream)
         copy.streaks[:] = stream.streaks
-        prompts = take_and_learn(stream, 3, lambda row: row % 3 > 0 or generator.random() < 0.5)
+        prompts = take_and_learn(stream, 3, lambda row: generator.choice([VARIED, FAILED, SOLVED][row % 3 :]))
         assert places(copy.take(3)) == places(prompts)
         taken += prompts
     assert places(taken) == places(plain.at(prompt.position) for prompt in taken)
@@ -119,19 +124,46 @@ def test_the_stream_keeps_the_weights_and_resumes_with_or_without_a_curriculum(s
 def test_uniform_prompts_are_rare_but_return_and_recover():
     stream = CurriculumStream(Numbers(200), seed=0, shuffle=True)
     passes_by_row = {row: [] for row in range(200)}
-    while stream.epoch < 100:
-        # Rows from 100 are never solved, and rows from 40 become solvable in pass 50.
-        [prompt] = take_and_learn(stream, 1, lambda row: row >= (40 if stream.epoch < 50 else 100))
+
+    def result_of(row):
+        """Rows from 40 fail until pass 50, rows from 100 always fail, and rows from 150 are always solved."""
+        if row < (40 if stream.epoch < 50 else 100):
+            return VARIED
+        return FAILED if row < 150 else SOLVED
+
+    while stream.epoch < 140:
+        [prompt] = take_and_learn(stream, 1, result_of)
         passes_by_row[prompt.row].append(stream.epoch)
     for row, passes in passes_by_row.items():
         gaps = [later - earlier for earlier, later in pairwise(passes)]
-        assert passes[0] == 0 and 1 <= min(gaps) <= max(gaps) <= 16
+        assert passes[0] == 0 and 1 <= min(gaps) <= max(gaps) <= (8 if row < 150 else 64)
         if row < 100:
-            assert set(range(0 if row < 40 else 66, 100)) <= set(passes)
+            assert set(range(0 if row < 40 else 58, 140)) <= set(passes)
+        elif row < 150:
+            assert gaps[0] <= 2 and gaps[1] <= 4 and set(gaps[3:]) == {8}
         else:
-            assert gaps[0] <= 4 and set(gaps[2:]) == {16}
+            assert set(gaps[1:]) == {64}
     returns = Counter(epoch for row in range(100, 200) for epoch in passes_by_row[row] if epoch > 20)
     assert max(returns.values()) < 20, "the skipped prompts do not all return in one pass"
+
+
+def test_a_prompt_that_has_varied_is_not_skipped_for_a_little_bad_luck():
+    stream = CurriculumStream(Numbers(1), seed=0, shuffle=False)
+    for result in [VARIED, FAILED, FAILED] * 10:
+        take_and_learn(stream, 1, {0: result}.get)
+    assert stream.epoch == 29
+    for _ in range(5):
+        take_and_learn(stream, 1, {0: FAILED}.get)
+    assert stream.streaks[0] == Streak.FAILED_OFTEN
+
+
+def test_prompts_stop_counting_as_solved_when_a_higher_score_appears():
+    stream = CurriculumStream(Numbers(4), seed=0, shuffle=False)
+    results = [(True, -1.0), (True, -2.0), (True, -0.5), (True, -1.0)]
+    take_and_learn(stream, 2, results.__getitem__)
+    assert list(stream.streaks) == [Streak.SOLVED, Streak.FAILED, Streak.UNSEEN, Streak.UNSEEN]
+    take_and_learn(stream, 2, results.__getitem__)
+    assert list(stream.streaks) == [Streak.FAILED, Streak.FAILED, Streak.SOLVED, Streak.FAILED]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +254,7 @@ def train_in_many_ways(model, folder):
         assert line["curriculum/uniform_groups"] == 1 - varied_share([step_rows])
         assert line.get("curriculum/uniform_score") == (None if varied_share([step_rows]) == 1 else 1.0)
     assert [lines[step]["curriculum/reduced_prompts"] for step in (0, 2, 7)] == [0, 0.75, 0.75]
-    assert [lines[step]["curriculum/sampled_share"] for step in (0, 2)] == [1, (2 + 6 / 4) / 8]
+    assert [lines[step]["curriculum/sampled_share"] for step in (0, 2)] == [1, (2 + 6 / 64) / 8]
 
     broken = config_in(folder / "broken", model)
     train_until(broken, 2)
@@ -237,7 +269,7 @@ def train_in_many_ways(model, folder):
     train(changed(broken, 9))
     assert read_metrics(broken.output.dir)[-1]["curriculum/reduced_prompts"] == 6 / 9
     streaks = np.fromfile(Path(broken.output.dir, "checkpoints/step-000009/curriculum.bin"), np.uint8)
-    assert set(np.flatnonzero(streaks == 0)) == {0} | {row + 1 for row in VARIED_ROWS}
+    assert set(np.flatnonzero(streaks != Streak.SOLVED)) == {0} | {row + 1 for row in VARIED_ROWS}
 
     without_reward = config_in(folder / "own", model, reward__function=None)
     with pytest.raises(UserError, match="curriculum needs the score of every sample"):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from shardline.checkpoint import archive
 from shardline.checkpoint.saving import Attachments
 from shardline.data.batch import Batch
-from shardline.data.curriculum import PERIODS, CurriculumStream, GroupOutcome, StreakUpdate
+from shardline.data.curriculum import RULES, CurriculumStream, GroupOutcome, Streak, StreakUpdate
 from shardline.errors import UserError
 from shardline.lifecycle.sampler import Sampler
 from shardline.rollout.manager import FIRST_OWN_POSITION
@@ -53,8 +53,10 @@ class Curriculum:
                 )
             scores = batch.scores.tolist()
             for members in batch.group_members():
-                is_uniform = len({scores[index] for index in members}) == 1
-                outcomes.append(GroupOutcome(batch.samples[members[0]].prompt.position, is_uniform))
+                distinct_scores = {scores[index] for index in members}
+                is_uniform = len(distinct_scores) == 1
+                position = batch.samples[members[0]].prompt.position
+                outcomes.append(GroupOutcome(position, is_uniform, max(distinct_scores)))
                 if is_uniform:
                     uniform_scores.append(scores[members[0]])
         if not self._filters_groups:
@@ -70,12 +72,17 @@ class Curriculum:
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        return {"outcomes": [list(outcome) for outcome in self._outcomes]}
+        return {
+            "outcomes": [list(outcome) for outcome in self._outcomes],
+            "best_score": self._stream.best_score,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._outcomes = [GroupOutcome(*outcome) for outcome in state["outcomes"]]
+        self._stream.best_score = state["best_score"]
 
     def attachments(self) -> Attachments:
+        """The streaks get a file of their own, because there may be millions."""
         write = partial(Path.write_bytes, data=self._stream.streaks.tobytes())
         return Attachments({archive.CURRICULUM: write}, tensors={})
 
@@ -90,7 +97,7 @@ class Curriculum:
         if not np.array_equal(old_checksums, new_checksums):
             streaks = _streaks_of_edited_data(streaks, old_checksums, new_checksums)
             self._outcomes = []  # Their positions may now hold other prompts.
-        self._sampler.update_curriculum(StreakUpdate(slice(None), streaks))
+        self._sampler.update_curriculum(StreakUpdate(slice(None), streaks, self._stream.best_score))
 
 
 def is_from_stream(batch: Batch) -> bool:
@@ -107,10 +114,15 @@ def warn_if_no_prompt_repeats(num_sampled: int, num_prompts: int) -> None:
 
 
 def _streak_metrics(streaks: NDArray[np.uint8]) -> Metrics:
-    counts = [int(np.count_nonzero(streaks == streak)) for streak in range(len(PERIODS))]
-    prompts_per_pass = sum(count / period for count, period in zip(counts, PERIODS, strict=True))
+    num_reduced = 0
+    prompts_per_pass = 0.0
+    for streak, rule in RULES.items():
+        count = int(np.count_nonzero(streaks == streak.value))
+        prompts_per_pass += count / rule.period
+        if rule.period > 1:
+            num_reduced += count
     return {
-        "curriculum/reduced_prompts": sum(counts[1:]) / len(streaks),
+        "curriculum/reduced_prompts": num_reduced / len(streaks),
         "curriculum/sampled_share": prompts_per_pass / len(streaks),
     }
 
@@ -118,8 +130,8 @@ def _streak_metrics(streaks: NDArray[np.uint8]) -> Metrics:
 def _streaks_of_edited_data(
     streaks: NDArray[np.uint8], old_checksums: NDArray[np.uint32], new_checksums: NDArray[np.uint32]
 ) -> NDArray[np.uint8]:
-    """An unchanged row keeps its streak wherever it has moved, and a new or edited row starts at 0."""
-    new_streaks = np.zeros(len(new_checksums), np.uint8)
-    for streak in range(1, len(PERIODS)):
+    """An unchanged row keeps its streak wherever it has moved, and a new or edited row is unseen."""
+    new_streaks = np.full(len(new_checksums), Streak.UNSEEN, np.uint8)
+    for streak in np.unique(streaks):
         new_streaks[np.isin(new_checksums, old_checksums[streaks == streak])] = streak
     return new_streaks

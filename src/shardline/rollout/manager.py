@@ -307,9 +307,12 @@ class RolloutManager:
         if isinstance(self.stream, CurriculumStream):
             key = str(self.config.algorithm.filter_groups)
             varied = {members[0] for members in varied_groups(batch, key)}
+            assert batch.scores is not None
             for members in batch.group_members():
                 position = batch.samples[members[0]].prompt.position
-                self.stream.filter_outcomes.append(GroupOutcome(position, members[0] not in varied))
+                is_uniform = members[0] not in varied
+                best_score = batch.scores[members].max().item()
+                self.stream.filter_outcomes.append(GroupOutcome(position, is_uniform, best_score))
         return batch
 
     def _finish_scoring(
