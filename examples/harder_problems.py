@@ -3,7 +3,8 @@
     torchrun --nproc_per_node=2 examples/harder_problems.py [key.path=value ...]
 
 The loop makes up each step's problems and passes them to `run.rollout(rows)`. Its level of difficulty is
-saved with every checkpoint, so the same command resumes a stopped run exactly.
+saved with every checkpoint, so the same command resumes a stopped run exactly. It does not use the
+built-in `data.curriculum`, which chooses among fixed prompts.
 """
 
 import random
@@ -25,8 +26,9 @@ SETTINGS = [
     "train.prompts_per_step=8",
     "output.dir=runs/harder_problems",
 ]
-PASS_SCORE = 0.7  # The sums get one more digit when the mean score reaches this,
-WINDOW_STEPS = 3  # over this many steps in a row.
+# The sums get one more digit when the mean score of the last WINDOW_STEPS steps reaches PASS_SCORE.
+PASS_SCORE = 0.7
+WINDOW_STEPS = 3
 
 
 class Difficulty:
