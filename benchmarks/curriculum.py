@@ -13,7 +13,11 @@ sure of some letters, unsure of others, and knows nothing of the rest. The train
 The held-out score is the greedy accuracy on learnable words that are in neither the training data nor the
 pre-training, and it is measured after every step. A seed chooses the training words, their order and the
 samples. Both sides get the same settings. The learning rate is the one with which the side *without* the
-curriculum needed the fewest tokens under --tune, on the same three seeds.
+curriculum needed the fewest tokens under --tune. That rate and the curriculum's rule were chosen on seeds
+1 to 3, so the comparison uses three other seeds.
+
+Single runs vary several-fold. The last letter to be learned is often in only one training word, and the run
+then waits for a lucky sample of that word.
 """
 
 import argparse
@@ -22,7 +26,7 @@ import random
 import string
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -47,7 +51,8 @@ LEARNABLE_SHARE = 0.1
 NUM_HELD_OUT_WORDS = 200
 TARGET_SCORE = 0.9
 MAX_STEPS = 300
-SEEDS = (1, 2, 3)
+SEEDS = (4, 5, 6)
+TUNING_SEEDS = (1, 2, 3)
 TUNING_RATES = (2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3)
 LEARNING_RATE = 2e-3
 
@@ -111,6 +116,7 @@ def training_words(seed: int) -> list[str]:
 
 
 def as_rows(words: list[str]) -> list[dict[str, str]]:
+    """The digit 0 separates a word from its answer."""
     return [{"prompt": f"{word}0", "answer": "".join(CIPHER[letter] for letter in word)} for word in words]
 
 
@@ -137,8 +143,9 @@ def pretrain(folder: Path) -> str:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, PRETRAINING_STEPS)
     generator = random.Random("pre-training")
+    letter_pool = 2 * SURE + LETTERS  # A sure letter is three times as frequent as any other.
     for _ in range(PRETRAINING_STEPS):
-        words = ["".join(generator.choices(2 * SURE + LETTERS, k=WORD_LENGTH)) for _ in range(64)]
+        words = ["".join(generator.choices(letter_pool, k=WORD_LENGTH)) for _ in range(64)]
         texts = [
             f"{word}0" + "".join(noisy_label(letter, generator) for letter in word)
             for word in words
@@ -201,7 +208,8 @@ def read_outcome(run_folder: Path, score: float) -> Outcome:
         samples = [json.loads(line) for line in file.read_text().splitlines()]
         sampled_tokens += sum(len(sample["response_ids"]) for sample in samples)
         scores_by_group = defaultdict(set)
-        times_seen: Counter[tuple[int, int]] = Counter()  # A step can have several groups of one row.
+        # A step can have several groups of one row. The n-th sample with a given number is in its n-th group.
+        times_seen: Counter[tuple[int, int]] = Counter()
         for sample in samples:
             times_seen[sample["row"], sample["sample"]] += 1
             group = (sample["row"], times_seen[sample["row"], sample["sample"]])
@@ -210,9 +218,9 @@ def read_outcome(run_folder: Path, score: float) -> Outcome:
     return Outcome(score >= TARGET_SCORE, len(files), sampled_tokens, score, fmean(is_uniform))
 
 
-def run_seeds(model: str, learning_rate: float, curriculum: bool) -> list[Outcome]:
+def run_seeds(model: str, seeds: Sequence[int], learning_rate: float, curriculum: bool) -> list[Outcome]:
     outcomes = []
-    for seed in SEEDS:
+    for seed in seeds:
         outcome = train_to_target(model, seed, learning_rate, curriculum)
         print(f"seed={seed} actor.lr={learning_rate:g} data.curriculum={curriculum}: {outcome}", flush=True)
         outcomes.append(outcome)
@@ -220,8 +228,8 @@ def run_seeds(model: str, learning_rate: float, curriculum: bool) -> list[Outcom
 
 
 def compare(model: str, learning_rate: float) -> None:
-    plain = run_seeds(model, learning_rate, curriculum=False)
-    with_curriculum = run_seeds(model, learning_rate, curriculum=True)
+    plain = run_seeds(model, SEEDS, learning_rate, curriculum=False)
+    with_curriculum = run_seeds(model, SEEDS, learning_rate, curriculum=True)
     if not all(outcome.reached_target for outcome in plain + with_curriculum):
         raise SystemExit(f"A run did not reach the target in {MAX_STEPS} steps, so there is no ratio.")
     for seed, before, after in zip(SEEDS, plain, with_curriculum, strict=True):
@@ -241,7 +249,7 @@ def main() -> None:
         model = pretrain(Path(folder))
         if arguments.tune:
             for learning_rate in TUNING_RATES:
-                run_seeds(model, learning_rate, curriculum=False)
+                run_seeds(model, TUNING_SEEDS, learning_rate, curriculum=False)
         else:
             compare(model, arguments.lr)
 
