@@ -1,6 +1,6 @@
 """Teaches a small model to add, with a loop that writes longer sums as the score rises.
 
-    torchrun --nproc_per_node=2 examples/harder_problems.py [key.path=value ...]
+    torchrun --nproc_per_node=2 examples/harder_problems.py [key.path=value ...] [--restart]
 
 The loop makes up each step's problems and passes them to `run.rollout(rows)`. Its level of difficulty is
 saved with every checkpoint, so the same command resumes a stopped run exactly. It does not use the
@@ -67,12 +67,12 @@ def first_number_is_right(solution_str, ground_truth):
     return float(number is not None and number[0] == ground_truth)
 
 
-def train(config, reward=first_number_is_right):
+def train(config, reward=first_number_is_right, restart=False):
     difficulty = Difficulty()
     # A run needs data, which it checks at start-up. This loop never samples these rows.
     first_rows = make_problems(config.train.prompts_per_step, digits=1, seed=0)
 
-    with shardline.Run(config, reward, data=first_rows) as run:
+    with shardline.Run(config, reward, data=first_rows, restart=restart) as run:
         for step in run.steps(state={"difficulty": difficulty}):
             # Seeding by the step gives the same problems on every rank, and after a resume.
             rows = make_problems(config.train.prompts_per_step, difficulty.digits, f"{config.seed} {step}")
@@ -95,4 +95,5 @@ def train(config, reward=first_number_is_right):
 
 
 if __name__ == "__main__":
-    train(shardline.load_config(None, [*SETTINGS, *sys.argv[1:]]))
+    overrides = [argument for argument in sys.argv[1:] if argument != "--restart"]
+    train(shardline.load_config(None, [*SETTINGS, *overrides]), restart="--restart" in sys.argv)

@@ -15,7 +15,7 @@ from support.runs import read_metrics
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
-# A new script is found here by itself. It must take settings as arguments of the form key.path=value.
+# A new script is found here by itself. It must take --restart, and settings of the form key.path=value.
 SCRIPTS = sorted(EXAMPLES.glob("*.py"))
 # The scripts whose recipe has a reward model, which the test replaces with a tiny one.
 WITH_REWARD_MODEL = {"ppo_loop.py"}
@@ -28,11 +28,14 @@ def run_script(script, arguments, folder):
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
-def test_a_script_trains(script, tiny, tmp_path):
-    arguments = [f"model.path={tiny()}", "train.steps=2", "output.dir=run"]
+def test_a_script_trains_from_the_start_again(script, tiny, tmp_path):
+    arguments = [f"model.path={tiny()}", "train.steps=2", "output.dir=run", "--restart"]
     if script.name in WITH_REWARD_MODEL:
         arguments += [f"reward.model={tiny(kind=AutoModelForSequenceClassification)}", "reward.label=LABEL_1"]
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/run.lock").touch()  # This marks the folder as that of an earlier run.
     on_ranks(1, run_script, script, arguments, tmp_path)
+    assert (tmp_path / "run.earlier").is_dir()
     metrics = read_metrics(tmp_path / "run")
     assert [row["step"] for row in metrics] == [1, 2]
     assert all(row["actor/updates"] > 0 for row in metrics)
