@@ -235,8 +235,7 @@ def load_models(
     # All ranks plan for the smallest device, because they must cut a batch into the same micro-batches.
     device_bytes = min(mesh.all_gather_object(capacity(mesh.device)))
     resources = plan_resources(config, mesh.size, device_bytes, mesh.device_kind, training, only_samples)
-    if mesh.size > 1 or config.model.dtype == "bfloat16":  # FSDP2 then allocates weights in every pass.
-        keep_freed_memory(mesh.device)
+    keep_freed_memory(mesh.device)
 
     models: dict[str, ShardedModel] = {}
     for role, spec in model_specs(config, training).items():

@@ -15,7 +15,6 @@ from shardline.lifecycle.supervised_inputs import SupervisedInputs
 from shardline.model.kernel_report import prepare_kernels, with_working_fusion
 from shardline.model.probe.checks import check_models
 from shardline.parallel.mesh import Mesh
-from shardline.runtime.cpu import keep_freed_memory
 from shardline.runtime.supervisor import Supervisor
 from shardline.training.functions import AlgorithmFunction
 from shardline.training.step import Metrics, Phases
@@ -108,7 +107,6 @@ def load_supervised_models(inputs: SupervisedInputs, mesh: Mesh, training: bool)
     config = with_working_fusion(inputs.config_for_plan(), mesh)
     file_changes = inputs.file_changes() if training else None  # Only a trained model is exported.
     loaded = load_models(config, mesh, training, inputs.images, actor_file_changes=file_changes)
-    keep_freed_memory(mesh.device)  # Otherwise each step faults in the pages of its gradients again.
     prepare_kernels(mesh, list(loaded.models.values()), engine="none")
     return loaded
 

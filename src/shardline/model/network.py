@@ -49,6 +49,7 @@ class Network(nn.Module):
             group=mesh.tensor,
             first_id=mesh.tensor.rank * ids_per_tensor_rank,
             fusion=fusion,
+            max_kept_logits=mesh.device_kind.max_kept_logits,
         )
 
     def read_images(self, images: ModelImages) -> None:

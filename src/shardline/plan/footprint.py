@@ -202,7 +202,8 @@ class Footprint:
 
         at_head = saved + HIDDEN_COPIES_AT_HEAD * self.hidden_state_bytes
         in_last_block = saved + recomputing + self.hidden_state_bytes + self.transient_bytes / 2
-        return at_head * tokens + self._logit_bytes(tokens), in_last_block * tokens
+        logit_bytes = self._logit_bytes(tokens) + self._kept_logit_bytes(tokens)
+        return at_head * tokens + logit_bytes, in_last_block * tokens
 
     def _backward_moments(
         self, stays_gathered: bool, at_head_bytes: float, in_last_block_bytes: float
@@ -251,6 +252,14 @@ class Footprint:
             return 4 * FLOAT32_BYTES * all_logits
         # One chunk of logits, and their exponentials.
         return 2 * FLOAT32_BYTES * min(self.kind.logits_per_chunk, all_logits)
+
+    def _kept_logit_bytes(self, tokens: int) -> float:
+        """Returns the size of the logits that the forward pass keeps for the backward pass."""
+        if not self.model.capabilities.plain_head:
+            return 0
+        response_tokens = tokens * (1 - self.group.prompt_tokens / self.group.packed_tokens)
+        logits = response_tokens * self.head_parameters / self.model.hidden_size
+        return FLOAT32_BYTES * min(self.kind.max_kept_logits, logits)
 
 
 def _runs_under_fsdp_alone(model: ModelSizes, parallel: ParallelConfig) -> bool:

@@ -80,8 +80,8 @@ def _usable_cores() -> int:
 def keep_freed_memory(device: torch.device) -> None:
     """Makes glibc reuse large freed blocks on a CPU rank, as CUDA's allocator does.
 
-    By default, glibc gives each of FSDP2's buffers back to the kernel, and the next buffer faults the pages
-    in again.
+    By default, glibc gives gradients, activations and FSDP2's buffers back to the kernel, and the next ones
+    fault the pages in again.
     """
     if device.type == "cpu" and _has_glibc():
         libc = ctypes.CDLL(None)

@@ -39,6 +39,7 @@ class DeviceKind:
     fast_path: bool  # whether to use fused kernels, flash attention, CUDA graphs and SGLang
     has_own_memory: bool  # whether the memory is separate from the host's, so that offloading frees some
     logits_per_chunk: int  # the logits to compute in one chunk; on a CPU, few enough to stay in the cache
+    max_kept_logits: int  # the logits of a pack that the backward pass reuses; it computes the others again
     pack_tokens: int  # the size above which packs train no faster
     pack_tokens_no_grad: int  # the same for passes without gradients
     burst: int  # the tokens that the torch engine samples before the host reads them
@@ -57,6 +58,7 @@ GPU = DeviceKind(
     fast_path=True,
     has_own_memory=True,
     logits_per_chunk=1 << 26,
+    max_kept_logits=0,
     pack_tokens=16384,
     pack_tokens_no_grad=32768,
     burst=16,
@@ -68,6 +70,7 @@ CPU = DeviceKind(
     fast_path=False,
     has_own_memory=False,
     logits_per_chunk=1 << 20,
+    max_kept_logits=1 << 26,
     pack_tokens=1024,
     pack_tokens_no_grad=1024,
     burst=1,

@@ -12,14 +12,15 @@ After the last block, with `lse = m + log(exp_sum)`:
     log_prob = target_logit - lse
     entropy  = lse - weighted_sum / exp_sum
 
-The backward pass computes each block of logits again. Splitting the vocabulary rather than the tokens has two
-benefits: each row of the weight's gradient is written only once, and a vocabulary that is split over tensor
-parallel ranks is just more blocks.
+The backward pass computes each block of logits again, apart from the first few, which a CPU keeps.
+
+Splitting the vocabulary rather than the tokens has two benefits: each row of the weight's gradient is written
+only once, and a vocabulary that is split over tensor parallel ranks is just more blocks.
 
 In this module, "raw logits" are the output of the linear layer, before `Head.logits` transforms them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -49,6 +50,7 @@ class Head:
     group: Group | None = None  # the ranks that split the vocabulary
     first_id: int = 0  # the first token id in this rank's part of the vocabulary
     logits_per_chunk: int | None = None  # the number of logits in a block; None takes the device's default
+    max_kept_logits: int = 0  # how many logits the forward pass keeps for the backward pass
     fusion: Fusion = Fusion()  # compiles the work on each block
     excluded_ids: tuple[int, ...] = ()  # these get no probability, such as the placeholders of images
 
@@ -111,6 +113,8 @@ def head_outputs(
         other_ids: [tokens, k]. If given, the log-probs of these ids are returned too, with gradients.
         reader: If given, it is shown every block of logits.
     """
+    if not torch.is_grad_enabled():
+        head = replace(head, max_kept_logits=0)
     return HeadOutputs(
         *_LogProbs.apply(hidden, weight, bias, targets, head, entropy, sampling_mask, other_ids, reader)
     )
@@ -272,10 +276,13 @@ class _LogProbs(torch.autograd.Function):
         sums = torch.zeros(3, num_tokens, device=hidden.device)
         other_logits = None if other_ids is None else torch.zeros(other_ids.shape, device=hidden.device)
         add_block = head.fusion.apply(_add_block, num_tokens)
+        ctx.kept_logits = {}  # by the first row of their block
         for block in head.blocks(hidden, weight):
             target_columns = _block_columns(targets, block, head)
             allowed_columns = _block_columns(sampling_mask, block, head)
             raw_logits = _raw_logits(hidden, weight, bias, block, head)
+            if num_tokens * (block.start + raw_logits.shape[1]) <= head.max_kept_logits:
+                ctx.kept_logits[block.start] = raw_logits.clone()  # `add_block` may overwrite the original.
             if reader or other_ids is not None:
                 logits = _masked_logits(raw_logits.clone(), allowed_columns, head)
                 if other_ids is not None and other_logits is not None:
@@ -342,8 +349,11 @@ class _LogProbs(torch.autograd.Function):
         for block in head.blocks(hidden, weight):
             target_columns = _block_columns(targets, block, head)
             allowed_columns = _block_columns(sampling_mask, block, head)
+            raw_logits = ctx.kept_logits.pop(block.start, None)
+            if raw_logits is None:
+                raw_logits = _raw_logits(hidden, weight, bias, block, head)
             logits_grad = block_gradient(  # [tokens, block]
-                _raw_logits(hidden, weight, bias, block, head),
+                raw_logits,
                 target_columns,
                 allowed_columns,
                 lse,
@@ -354,6 +364,7 @@ class _LogProbs(torch.autograd.Function):
                 head,
                 weight.dtype if own_terms is None else torch.float32,
             )
+            del raw_logits  # This frees them before the products allocate their results.
             if own_terms is not None:  # They nearly cancel the -p terms, so they are added before rounding.
                 columns, in_block = _locate_others(other_ids, block, head, logits_grad)
                 logits_grad = logits_grad.scatter_add_(1, columns, own_terms * in_block).to(weight.dtype)
