@@ -27,6 +27,7 @@ from shardline.runtime.cpu import linear
 HERE = Path(__file__).resolve().parent
 TRL = {"grpo": "1.20.0", "ppo": "1.12.0"}  # 1.12 is the last release with PPO
 PLAIN = "shardline without oneDNN"
+BASELINE = "shardline, baseline"
 PHASES = ("sampling", "scoring", "update")
 Results = dict[str, dict[str, Any]]
 
@@ -160,11 +161,15 @@ def prepare(name: str, workload: Workload, options: argparse.Namespace, folder: 
 
 def measure(name: str, workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
     names = ["TRL", "shardline", *([PLAIN] if name in options.without_onednn else [])]
+    checkouts = dict.fromkeys(names, HERE.parent)
+    if options.baseline:
+        names.insert(1, BASELINE)
+        checkouts[BASELINE] = options.baseline.resolve()
     steps: dict[str, list[dict[str, Any]]] = {side: [] for side in names}
     peak = matmul_peak(getattr(torch, workload.dtype))
     with ExitStack() as stack:
         job = prepare(name, workload, options, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        sides = [Side(side, job, options) for side in names]
+        sides = [Side(side, job, options, checkouts[side]) for side in names]
         for side in sides:
             stack.enter_context(side.process)  # on the way out it closes stdin, at which the side ends
         for turn in range(options.repeats + 1):  # the first step warms up, and creates the optimizer state
@@ -249,6 +254,7 @@ def parse_options() -> argparse.Namespace:
     add("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a SmolVLM, for grpo-images")
     add("--workloads", **some, default=list(WORKLOADS), help=f"some of: {', '.join(WORKLOADS)}")
     add("--without-onednn", **some, default=[], help="workloads that also run with SHARDLINE_ONEDNN=0")
+    add("--baseline", type=Path, help="another checkout of shardline to time too, such as a release")
     add("--repeats", type=int, default=3, help="timed steps of each side, after one to warm up")
     add("--cores", type=int, nargs="+", default=sorted(os.sched_getaffinity(0)), help="one thread on each")
     add("--trl-micro-batch", type=int, help="sequences in a pass of TRL's, in place of the workload's")

@@ -44,8 +44,14 @@ def check_decoding(path: str) -> Iterator[Finding]:
     model = load_plain_model(path, torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(path)
     sampling = SamplingParams(48, stop_ids=tuple(range(model.config.vocab_size // 40)))
-    for dtype in ("float32", "bfloat16"):
-        settings = {"rollout.engine": "torch", "rollout.max_sequences": 10, "model.dtype": dtype}
+    for dtype, fused in (("float32", False), ("bfloat16", False), ("bfloat16", True)):
+        name = f"{'compiled ' if fused else ''}decoding, {dtype}"
+        settings = {
+            "rollout.engine": "torch",
+            "rollout.max_sequences": 10,
+            "model.dtype": dtype,
+            "model.fused": fused,
+        }
         engine = start_engine(grpo_config(path, settings), mesh, tokenizer, Resources())
         engine.burst = 16  # as on a GPU
         engine.update_weights(local_shards(model.named_parameters()))
@@ -53,9 +59,13 @@ def check_decoding(path: str) -> Iterator[Finding]:
         with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
             rollout = _generate(engine, mesh, model.config.vocab_size, sampling)
         if mesh.device.type == "cuda":
-            yield at_least(f"decoding, {dtype}: CUDA graphs replayed", replays.call_count, 1)
+            yield at_least(f"{name}: CUDA graphs replayed", replays.call_count, 1)
+        if fused:
+            yield at_most(
+                f"{name}: kinds of block left uncompiled", len(engine.compiled_blocks.uncompilable), 0
+            )
         limit = _tolerance(model, rollout, getattr(torch, dtype))
-        yield at_most(f"decoding, {dtype}: log-probs", _log_prob_error(model, rollout), limit)
+        yield at_most(f"{name}: log-probs", _log_prob_error(model, rollout), limit)
 
 
 @torch.no_grad()

@@ -56,7 +56,8 @@ class H100Compiler:
     def compile(self, function, *, options=None, **arguments):
         inner_compile = partial(self._compile_graph, self.kernels[function.__name__])
         backend = partial(compile_fx.compile_fx, inner_compile=inner_compile, config_patches=options)
-        return self.torch_compile(function, backend=lambda graph, inputs: backend(graph, inputs), **arguments)
+        arguments["backend"] = lambda graph, inputs: backend(graph, inputs)
+        return self.torch_compile(function, **arguments)
 
     def reset(self):
         """Forgets what has been compiled, so that the next call of a function compiles it again."""

@@ -10,14 +10,17 @@ from h100_compiler import compile_for_h100
 import shardline
 from shardline.config.load import load_config
 from shardline.config.resources import Resources
+from shardline.engine.interface import SamplingParams
 from shardline.model.kernels.fusion import Fusion, compiler_failure
 from shardline.model.kernels.logprobs import Head, head_outputs
 from shardline.parallel.mesh import Mesh
+from support.engines import generate
 from support.families import save_small_model
 from support.models import sharded
 from support.plain import random_batch
 from support.ranks import on_ranks
 from support.rehearsal import rehearse
+from support.torch_engine import requests_for, start
 
 GROUPS = [(5, [9, 3]), (4, [30])]
 SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512}
@@ -109,6 +112,22 @@ def compile_experts_and_the_head(path):
 @pytest.mark.timeout(SECONDS)
 def test_experts_with_and_without_lora_and_the_head(tiny):
     on_ranks(1, compile_experts_and_the_head, tiny("qwen3_moe", **SIZES), timeout=SECONDS)
+
+
+def compile_the_decode_step(path):
+    rehearse()
+    compiler = compile_for_h100()
+    for quantization in (None, "int8", "fp8"):
+        compiler.reset()
+        engine, _ = start(path, "bfloat16", burst=16, quantization=quantization)
+        generate(engine, requests_for(), SamplingParams(20))
+        assert not engine.compiled_blocks.uncompilable
+        assert compiler.kernels["_run_block"]["forward"] > 0
+
+
+@pytest.mark.timeout(SECONDS)
+def test_the_decode_step_in_each_format(tiny):
+    on_ranks(1, compile_the_decode_step, tiny("qwen2", **SIZES), timeout=SECONDS)
 
 
 def compile_one_model(path):

@@ -1,0 +1,130 @@
+"""Times the torch engine's decode step on a CPU, compiled and uncompiled, and shows where the time goes.
+
+The two engines take turns. Each repeat samples twice: once for the time of a step, and once under torch's
+profiler, for the time within matrix products and attention. The profiler slows down every other operator, so
+it cannot give the time of the whole step.
+"""
+
+import argparse
+import os
+import time
+from contextlib import ExitStack, closing
+from statistics import median
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch._inductor import config as inductor_config
+from torch.profiler import profile, record_function
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shardline.config.load import load_config
+from shardline.config.resources import Resources
+from shardline.engine.builtin.decode_runner import DecodeRunner
+from shardline.engine.builtin.engine import TorchEngine
+from shardline.engine.fixed_requests import FixedRequests
+from shardline.engine.interface import Request, SamplingParams
+from shardline.parallel.mesh import Mesh
+from shardline.parallel.shards import local_shards
+
+PROMPT_TOKENS = 200  # With these, attention reads about as much as in the middle of `grpo-long`.
+NEW_TOKENS = 24
+STEP_LABEL = "decode step"
+# The ends of the operators' names, in uncompiled and in generated code.
+KERNEL_NAMES = ("::mm", "::addmm", "mm_out", "_linear_pointwise", "_flash_attention_for_cpu")
+
+
+class Sampled(NamedTuple):
+    ids: list[list[int]]
+    step_seconds: list[float]
+
+
+def sample(engine: TorchEngine, rows: int) -> Sampled:
+    step_seconds = []
+    decode = DecodeRunner.decode
+
+    def timed_decode(*args: Any) -> None:
+        start = time.perf_counter()
+        with record_function(STEP_LABEL):
+            decode(*args)
+        step_seconds.append(time.perf_counter() - start)
+
+    prompts = np.random.default_rng(0).integers(100, 10_000, (rows, PROMPT_TOKENS), dtype=np.int32)
+    sampling = SamplingParams(NEW_TOKENS)
+    feed = FixedRequests([Request(row, prompts[row], row, sampling) for row in range(rows)])
+    with patch.object(DecodeRunner, "decode", timed_decode):
+        engine.run(feed)
+    return Sampled([feed.responses[row].ids.tolist() for row in range(rows)], step_seconds)
+
+
+def kernel_seconds(event: Any) -> float:
+    """Returns the time that an event of the profiler spends in matrix products and attention."""
+    if event.name.endswith(KERNEL_NAMES):
+        return event.cpu_time_total / 1e6
+    return sum(kernel_seconds(child) for child in event.cpu_children)
+
+
+def profiled_kernel_seconds(engine: TorchEngine, rows: int) -> float:
+    with profile() as profiler:
+        sample(engine, rows)
+    return median(kernel_seconds(event) for event in profiler.events() if event.name == STEP_LABEL)
+
+
+def start_engines(model_path: str, stack: ExitStack) -> dict[str, TorchEngine]:
+    shards = local_shards(
+        AutoModelForCausalLM.from_pretrained(model_path, dtype="float32").named_parameters()
+    )
+    tokenizer = AutoTokenizer.from_pretrained(model_path)
+    engines = {}
+    for name, fused in (("uncompiled", False), ("compiled", True)):
+        config = load_config(None, [f"model.path={model_path}", f"model.fused={fused}"])
+        engine = TorchEngine(config, Mesh(config.parallel), tokenizer, Resources())
+        engines[name] = stack.enter_context(closing(engine))
+        engine.update_weights(shards)
+    return engines
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, default=4, help="the sequences that are sampled together")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cores", type=int, nargs="+", default=sorted(os.sched_getaffinity(0)))
+    return parser.parse_args()
+
+
+@torch.no_grad()
+def main() -> None:
+    options = parse_options()
+    os.sched_setaffinity(0, options.cores)
+    torch.set_num_threads(len(options.cores))
+    inductor_config.cpp.enable_kernel_profile = True  # Otherwise the profiler cannot see into generated code.
+
+    with ExitStack() as stack:
+        engines = start_engines(options.model, stack)
+        warm_ups = {name: sample(engine, options.rows) for name, engine in engines.items()}
+        if warm_ups["compiled"].ids != warm_ups["uncompiled"].ids:
+            raise SystemExit("The two engines have sampled different ids.")
+        steps: dict[str, list[float]] = {name: [] for name in engines}
+        kernels: dict[str, list[float]] = {name: [] for name in engines}
+        for _ in range(options.repeats):
+            for name, engine in engines.items():
+                steps[name].append(median(sample(engine, options.rows).step_seconds))
+                kernels[name].append(profiled_kernel_seconds(engine, options.rows))
+
+    print(
+        "| Decode step | Step, ms | Products and attention, ms | Share of the rest (range) | First step, s |"
+    )
+    print("|---|---|---|---|---|")
+    for name in engines:
+        shares = [1 - kernel / step for kernel, step in zip(kernels[name], steps[name], strict=True)]
+        print(
+            f"| {name} | {1e3 * median(steps[name]):.1f} | {1e3 * median(kernels[name]):.1f} "
+            f"| {median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%}) "
+            f"| {warm_ups[name].step_seconds[0]:.1f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
