@@ -230,13 +230,20 @@ def run_seeds(model: str, seeds: Sequence[int], learning_rate: float, curriculum
 def compare(model: str, learning_rate: float) -> None:
     plain = run_seeds(model, SEEDS, learning_rate, curriculum=False)
     with_curriculum = run_seeds(model, SEEDS, learning_rate, curriculum=True)
-    if not all(outcome.reached_target for outcome in plain + with_curriculum):
-        raise SystemExit(f"A run did not reach the target in {MAX_STEPS} steps, so there is no ratio.")
+    if not all(outcome.reached_target for outcome in with_curriculum):
+        raise SystemExit(f"The curriculum missed the target in {MAX_STEPS} steps, so there is no ratio.")
     for seed, before, after in zip(SEEDS, plain, with_curriculum, strict=True):
-        print(f"Seed {seed}: {1 - after.sampled_tokens / before.sampled_tokens:.0%} fewer sampled tokens.")
+        print(f"Seed {seed}: {describe_saving([before], [after])}")
+    print(f"All seeds together: {describe_saving(plain, with_curriculum)}")
+
+
+def describe_saving(plain: list[Outcome], with_curriculum: list[Outcome]) -> str:
     tokens_before = sum(outcome.sampled_tokens for outcome in plain)
     tokens_after = sum(outcome.sampled_tokens for outcome in with_curriculum)
-    print(f"All seeds together: {1 - tokens_after / tokens_before:.0%} fewer sampled tokens.")
+    saving = f"{1 - tokens_after / tokens_before:.0%} fewer sampled tokens"
+    if all(outcome.reached_target for outcome in plain):
+        return f"{saving}."
+    return f"at least {saving}, since a run without the curriculum stopped short of the target."
 
 
 def main() -> None:
