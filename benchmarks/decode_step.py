@@ -71,14 +71,15 @@ def profiled_kernel_seconds(engine: TorchEngine, rows: int) -> float:
     return median(kernel_seconds(event) for event in profiler.events() if event.name == STEP_LABEL)
 
 
-def start_engines(model_path: str, stack: ExitStack) -> dict[str, TorchEngine]:
+def start_engines(model_path: str, rows: int, stack: ExitStack) -> dict[str, TorchEngine]:
     shards = local_shards(
         AutoModelForCausalLM.from_pretrained(model_path, dtype="float32").named_parameters()
     )
     tokenizer = AutoTokenizer.from_pretrained(model_path)
     engines = {}
     for name, fused in (("uncompiled", False), ("compiled", True)):
-        config = load_config(None, [f"model.path={model_path}", f"model.fused={fused}"])
+        overrides = [f"model.path={model_path}", f"model.fused={fused}", f"rollout.max_sequences={rows}"]
+        config = load_config(None, overrides)
         engine = TorchEngine(config, Mesh(config.parallel), tokenizer, Resources())
         engines[name] = stack.enter_context(closing(engine))
         engine.update_weights(shards)
@@ -102,7 +103,7 @@ def main() -> None:
     inductor_config.cpp.enable_kernel_profile = True  # Otherwise the profiler cannot see into generated code.
 
     with ExitStack() as stack:
-        engines = start_engines(options.model, stack)
+        engines = start_engines(options.model, options.rows, stack)
         warm_ups = {name: sample(engine, options.rows) for name, engine in engines.items()}
         if warm_ups["compiled"].ids != warm_ups["uncompiled"].ids:
             raise SystemExit("The two engines have sampled different ids.")

@@ -62,9 +62,9 @@ def sample_compiled_and_not(path, kernels, **rollout):
     return compiled
 
 
-def compile_once_and_replay(path, kernels, drafting):
+def compile_once_and_replay(path, kernels, rollout):
     with mock.patch.object(RecordedCall, "replay", autospec=True, side_effect=RecordedCall.replay) as replay:
-        engine = sample_compiled_and_not(path, kernels, drafting=drafting)
+        engine = sample_compiled_and_not(path, kernels, **rollout)
     assert not engine.compiled_blocks.uncompilable
     assert counters["stats"]["unique_graphs"] == 1
     assert replay.call_count > 100
@@ -85,16 +85,17 @@ def compile_once_and_replay(path, kernels, drafting):
 
 
 @pytest.mark.parametrize(
-    ("family", "kernels", "drafting"),
+    ("family", "kernels", "rollout"),
     [
-        ("qwen2", "swapped", False),
-        pytest.param("qwen2", "repacked", True, marks=pytest.mark.sweep),
-        pytest.param("gpt2", "repacked", False, marks=pytest.mark.sweep),
-        pytest.param("gpt2", "plain", True, marks=pytest.mark.sweep),
+        ("qwen2", "swapped", {"drafting": False}),
+        pytest.param("llama", "swapped", {"max_sequences": 4}, marks=pytest.mark.sweep),
+        pytest.param("qwen2", "repacked", {}, marks=pytest.mark.sweep),
+        pytest.param("gpt2", "repacked", {"drafting": False}, marks=pytest.mark.sweep),
+        pytest.param("gpt2", "plain", {}, marks=pytest.mark.sweep),
     ],
 )
-def test_one_compilation_serves_all_layers_batches_and_weights(tiny, family, kernels, drafting):
-    on_ranks(1, compile_once_and_replay, tiny(family), kernels, drafting)
+def test_one_compilation_serves_all_layers_batches_and_weights(tiny, family, kernels, rollout):
+    on_ranks(1, compile_once_and_replay, tiny(family), kernels, rollout)
 
 
 def check_family(path):

@@ -188,7 +188,7 @@ def repacks(weight: Tensor) -> bool:
     return REPACK_WEIGHTS and not is_gpu(weight.device) and not _needs_widening(weight)
 
 
-def _install_decode_kernel(module: Any, in_float32: bool) -> None:
+def _install_decode_kernel(module: Any, in_float32: bool, usual_rows: int) -> None:
     """Gives a linear layer the fastest CPU kernel for a few rows. Its weight must not change after this."""
     weight = _linear_weight(module)
     bias = module.bias
@@ -200,7 +200,7 @@ def _install_decode_kernel(module: Any, in_float32: bool) -> None:
         kernel = onednn_linear
         weight = onednn_layout(weight, rows=16)
     elif _swaps_operands(weight):
-        kernel = _swapped_linear
+        kernel = _swapped_linear_for_few_rows if usual_rows < SWAPPED_ROWS_ON_MKL.stop else _swapped_linear
     module.decode_kernel = _DecodeKernel(kernel, weight, bias)
     module.forward = MethodType(_decode_forward, module)
 
@@ -228,20 +228,27 @@ def _swaps_operands(weight: Tensor) -> bool:
     )
 
 
-def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear function for AVX2. MKL and oneDNN rearrange their second operand, so it gets the small one."""
+def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, compiled_on_mkl: bool = False) -> Tensor:
+    """A linear function for AVX2. MKL and oneDNN rearrange their second operand, so it gets the small one.
+
+    Uncompiled, it picks the library by the number of rows. One compilation must serve any number of rows, so
+    compiled code always calls oneDNN, or with `compiled_on_mkl` always MKL.
+    """
     rows = x.reshape(-1, x.shape[-1])  # [rows, in_features]
     num_rows = rows.shape[0]
-    if torch.compiler.is_compiling():  # One compilation must serve any number of rows.
-        transposed = onednn_linear(weight, rows)
-    elif num_rows not in SWAPPED_ROWS:
-        return F.linear(x, weight, bias)
-    elif num_rows in SWAPPED_ROWS_ON_MKL:
-        transposed = torch.mm(weight, rows.t())  # [out_features, rows]
+    if torch.compiler.is_compiling():
+        on_mkl = compiled_on_mkl
+    elif num_rows in SWAPPED_ROWS:
+        on_mkl = num_rows in SWAPPED_ROWS_ON_MKL
     else:
-        transposed = onednn_linear(weight, rows)
+        return F.linear(x, weight, bias)
+    transposed = torch.mm(weight, rows.t()) if on_mkl else onednn_linear(weight, rows)  # [out_features, rows]
     output = transposed.t().contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output.add_(bias)
+
+
+def _swapped_linear_for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _swapped_linear(x, weight, bias, compiled_on_mkl=True)
 
 
 def _linear_modules(model: nn.Module) -> list[Any]:
@@ -266,7 +273,7 @@ def _training_forward(layer: Any, x: Tensor) -> Tensor:
     return linear(x, _linear_weight(layer), layer.bias)
 
 
-def use_decoding_kernels(model: Any, head: Any, embedding: Tensor, exclusive: bool) -> None:
+def use_decoding_kernels(model: Any, head: Any, embedding: Tensor, exclusive: bool, usual_rows: int) -> None:
     """Prepares the model's linear layers for decoding, until `drop_kernels` is called.
 
     Args:
@@ -275,6 +282,7 @@ def use_decoding_kernels(model: Any, head: Any, embedding: Tensor, exclusive: bo
         embedding: The weight of its input embedding, which the head may share.
         exclusive: Whether each weight is read only by its own layer. If so, a weight is freed once its
             kernel has made a copy.
+        usual_rows: The number of rows that most decode steps have. Compiled code picks its kernel by it.
     """
     if head in _linear_modules(model):
         head.forward = partial(float32_linear, weight=head.weight, bias=head.bias)
@@ -283,16 +291,18 @@ def use_decoding_kernels(model: Any, head: Any, embedding: Tensor, exclusive: bo
     for module in _linear_modules(model):
         in_float32 = module is head
         may_free_weight = exclusive and module.weight is not embedding
-        module.forward = partial(_install_kernel_and_run, module, in_float32, may_free_weight)
+        module.forward = partial(_install_kernel_and_run, module, in_float32, may_free_weight, usual_rows)
 
 
-def _install_kernel_and_run(module: Any, in_float32: bool, may_free_weight: bool, x: Tensor) -> Tensor:
+def _install_kernel_and_run(
+    module: Any, in_float32: bool, may_free_weight: bool, usual_rows: int, x: Tensor
+) -> Tensor:
     """Makes a layer's kernel on its first call, and runs it.
 
     Making it earlier could free the weight of a layer that is never called, and that another module reads.
     """
     with torch.inference_mode(False), torch.no_grad():
-        _install_decode_kernel(module, in_float32)
+        _install_decode_kernel(module, in_float32, usual_rows)
         if may_free_weight and repacks(module.weight):
             module.weight.data = module.weight.new_empty(0)
     return module.forward(x)

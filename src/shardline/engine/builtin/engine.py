@@ -16,7 +16,7 @@ from shardline.engine.builtin.compiled_decode import CompiledBlocks, should_comp
 from shardline.engine.builtin.forward_mode import ATTENTION_NAME, ShapeProbeMode
 from shardline.engine.builtin.generate_images import BatchImages, FeatureImages, PixelImages
 from shardline.engine.builtin.hf_generate import GenerateRunner, probe_batching
-from shardline.engine.builtin.kv_cache import KVCacheManager, LayerShape, PagePool
+from shardline.engine.builtin.kv_cache import KVCacheManager, LayerShape, PagePool, ceil_div
 from shardline.engine.builtin.model_runner import ModelRunner
 from shardline.engine.builtin.quantized import QuantizedWeights
 from shardline.engine.builtin.scheduler import Scheduler
@@ -68,6 +68,8 @@ class TorchEngine:
         self.burst = mesh.device_kind.burst  # decode steps between two reads of the tokens on the host
         self.max_prompt_tokens = config.data.max_prompt_tokens
         self.max_response_tokens = max(config.response_tokens, config.rollout.longest_response)
+        samples_per_step = config.train.prompts_per_step * config.rollout.samples_per_prompt
+        self.usual_rows = min(config.rollout.max_sequences, ceil_div(samples_per_step, mesh.size))
         # Whether the engine can use the frozen weights of a LoRA actor in place of a copy.
         self.shares_base_weights = engine_shares_base(config, mesh.size)
 
@@ -149,7 +151,9 @@ class TorchEngine:
             self.weight_bytes += self.vision.weight_bytes
 
         embedding = next(self.parts.embedding.parameters())
-        cpu.use_decoding_kernels(self.model, self.parts.head, embedding, exclusive=self.paged)
+        cpu.use_decoding_kernels(
+            self.model, self.parts.head, embedding, exclusive=self.paged, usual_rows=self.usual_rows
+        )
         for shard in shared.values():
             if shard.lora_factors:  # the reshard has merged LoRA into the copied weights, but not into these
                 lora_b, lora_a = shard.lora_factors
