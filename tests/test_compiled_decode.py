@@ -164,7 +164,7 @@ def test_on_a_gpu_the_compiled_blocks_run_inside_the_graph(tiny, generate_code):
     [
         ("rollout.max_new_tokens=512", CPU, True),
         ("rollout.max_new_tokens=512 train.steps=2", CPU, False),
-        ("rollout.max_new_tokens=16 train.steps=100000", CPU, False),
+        ("rollout.max_new_tokens=16 train.steps=100000", CPU, True),
         ("rollout.max_new_tokens=16 train.steps=2 model.fused=true", CPU, True),
         ("rollout.max_new_tokens=512 model.fused=false", CPU, False),
         ("rollout.max_new_tokens=16 train.steps=2", GPU, True),
@@ -173,3 +173,7 @@ def test_on_a_gpu_the_compiled_blocks_run_inside_the_graph(tiny, generate_code):
 )
 def test_auto_compiles_only_where_it_repays_the_time(overrides, device_kind, expected):
     assert should_compile(load_config(None, overrides.split()), device_kind, num_blocks=30) == expected
+
+
+def test_auto_leaves_a_shallow_model_uncompiled_on_a_cpu():
+    assert not should_compile(load_config(None, ["train.steps=100000"]), CPU, num_blocks=2)

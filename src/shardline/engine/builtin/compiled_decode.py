@@ -27,19 +27,19 @@ from shardline.runtime.device import DeviceKind, is_gpu
 
 log = logging.getLogger(__name__)
 
-# On a CPU, compiling saves about 0.5 ms in each call of a block. It takes about 20 seconds the first
-# time, and several seconds once torch has cached the result. It pays from these numbers of calls.
-MIN_BLOCK_CALLS_PER_STEP = 1000
-MIN_BLOCK_CALLS_PER_RUN = 50_000
+# On a CPU, compiling saves about 0.7 ms in each call of a block. It takes about 20 seconds the first time,
+# and several seconds once torch has cached the result. A run repays that from this many calls.
+MIN_BLOCK_CALLS = 50_000
+# A shallower model spends much of its step outside the blocks, and has less to gain.
+MIN_BLOCKS = 8
 
 
 def should_compile(config: Config, device_kind: DeviceKind, num_blocks: int) -> bool:
     """Applies `model.fused` to the decode step. On a CPU, `auto` compiles only if the run is long enough."""
     if config.algorithm.routing_replay:  # Its hooks store each layer's experts in Python.
         return False
-    calls_per_step = num_blocks * config.response_tokens
-    calls_per_run = calls_per_step * config.train.steps
-    repays = calls_per_step >= MIN_BLOCK_CALLS_PER_STEP and calls_per_run >= MIN_BLOCK_CALLS_PER_RUN
+    block_calls = num_blocks * config.response_tokens * config.train.steps
+    repays = num_blocks >= MIN_BLOCKS and block_calls >= MIN_BLOCK_CALLS
     return config.model.fuses(by_default=device_kind.fast_path or repays)
 
 
