@@ -25,6 +25,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cu134
 RUN pip install --no-cache-dir --extra-index-url "${TORCH_INDEX}" "/opt/shardline[${EXTRAS}]"
 
 # The caches are on the mounted volume, so that a new container does not download and compile again.
+ENV TORCHINDUCTOR_CACHE_DIR=/job/.cache/torchinductor
 ENV XDG_CACHE_HOME=/job/.cache HF_HOME=/job/.cache/huggingface TORCH_ELASTIC_SHUTDOWN_TIMEOUT=840
 WORKDIR /job
 ENTRYPOINT ["torchrun", "--standalone", "--nproc-per-node=auto", "-m", "shardline"]

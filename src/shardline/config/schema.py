@@ -46,7 +46,7 @@ class ModelConfig:
     fused: bool | Auto = setting(
         "auto",
         "Whether to use kernels fused by torch.compile, and the newest FlashAttention. auto turns both on "
-        "for GPUs.",
+        "for GPUs. On a CPU, auto compiles only the torch engine's decode step, and only in a long run.",
     )
     compile: bool = setting(False, "Setting this to true is another way to write model.fused=true.")
     vision: bool | Auto = setting(
