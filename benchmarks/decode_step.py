@@ -2,7 +2,7 @@
 
 The two engines take turns. Each repeat samples twice: once for the time of a step, and once under torch's
 profiler, for the time within matrix products and attention. The profiler slows down every other operator, so
-it cannot give the time of the whole step.
+it cannot give the time of the whole step. The first step of the compiled engine includes its compilation.
 """
 
 import argparse

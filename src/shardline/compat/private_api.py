@@ -160,12 +160,12 @@ def compiler_settings(forgiving: bool, decoding: bool = False) -> ExitStack:
 
     Enter it around each call of compiled code, because the settings belong to a thread, and a GPU runs the
     backward pass in a thread of its own. With `forgiving`, code that fails to compile runs uncompiled.
-    With `decoding`, code that is compiled for other sizes serves a size of 1 too.
+    With `decoding`, a size of 1 needs no compilation of its own, and fewer compilations are allowed.
     """
     settings_by_module: dict[str, dict[str, Any]] = {
         "torch._dynamo.config": {
-            # Training counts all models and kinds of pass together. In decoding, the lower limit stops a
-            # model whose code reads the layer's number from compiling every layer.
+            # The limit applies to each function, over all models and kinds of pass in the process. In
+            # decoding it is lower, or a model whose code reads the layer's number would compile every layer.
             "recompile_limit": 8 if decoding else 64,
             "specialize_float": True,
             "suppress_errors": forgiving,
@@ -198,7 +198,8 @@ def compile_to_cpp(
 ) -> Any:
     """Compiles a graph for a CPU with Inductor, as one C++ function that calls all of the graph's kernels.
 
-    That function takes a list of inputs. The result calls `wrap(function)` in its place.
+    That function takes a list of inputs, and does not check their sizes or strides. `wrap` is given the
+    function once, and returns what the compiled graph calls in its place.
     """
     _register_onednn_lowering()
     inductor = _resolve("torch._inductor.compile_fx:")

@@ -69,7 +69,7 @@ class GroupOutcome(NamedTuple):
 
 
 class StreakUpdate(NamedTuple):
-    """New streaks for some prompts. A slice of all prompts restores a checkpoint."""
+    """New streaks for the prompts at `indices`. To restore a checkpoint, `indices` is `slice(None)`."""
 
     indices: NDArray[np.intp] | slice
     streaks: NDArray[np.uint8]
@@ -93,7 +93,7 @@ class CurriculumStream(PromptStream):
         self.best_score: float | None = None  # Of all the groups that the streaks take into account.
         # What group filtering has found since the streaks last changed. A step never sees the dropped groups.
         self.filter_outcomes: list[GroupOutcome] = []
-        self._num_taken = 0
+        self._num_taken = 0  # Over all entries, without skipped prompts. It decides whose turn is next.
         self._num_visited = [0] * len(self._weights)  # By entry: the prompts that were taken or skipped.
 
     @property

@@ -8,7 +8,8 @@ import numpy as np
 
 from shardline.config.inflight import num_extra_groups
 
-MAX_WAITED_STEPS = 2  # A group that has waited this long is trained on in the next step.
+# A group that has waited this long is overdue. This mirrors `MAX_CARRIES` in `rollout/partial_rollout.py`.
+MAX_WAITED_STEPS = 2
 SETTLING_STEPS = 4  # The first steps start with nothing in flight, and are not counted.
 COUNTED_STEPS = 24
 
@@ -19,7 +20,7 @@ class _Group(NamedTuple):
 
 
 def mean_longest_response(group_lengths: Sequence[int], carry_over: float) -> float:
-    """Returns the most tokens that one response gains in a step, averaged over simulated steps.
+    """Returns the most tokens that a step samples for one response, averaged over simulated steps.
 
     `group_lengths` has the length of the longest response in each of a step's groups.
     """
@@ -34,9 +35,11 @@ def mean_longest_response(group_lengths: Sequence[int], carry_over: float) -> fl
     for _ in range(SETTLING_STEPS + COUNTED_STEPS):
         new_lengths = generator.choice(group_lengths, num_in_flight - len(groups))
         groups += [_Group(int(length)) for length in new_lengths]
+        # The step waits for `num_groups` groups: the overdue ones first, and then those that end soonest.
         groups.sort(key=lambda group: (group.waited_steps < MAX_WAITED_STEPS, group.remaining_tokens))
         longest = max(group.remaining_tokens for group in groups[:num_groups])
         longest_by_step.append(longest)
+        # The other groups have advanced by as many tokens, and are carried over.
         groups = [
             _Group(max(0, group.remaining_tokens - longest), group.waited_steps + 1)
             for group in groups[num_groups:]

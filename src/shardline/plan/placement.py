@@ -23,7 +23,9 @@ from shardline.runtime.device import DeviceKind
 NETWORK_RATE = TRANSFER_EFFICIENCY * 50e9  # bytes/s between the sides, with 400 Gb/s for each GPU
 NUM_SHARES = 8  # The splits that are tried give the sampling ranks about 1/8, 2/8 and so on of the ranks.
 RANKS_PER_NODE = 8
-MIN_GAIN = 1.1  # A smaller gain is not worth older samples, and is within what the plan leaves out.
+# A split is recommended only if it is this many times as fast as the colocated run. A smaller gain is within
+# the plan's error, and is not worth the off-policy samples of `rollout.lag`.
+MIN_GAIN = 1.1
 SAMPLING_PHASES = ("gen", "tools", "reward")
 TRANSFER_PHASE = "update_weights"
 
@@ -122,7 +124,10 @@ def compare(run: Placement, gpu: Gpu, samples: StepSamples, tool_seconds: float)
 
 
 def recommend(step_seconds: dict[int, float]) -> int | None:
-    """Returns the best `rollout.ranks`, given the step of each value that fits. Returns None if none fits."""
+    """Returns the best `rollout.ranks`, or None if none fits.
+
+    `step_seconds` maps each value of `rollout.ranks` that fits in memory to its predicted step time.
+    """
     if not step_seconds:
         return None
     fastest = min(step_seconds, key=lambda sampling_ranks: step_seconds[sampling_ranks])
@@ -132,6 +137,7 @@ def recommend(step_seconds: dict[int, float]) -> int | None:
 
 
 def _sampling_ranks_to_try(config: Config, ranks: int) -> list[int]:
+    """Returns the valid values of `rollout.ranks` among 0, the run's own, and those nearest to each share."""
     possible = [count for count in range(ranks) if _suits_layout(config, ranks, count)]
     splits = [count for count in possible if count]
     chosen = {count for count in possible if count in (0, config.rollout.ranks)}
@@ -143,6 +149,7 @@ def _sampling_ranks_to_try(config: Config, ranks: int) -> list[int]:
 
 
 def _suits_layout(config: Config, ranks: int, sampling_ranks: int) -> bool:
+    """Whether the engines' and the trainers' parallel sizes allow this value of `rollout.ranks`."""
     rollout = replace(config.rollout, ranks=sampling_ranks)
     training_ranks = num_training_ranks(rollout, ranks)
     if num_sampling_ranks(rollout, ranks) % rollout.tensor_parallel:

@@ -1,4 +1,4 @@
-"""Makes up the samples of a step for the speed plan, from what the user expects of the run."""
+"""Builds synthetic samples of a step for the speed plan, from what the user expects of the run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,10 @@ class StepSamples(NamedTuple):
 
 
 def step_samples(config: Config, group: GroupShape, expectations: Expectations) -> StepSamples:
-    """With dynamic sampling, one round of `algorithm.filter_prompts` is assumed to fill the step."""
+    """Returns the sequences that a step samples, and those among them that it trains on.
+
+    With dynamic sampling, one round of `algorithm.filter_prompts` is assumed to fill the step.
+    """
     num_groups = config.train.prompts_per_step
     if config.algorithm.filter_groups and config.algorithm.filter_prompts:
         num_groups = max(num_groups, config.algorithm.filter_prompts)
@@ -60,15 +63,15 @@ def response_lengths(
     generator = np.random.default_rng(0)
     by_prompt = generator.normal(size=(num_groups, 1))
     by_response = generator.normal(size=(num_groups, group.samples_per_prompt))
-    shape = np.exp(expectations.spread * (by_prompt + by_response) / np.sqrt(2))
+    relative_lengths = np.exp(expectations.spread * (by_prompt + by_response) / np.sqrt(2))
 
     # Cutting off lowers the mean, so search for the scale at which the cut lengths have it.
     low = 0.0
-    high = limit / shape.min()
+    high = limit / relative_lengths.min()
     for _ in range(BISECTION_STEPS):
         middle = (low + high) / 2
-        if (middle * shape).clip(1, limit).mean() < mean:
+        if (middle * relative_lengths).clip(1, limit).mean() < mean:
             low = middle
         else:
             high = middle
-    return (high * shape).clip(1, limit).round().astype(int).tolist()
+    return (high * relative_lengths).clip(1, limit).round().astype(int).tolist()

@@ -161,7 +161,10 @@ class _CpuLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes `F.linear` with the library that is fastest on this processor."""
+    """Computes `F.linear` with the library that is fastest on this processor.
+
+    Under torch.compile it is plain `F.linear`, which neither uses oneDNN's operator nor widens bfloat16.
+    """
     if torch.compiler.is_compiling() or is_gpu(x.device) or x.numel() == 0:
         return F.linear(x, weight, bias)
     prefers_onednn = USE_ONEDNN and _is_large_float32(weight)
@@ -200,6 +203,7 @@ def _install_decode_kernel(module: Any, in_float32: bool, usual_rows: int) -> No
         kernel = onednn_linear
         weight = onednn_layout(weight, rows=16)
     elif _swaps_operands(weight):
+        # The two differ only when compiled: the first then calls MKL, and the second oneDNN.
         kernel = _swapped_linear_for_few_rows if usual_rows < SWAPPED_ROWS_ON_MKL.stop else _swapped_linear
     module.decode_kernel = _DecodeKernel(kernel, weight, bias)
     module.forward = MethodType(_decode_forward, module)
@@ -300,6 +304,7 @@ def _install_kernel_and_run(
     """Makes a layer's kernel on its first call, and runs it.
 
     Making it earlier could free the weight of a layer that is never called, and that another module reads.
+    This first call changes the module, so it must not happen in compiled code.
     """
     with torch.inference_mode(False), torch.no_grad():
         _install_decode_kernel(module, in_float32, usual_rows)

@@ -1,7 +1,7 @@
 """Decides how FBGEMM stores an int8 matrix, so that its padding stays small. The engine and the plan use it.
 
 FBGEMM pads each row to a multiple of 512 columns. It never reads the padding, but the padding shares memory
-pages with the values. A row of 576 columns would thus take 45% of its size in float32.
+pages with the values. A row of 576 columns would thus take 1,036 bytes, which is 45% of its float32 size.
 
 Such a matrix is cut in two. The whole blocks of 512 columns need no padding. The remaining columns, the
 *tail*, are *folded*: the tails of several rows lie side by side in one stored row, and share its padding.
@@ -33,13 +33,17 @@ def stored_row_bytes(num_columns: int) -> int:
 
 
 def fbgemm_layout(in_features: int, max_response_tokens: int) -> FbgemmLayout | None:
-    """Returns None if the responses are too short for FBGEMM, or if no layout is within the memory limit."""
+    """Returns the layout with the fewest folds that takes less than `MAX_BYTES_PER_WEIGHT`.
+
+    Returns None if there is no such layout, or if the responses are too short for FBGEMM to be faster.
+    """
     if max_response_tokens < MIN_RESPONSE_TOKENS:
         return None
     layouts = [FbgemmLayout(1, stored_row_bytes(in_features))]
     tail_columns = in_features % BLOCK_COLUMNS
     if tail_columns and in_features > BLOCK_COLUMNS:
         for folds in range(2, BLOCK_COLUMNS // tail_columns + 1):
+            # The tails in a stored row have different scales, so each keeps its own outside FBGEMM.
             tail_bytes = stored_row_bytes(folds * tail_columns) / folds + SCALE_BYTES
             layouts.append(FbgemmLayout(folds, stored_row_bytes(in_features - tail_columns) + tail_bytes))
     return next((layout for layout in layouts if layout.row_bytes < MAX_BYTES_PER_WEIGHT * in_features), None)

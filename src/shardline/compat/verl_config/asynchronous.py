@@ -1,11 +1,12 @@
 """Works out `rollout.lag`, `rollout.ranks` and `rollout.carry_over` for verl's asynchronous trainers.
 
-Each of those trainers lets sampling run some number of batches ahead, and the clock decides how old a sample
-gets. With a split, the first of those batches becomes a lag of 1, and what is left becomes carry-over.
-Without a split, all of it becomes carry-over.
+Each of those trainers lets sampling run some number of batches ahead of training, so a sample's age depends
+on timing. If sampling has GPUs of its own (a *split*), the first of those batches becomes a lag of 1, and the
+rest becomes carry-over. Otherwise all of it becomes carry-over. Carry-over is capped at one batch.
 
-verl's two experimental trainers are chosen by their launcher, so here their keys choose them. They have a
-top-level section `rollout`, which the table calls `experimental.rollout`.
+In verl, the launch command selects the two experimental trainers, one-step-off and fully async. We see only
+the settings, so we recognize these trainers by their keys. They have a top-level section `rollout`, which the
+table in verl.yaml calls `experimental.rollout`.
 """
 
 from typing import NamedTuple
@@ -89,6 +90,10 @@ def fully_async_batch_size(verl: VerlSettings) -> int:
 
 
 def count(verl: VerlSettings, key: str, default: int | None = None) -> int:
+    """Returns a setting that must be a positive integer.
+
+    The error's text continues the "cannot use KEY=VALUE: " that `translate.py` puts before it.
+    """
     value = verl.get(key, default)
     if type(value) is not int or value < 1:
         name = full_name(key).removeprefix("experimental.")

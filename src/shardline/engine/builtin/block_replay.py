@@ -1,15 +1,22 @@
 """Calls a compiled block's generated C++ code directly. It does for a CPU what a CUDA graph does for a GPU.
 
 torch.compile checks its assumptions and collects the inputs anew at every call. In a decode step on a CPU,
-that takes as long as the small operators that compiling has removed. But until the batch changes, a block
-gets the same weights, the same cache and the same index tables in every step. Only the tensors that the
-model passes to the block are new: the hidden states and the rotary embeddings.
+that takes as long as the small operators that compiling has removed. But steps of the same shape give a block
+the same tensor objects for its weights, its cache and the index tables. Only the tensors that the model
+passes to the block are new, such as the hidden states and the rotary embeddings.
 
-The first step of a batch therefore goes through torch.compile, and records the call of the generated code:
+The first step of a shape therefore goes through torch.compile, and records the call of the generated code:
 
     generated([weight_1, ..., keys, values, tables, hidden, cos, sin])
 
 Later steps put their own `hidden`, `cos` and `sin` into that list, and call the same function.
+
+A replay checks nothing, so a recorded call must be dropped before any of its other inputs is replaced. It is
+kept in the step's `DecodeBuffers`, which ensures that:
+
+- Tables: a new batch of the same shape overwrites them in place. Another shape gets new buffers.
+- Cache: pages move in place. `DecodeRunner.reset_graphs` drops the buffers before a pool is resized.
+- Weights: they change only between calls of `TorchEngine.run`, and each call has its own `DecodeRunner`.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,7 +49,7 @@ class Slot(NamedTuple):
 
 
 class RecordedCall(NamedTuple):
-    """A block's call of its generated code. It is valid until the batch, the cache or the weights change."""
+    """A block's call of its generated code. It holds the weights, cache and tables by reference."""
 
     function: GeneratedCode
     inputs: list[Tensor | None]  # None in each slot
@@ -85,7 +92,10 @@ def watch_generated_code() -> Iterator[list[GeneratedCall]]:
 def record(
     calls: list[GeneratedCall], args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 ) -> RecordedCall | None:
-    """Returns how to repeat a block's call, or None if the block does more than one call can repeat.
+    """Returns how to repeat a block's call, or None if the block must go through torch.compile in every step.
+
+    A replay runs no Python code of the block. The block must therefore have made exactly one call of
+    generated code, and have returned that call's only output.
 
     Args:
         calls: The calls of generated code that the block has made.
@@ -109,7 +119,8 @@ def record(
         elif isinstance(value, Tensor):
             inputs.append(value)
         else:
-            inputs.append(torch.tensor(value))  # a size, which the generated code would convert at every call
+            # A symbolic size. The generated code takes only tensors, and would convert it at every call.
+            inputs.append(torch.tensor(value))
     return RecordedCall(call.function, inputs, slots)
 
 
@@ -125,6 +136,9 @@ def tensor_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tens
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether `tensor_arguments` finds all that may change in this argument. A dict, say, could hide more."""
+    """Whether `tensor_arguments` finds every tensor in this argument. It would miss those in a dict or list.
+
+    Numbers and strings are assumed to be the same in all steps of one shape.
+    """
     items = value if type(value) is tuple else (value,)
     return all(isinstance(item, Tensor | int | float | str | None) for item in items)

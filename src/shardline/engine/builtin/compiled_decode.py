@@ -28,7 +28,7 @@ from shardline.runtime.device import DeviceKind, is_gpu
 log = logging.getLogger(__name__)
 
 # On a CPU, compiling saves about 0.7 ms in each call of a block. It takes about 20 seconds the first time,
-# and several seconds once torch has cached the result. A run repays that from this many calls.
+# and several seconds once torch has cached the result. A run with this many calls repays that time.
 MIN_BLOCK_CALLS = 50_000
 # A shallower model spends much of its step outside the blocks, and has less to gain.
 MIN_BLOCKS = 8
@@ -47,7 +47,8 @@ class CompiledBlocks:
     """Replaces the `forward` method of each block with one that runs compiled code in decode steps.
 
     A block that cannot be compiled as one graph, for example because its experts read a tensor on the host,
-    keeps running uncompiled. So do all blocks that have the same kinds of layers.
+    runs uncompiled for the rest of the engine's life. So do all blocks that have the same kinds of layers.
+    The same happens when a block needs a compilation beyond the limit in `private_api.compiler_settings`.
     """
 
     def __init__(self, blocks: list[nn.Module], device: torch.device) -> None:
@@ -64,6 +65,7 @@ class CompiledBlocks:
             return type(block).forward(block, *args, **kwargs)
         del kwargs["forward_mode"]
 
+        # Attention advances `next_layer`, but a compiled block never sees this `mode`, so we advance it here.
         layer = mode.next_layer
         recorded_call = mode.recorded_calls.get(layer)
         if recorded_call:
@@ -111,6 +113,6 @@ def _run_block(block: nn.Module, inputs: DecodeInputs, args: tuple[Any, ...], kw
 
     mode = DecodeMode(inputs, recorded_calls={})
     output: Tensor = type(block).forward(block, *args, forward_mode=mode, **kwargs)
-    if mode.next_layer != 1:
+    if mode.next_layer != 1:  # torch.compile reports this as a failure to compile, so the block falls back.
         raise ValueError("A compiled block must have exactly one attention layer.")
     return output

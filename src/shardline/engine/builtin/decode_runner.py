@@ -88,6 +88,8 @@ class DecodeBuffers:
 class DecodeRunner:
     """Decodes the scheduler's running sequences.
 
+    Its CUDA graphs and recorded calls refer to the current weights, so it must not outlive a weight update.
+
     Args:
         parts: The model.
         scheduler: Has the running sequences and their KV cache.
@@ -129,7 +131,7 @@ class DecodeRunner:
         self.reset_graphs()
 
     def reset_graphs(self) -> None:
-        """Discards the CUDA graphs and the buffers. Call this when the KV cache moves."""
+        """Discards the CUDA graphs, the buffers and their recorded calls. Call this before a pool resizes."""
         self.graphs = Graphs() if kind_of(self.device).fast_path else None
         self.buffers = {}
 
@@ -216,6 +218,7 @@ class DecodeRunner:
         """Copies the layout and the rows to the device, into the buffers for this shape if there are any."""
         buffers = self.buffers.get(step_shape)
         if buffers is not None:
+            # Copy in place, because graphs and recorded calls read these very tensors.
             tensors = (*buffers.attention.layout, *buffers.rows)
             for tensor, array in zip(tensors, (*self.layout, *rows), strict=True):
                 tensor.copy_(torch.from_numpy(array))

@@ -1,6 +1,6 @@
 """Fuses the elementwise work between matrix products with torch.compile.
 
-Functions are compiled with dynamic shapes, so one compilation serves packs of any length.
+Functions are compiled with dynamic shapes, so one compilation serves any number of tokens.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Fusion:
 
 
 def call_as_one_graph(function: Compilable, /, *args: Any, backend: Any = "inductor") -> Any:
-    """Calls `function` compiled, with one compilation for inputs of all sizes, including 1.
+    """Calls `function` compiled, with the settings for decoding: one compilation serves all sizes, even 1.
 
     It raises one of `private_api.compiler_errors()` if the function cannot be compiled as a single graph.
     """
