@@ -1,8 +1,9 @@
 """Times the torch engine's decode step on a CPU, compiled and uncompiled, and shows where the time goes.
 
 The two engines take turns. Each repeat samples twice: once for the time of a step, and once under torch's
-profiler, for the time within matrix products and attention. The profiler slows down every other operator, so
-it cannot give the time of the whole step. The first step of the compiled engine includes its compilation.
+profiler, for the share of a step that lies outside matrix products and attention. That share is an upper
+bound, because the profiler adds time to every operator. It adds most to the uncompiled step, which has
+thousands of them.
 """
 
 import argparse
@@ -65,10 +66,11 @@ def kernel_seconds(event: Any) -> float:
     return sum(kernel_seconds(child) for child in event.cpu_children)
 
 
-def profiled_kernel_seconds(engine: TorchEngine, rows: int) -> float:
+def share_outside_kernels(engine: TorchEngine, rows: int) -> float:
     with profile() as profiler:
         sample(engine, rows)
-    return median(kernel_seconds(event) for event in profiler.events() if event.name == STEP_LABEL)
+    steps = [event for event in profiler.events() if event.name == STEP_LABEL]
+    return 1 - sum(map(kernel_seconds, steps)) / sum(step.cpu_time_total / 1e6 for step in steps)
 
 
 def start_engines(model_path: str, rows: int, stack: ExitStack) -> dict[str, TorchEngine]:
@@ -90,7 +92,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=4, help="the sequences that are sampled together")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cores", type=int, nargs="+", default=sorted(os.sched_getaffinity(0)))
     return parser.parse_args()
 
@@ -105,24 +107,23 @@ def main() -> None:
     with ExitStack() as stack:
         engines = start_engines(options.model, options.rows, stack)
         warm_ups = {name: sample(engine, options.rows) for name, engine in engines.items()}
+        if engines["compiled"].compiled_blocks.uncompilable:
+            raise SystemExit("Some blocks of this model could not be compiled.")
         if warm_ups["compiled"].ids != warm_ups["uncompiled"].ids:
             raise SystemExit("The two engines have sampled different ids.")
         steps: dict[str, list[float]] = {name: [] for name in engines}
-        kernels: dict[str, list[float]] = {name: [] for name in engines}
+        shares: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(options.repeats):
             for name, engine in engines.items():
-                steps[name].append(median(sample(engine, options.rows).step_seconds))
-                kernels[name].append(profiled_kernel_seconds(engine, options.rows))
+                steps[name].append(1e3 * median(sample(engine, options.rows).step_seconds))
+                shares[name].append(share_outside_kernels(engine, options.rows))
 
-    print(
-        "| Decode step | Step, ms | Products and attention, ms | Share of the rest (range) | First step, s |"
-    )
-    print("|---|---|---|---|---|")
+    print("| Decode step | Step, ms (range) | Outside products and attention (range) | First step, s |")
+    print("|---|---|---|---|")
     for name in engines:
-        shares = [1 - kernel / step for kernel, step in zip(kernels[name], steps[name], strict=True)]
         print(
-            f"| {name} | {1e3 * median(steps[name]):.1f} | {1e3 * median(kernels[name]):.1f} "
-            f"| {median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%}) "
+            f"| {name} | {median(steps[name]):.1f} ({min(steps[name]):.1f} to {max(steps[name]):.1f}) "
+            f"| {median(shares[name]):.1%} ({min(shares[name]):.1%} to {max(shares[name]):.1%}) "
             f"| {warm_ups[name].step_seconds[0]:.1f} |"
         )
 

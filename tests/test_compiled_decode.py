@@ -15,6 +15,7 @@ from shardline.engine.builtin.block_replay import RecordedCall
 from shardline.engine.builtin.compiled_decode import should_compile
 from shardline.engine.builtin.kv_cache import PagePool
 from shardline.engine.interface import SamplingParams
+from shardline.model.kernels import fusion
 from shardline.runtime import cpu
 from shardline.runtime.device import CPU, GPU
 from support.engines import generate
@@ -116,12 +117,25 @@ def sample_without_a_compiler(path):
     engine, plain = start(path, fused=True)
     with mock.patch.object(logging.getLogger("shardline.engine.builtin.compiled_decode"), "info") as log:
         responses = generate(engine, *BATCHES[1])
+    assert not engine.compiled_blocks.in_use
     assert log.call_count == 1 and "could not compile" in log.call_args.args[0]
     assert largest_gap(plain, BATCHES[1][0], responses) < 1e-5
 
 
 def test_without_a_compiler_the_engine_says_so_and_decodes_uncompiled(tiny):
     on_ranks(1, sample_without_a_compiler, tiny("qwen2"))
+
+
+def sample_in_bfloat16(path):
+    cpu.WIDEN_BFLOAT16 = True
+    engine, plain = start(path, "bfloat16", fused=True)
+    assert largest_gap(plain, BATCHES[1][0], generate(engine, *BATCHES[1])) < 0.05
+    assert not engine.compiled_blocks.uncompilable
+
+
+@pytest.mark.sweep
+def test_bfloat16_on_a_cpu_without_instructions_for_it(tiny):
+    on_ranks(1, sample_in_bfloat16, tiny("qwen2"))
 
 
 def sample_quantized(path):
@@ -147,6 +161,14 @@ def sample_in_cuda_graphs(path, generate_code):
     if not generate_code:
         skip_code_generation()
     engine, plain = start(path, "bfloat16", burst=16)
+    compile_and_call = fusion.call_as_one_graph
+
+    def wait_for_the_gpu_while_compiling(*args):
+        if not counters["stats"]["unique_graphs"]:
+            torch.zeros(1).item()
+        return compile_and_call(*args)
+
+    fusion.call_as_one_graph = wait_for_the_gpu_while_compiling
     for requests, sampling in BATCHES:
         assert largest_gap(plain, requests, generate(engine, requests, sampling)) < 0.05
     assert RehearsedGraph.replays > 50

@@ -165,7 +165,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Under torch.compile it is plain `F.linear`, which neither uses oneDNN's operator nor widens bfloat16.
     """
-    if torch.compiler.is_compiling() or is_gpu(x.device) or x.numel() == 0:
+    if is_gpu(x.device):
+        return F.linear(x, weight, bias)
+    if torch.compiler.is_compiling() and _needs_widening(weight):
+        return F.linear(x.float(), weight.float(), _to_float32(bias)).to(x.dtype)
+    if torch.compiler.is_compiling() or x.numel() == 0:
         return F.linear(x, weight, bias)
     prefers_onednn = USE_ONEDNN and _is_large_float32(weight)
     if not (prefers_onednn or _needs_widening(weight)):

@@ -121,6 +121,8 @@ def record(
         else:
             # A symbolic size. The generated code takes only tensors, and would convert it at every call.
             inputs.append(torch.tensor(value))
+    if not any(slot.argument == 0 for slot in slots):  # The code was given a copy of the hidden states.
+        return None
     return RecordedCall(call.function, inputs, slots)
 
 

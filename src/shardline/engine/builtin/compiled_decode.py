@@ -55,9 +55,16 @@ class CompiledBlocks:
         log.info("The torch engine will compile its decode step. Set model.fused=false to skip that.")
         self.on_gpu = is_gpu(device)
         self.uncompilable: set[frozenset[type]] = set()
+        self.kinds: set[frozenset[type]] = set()
         for block in blocks:
             layer_types = frozenset(type(layer) for layer in block.modules())
+            self.kinds.add(layer_types)
             block.forward = partial(self._forward, block, layer_types)
+
+    @property
+    def in_use(self) -> bool:
+        """Whether any block is compiled, or may still be."""
+        return self.kinds != self.uncompilable
 
     def _forward(self, block: nn.Module, layer_types: frozenset[type], /, *args: Any, **kwargs: Any) -> Any:
         mode = kwargs.get("forward_mode")
@@ -105,7 +112,8 @@ def _run_block(block: nn.Module, inputs: DecodeInputs, args: tuple[Any, ...], kw
     """Calls the block's own code. This is the function that gets compiled."""
     # The kernels are much faster if the sizes that never change are known.
     for tensor in block_replay.tensor_arguments(args, kwargs):
-        if tensor.ndim == 3:  # [1, rows, features]
+        is_features = tensor.is_floating_point() or tensor.is_complex()  # M-RoPE's positions are 3-D too.
+        if is_features and tensor.ndim == 3:  # [1, rows, features]
             private_api.mark_static(tensor, dims=(0, 2))
     for cache in inputs.caches[0]:
         private_api.mark_static(cache.keys, dims=(1, 2, 3))

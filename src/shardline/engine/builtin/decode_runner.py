@@ -132,7 +132,7 @@ class DecodeRunner:
 
     def reset_graphs(self) -> None:
         """Discards the CUDA graphs, the buffers and their recorded calls. Call this before a pool resizes."""
-        self.graphs = Graphs() if kind_of(self.device).fast_path else None
+        self.graphs = Graphs(compiles=self.compiled) if kind_of(self.device).fast_path else None
         self.buffers = {}
 
     def rows_per_sequence(self) -> int:

@@ -209,7 +209,7 @@ class TorchEngine:
             recorder=self.recorder,
             vision=self.vision,
             banned=self.banned,
-            compiled=self.compiled_blocks is not None,
+            compiled=self.compiled_blocks is not None and self.compiled_blocks.in_use,
         )
 
         new_groups = self._poll(tracker, [])

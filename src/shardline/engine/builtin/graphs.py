@@ -8,9 +8,15 @@ import torch
 
 
 class Graphs:
-    """Captures one CUDA graph for each shape of the decode step. The graphs share one memory pool."""
+    """Captures one CUDA graph for each shape of the decode step. The graphs share one memory pool.
 
-    def __init__(self) -> None:
+    Args:
+        compiles: Whether the first step may compile code. The compiler waits for the GPU while it folds
+            constants and tunes kernels, which must not be mistaken for a step that cannot be captured.
+    """
+
+    def __init__(self, compiles: bool = False) -> None:
+        self.may_compile = compiles
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self.memory_pool = torch.cuda.graph_pool_handle()
         self.capturable = True  # False once the model has been seen to read a tensor on the host
@@ -20,7 +26,11 @@ class Graphs:
 
         Steps with an equal `shape` share one graph, so it must include every setting that changes their work.
         """
-        if self.capturable and shape not in self.graphs:
+        if self.may_compile:
+            step()
+            times -= 1
+            self.may_compile = False
+        if times > 0 and self.capturable and shape not in self.graphs:
             stream = _side_stream(torch.cuda.current_device())
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
