@@ -27,6 +27,7 @@ from shardline.lifecycle.split_job import SplitJob, reporting_outcome
 from shardline.lifecycle.stand_ins import not_a_training_rank, stand_in
 from shardline.lifecycle.steps import StepLoop
 from shardline.lifecycle.supervised_job import SupervisedJob
+from shardline.runtime.cpu import return_freed_memory
 from shardline.runtime.supervisor import Supervisor, supervised
 from shardline.split.link import TrainerLink
 from shardline.training.actor import Actor
@@ -107,6 +108,7 @@ class Run:
         if not self._config.is_supervised:
             prepare_environment(self._config.rollout)
         with ExitStack() as stack:
+            stack.callback(return_freed_memory)  # A notebook may go on to other work.
             supervisor = stack.enter_context(supervised(self._config))
             watchdog = supervisor.watchdog
             restart = plan_restart(Path(self._config.output.dir)) if self._restart else None
