@@ -22,6 +22,7 @@ from kit.synthetic import grpo_config, random_reward, save_model, save_prompts
 from shardline.config.schema import ParallelConfig
 from shardline.config.user_objects import UserObjects
 from shardline.engine.interface import Response
+from shardline.lifecycle import startup
 from shardline.model.network import Network
 from shardline.model.passes import ModelPass
 from shardline.parallel.mesh import Mesh
@@ -84,6 +85,7 @@ def host_costs(model: str, prompts: int) -> dict[str, float]:
 
     Network.forward = random_outputs
     ModelPass.run = timed
+    startup.keep_freed_memory = lambda device: None  # A GPU's rank leaves the host's allocator as it is.
     with unsaved_run(config, UserObjects([random_reward])) as run:
         run.engine.backend.run = answer_at_random
         before = psutil.Process().memory_info().rss

@@ -220,7 +220,8 @@ def little_memory(path):
         mode = kwargs["forward_mode"]
         if isinstance(mode, DecodeMode):
             rows.append(kwargs["input_ids"].numel())
-            held.append(sum(batch.pool.capacity * batch.pool.page_bytes for batch in mode.batches))
+            tensors = [tensor for layer in mode.inputs.caches for cache in layer for tensor in cache]
+            held.append(sum(tensor.untyped_storage().nbytes() for tensor in tensors))
         again.append(isinstance(mode, ExtendMode))
 
     engine.parts.backbone.register_forward_pre_hook(watch, with_kwargs=True)
