@@ -64,7 +64,7 @@ class FlopCounter:
     """Estimates the FLOPs of a workload, and adds up in `flops` what this rank has computed.
 
     Tokens that sequences share are counted once. Activation checkpointing is not counted. The logits are
-    counted again in the backward pass, because every backward pass recomputes them.
+    counted again in the backward pass, which recomputes all but those that a CPU has kept.
     """
 
     def __init__(self, parts: ModelParts) -> None:
@@ -107,9 +107,15 @@ class FlopCounter:
             total -= self.per_token * load.tokens + logit_flops
         return total
 
-    def add(self, pack: Pack, backward: bool, share: float) -> None:
-        """Counts a pass over `pack`, of which this rank computes the fraction `share`."""
+    def add(self, pack: Pack, backward: bool, share: float, max_kept_logits: int = 0) -> None:
+        """Counts a pass over `pack`, of which this rank computes the fraction `share`.
+
+        `max_kept_logits` is the number of the pack's logits that the backward pass need not recompute.
+        """
         load = Workload(predictions=pack.predictions)
         for num_queries, num_keys in zip(pack.seqlens_q, pack.seqlens_k, strict=True):
             load = load.plus(segment_workload(num_queries, num_keys))
-        self.flops += share * self.pass_flops(load, backward)
+        flops = self.pass_flops(load, backward)
+        if backward:
+            flops -= min(self.per_prediction * load.predictions, 2 * self.hidden_size * max_kept_logits)
+        self.flops += share * flops

@@ -151,8 +151,9 @@ class ModelPass:
         extra = self.extra and self.extra.select(self._predictions_of(members), mesh.device)
         outputs = self.base.module(packs, received, self.entropy, value_head, extra)
         flop_share = mesh.data.size / mesh.size  # The sequence, tensor and pipeline ranks share each pack.
+        max_kept_logits = mesh.device_kind.max_kept_logits * mesh.sequence.size * mesh.tensor.size
         for pack in packs:
-            self.flop_counter.add(pack, self.loss is not None, flop_share)
+            self.flop_counter.add(pack, self.loss is not None, flop_share, max_kept_logits)
         if not self.base.module.stage.is_last:
             return outputs[0]
 
