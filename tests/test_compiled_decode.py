@@ -122,6 +122,7 @@ def sample_without_a_compiler(path):
     assert largest_gap(plain, BATCHES[1][0], responses) < 1e-5
 
 
+@pytest.mark.sweep
 def test_without_a_compiler_the_engine_says_so_and_decodes_uncompiled(tiny):
     on_ranks(1, sample_without_a_compiler, tiny("qwen2"))
 

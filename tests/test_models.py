@@ -74,6 +74,7 @@ def test_uneven_work_on_two_ranks(tiny):
     on_ranks(2, check_cases, cases)
 
 
+@pytest.mark.sweep
 def test_data_and_sequence_layouts_on_four_ranks(tiny):
     small = {"max_tokens": 12, "keep_gathered": True}
     cases = [

@@ -32,7 +32,7 @@ from support.plain import plain_model, plain_policy, random_batch
 from support.ranks import on_ranks
 from support.rehearsed_graphs import RehearsedGraph
 from support.runs import read_metrics, tiny_config, train_each
-from support.sweeps import sample_then_rest
+from support.sweeps import in_sweep, sample_then_rest
 
 ROOT = Path(__file__).parents[1]
 GROUPS = [(3, [1, 2, 9, 20]), (0, [4]), (7, [0, 5]), (1, [6, 3])]
@@ -124,6 +124,7 @@ def graphs_after_each_pack(path):
     return counts
 
 
+@pytest.mark.sweep
 def test_no_pack_after_the_first_compiles_anything(tiny):
     [counts] = on_ranks(1, graphs_after_each_pack, tiny("gemma3_text", num_hidden_layers=4, layer_types=...))
     assert counts[0] > 0 and len(set(counts)) == 1
@@ -177,13 +178,14 @@ def sampled_batch(config, sampling):
 
 
 @torch.no_grad()
-def check_sampling(paths):
+def check_sampling(paths, fused):
     rehearse()
     for path in paths:
         RehearsedGraph.replays = 0
         # Few slots and frequent stops, so that rows leave and join between replays.
         batch, ours = sampled_batch(
-            config_of(path, "rollout.max_sequences=4"), SamplingParams(24, stop_ids=(5, 6))
+            config_of(path, f"rollout.max_sequences=4 model.fused={fused}"),
+            SamplingParams(24, stop_ids=(5, 6)),
         )
         exact, baseline = (plain_policy(model, batch)[0] for model in (plain_model(path), in_bfloat16(path)))
         assert len(set(batch.lengths.tolist())) > 3
@@ -192,9 +194,10 @@ def check_sampling(paths):
 
 
 @sample_then_rest(2)
-def test_the_engine_replays_graphs_and_agrees_with_plain_transformers(tiny, part):
+@pytest.mark.parametrize("fused", [False, in_sweep(True)])
+def test_the_engine_replays_graphs_and_agrees_with_plain_transformers(tiny, part, fused):
     families = ["gemma3_text", "qwen3_moe", "qwen2", "gpt2"][part]
-    on_ranks(2, check_sampling, [tiny(family) for family in families])
+    on_ranks(2, check_sampling, [tiny(family) for family in families], fused)
 
 
 @pytest.mark.sweep

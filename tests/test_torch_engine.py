@@ -240,7 +240,7 @@ def test_the_cache_stays_within_the_engines_share(tiny):
 def calls_around_captures(path):
     """The forward passes, captures and calls to the allocator of a rollout whose KV cache has to grow."""
     cuda = rehearse()
-    engine, _ = start(path, burst=16)
+    engine, _ = start(path, burst=16, fused=False)
     calls = []
 
     class LoggedGraph(RehearsedGraph):
