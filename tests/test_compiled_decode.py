@@ -3,6 +3,7 @@
 import gc
 import logging
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from test_torch_engine import ids_of, largest_gap
 from torch._dynamo.utils import counters
 
 from shardline.config.load import load_config
+from shardline.engine.builtin import decode
 from shardline.engine.builtin.block_replay import RecordedCall
 from shardline.engine.builtin.compiled_decode import should_compile
 from shardline.engine.builtin.kv_cache import PagePool
@@ -36,9 +38,9 @@ BATCHES = [
 def use_cpu_kernels(kernels):
     """Any processor can run the matrix products that the others prefer."""
     cpu.SMALLEST_WEIGHT = 0
-    cpu.USE_ONEDNN = False
+    cpu.USE_ONEDNN = kernels == "onednn"  # This also selects the loops for attention.
     cpu.SWAP_OPERANDS = kernels == "swapped"
-    cpu.REPACK_WEIGHTS = kernels == "repacked"
+    cpu.REPACK_WEIGHTS = kernels in ("repacked", "onednn")
 
 
 def sample_compiled_and_not(path, kernels, **rollout):
@@ -91,12 +93,29 @@ def compile_once_and_replay(path, kernels, rollout):
         ("qwen2", "swapped", {"drafting": False}),
         pytest.param("llama", "swapped", {"max_sequences": 4}, marks=pytest.mark.sweep),
         pytest.param("qwen2", "repacked", {}, marks=pytest.mark.sweep),
+        pytest.param("qwen2", "onednn", {}, marks=pytest.mark.sweep),
         pytest.param("gpt2", "repacked", {"drafting": False}, marks=pytest.mark.sweep),
         pytest.param("gpt2", "plain", {}, marks=pytest.mark.sweep),
     ],
 )
 def test_one_compilation_serves_all_layers_batches_and_weights(tiny, family, kernels, rollout):
     on_ranks(1, compile_once_and_replay, tiny(family), kernels, rollout)
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_the_attention_loops_match_the_kernel(softcap):
+    torch.manual_seed(0)
+    query = torch.randn(5, 2, 3, 16)
+    key, value = torch.randn(2, 5, 2, 32, 16)
+    bias = (torch.rand(5, 1, 3, 32) < 0.5) * decode.MASKED_BIAS
+    bias[0] = decode.MASKED_BIAS  # the null page
+    options = SimpleNamespace(scale=0.25, softcap=softcap)
+
+    output, lse = decode._attention_as_loops(query, key, value, bias, options)
+
+    expected_output, expected_lse = decode._attention_with_lse(query, key, value, bias, options)
+    torch.testing.assert_close(output, expected_output)
+    torch.testing.assert_close(lse, expected_lse)
 
 
 def check_family(path):
@@ -129,6 +148,7 @@ def test_without_a_compiler_the_engine_says_so_and_decodes_uncompiled(tiny):
 
 def sample_in_bfloat16(path):
     cpu.WIDEN_BFLOAT16 = True
+    cpu.USE_ONEDNN = True
     engine, plain = start(path, "bfloat16", fused=True)
     assert largest_gap(plain, BATCHES[1][0], generate(engine, *BATCHES[1])) < 0.05
     assert not engine.compiled_blocks.uncompilable

@@ -27,6 +27,7 @@ from shardline.engine.builtin.block_replay import RecordedCall
 from shardline.engine.builtin.forward_mode import AttentionOptions, ForwardMode
 from shardline.engine.builtin.kv_cache import LayerCache, SlotMapping
 from shardline.engine.builtin.page_layout import PageLayout
+from shardline.runtime import cpu
 from shardline.runtime.device import is_gpu
 
 # The bias of a masked key. It is finite so that a fully masked page gets a weight of 0 instead of NaN.
@@ -110,7 +111,8 @@ class DecodeMode(ForwardMode):
             bias = self._get_bias(batch, cache.keys, options.window, group_size)
             # [pages, KV heads, readers per page * group, key_dim]
             page_queries = query[query_indices]
-            output, lse = _attention_with_lse(page_queries, cache.keys, cache.values, bias, options)
+            attention = _attention_as_loops if _prefers_loops(batch) else _attention_with_lse
+            output, lse = attention(page_queries, cache.keys, cache.values, bias, options)
             outputs.append(_flatten_heads(output))  # [readers * group * KV heads, value_dim]
             lses.append(_flatten_heads(lse))
 
@@ -213,3 +215,35 @@ def _attention_with_lse(
         logits = (logits / options.softcap).tanh() * options.softcap
     logits += bias
     return logits.softmax(-1).to(value.dtype) @ value, logits.logsumexp(-1)
+
+
+def _prefers_loops(batch: _PoolBatch) -> bool:
+    """Returns whether compiled loops beat torch's attention kernel on this pool.
+
+    On a CPU, that kernel calls MKL for each page. Where MKL is slow, which is where `USE_ONEDNN` is set,
+    loops are faster on the few queries of a suffix page. On the many queries of a prefix page, they are not.
+    """
+    if batch.is_prefix or is_gpu(batch.reader_rows.device):
+        return False
+    return torch.compiler.is_compiling() and cpu.USE_ONEDNN
+
+
+def _attention_as_loops(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions
+) -> tuple[Tensor, Tensor]:
+    """Computes `_attention_with_lse` without a matrix library. Use it only in compiled code.
+
+    The compiler turns each product and its sum into one vectorized loop, and never stores the products.
+    """
+    query = query.float()[:, :, :, None]  # [batch, heads, queries, 1, key_dim]
+    key = key.float()[:, :, None]  # [batch, heads, 1, keys, key_dim]
+    value = value.float()[:, :, None]  # [batch, heads, 1, keys, value_dim]
+    logits = (query * key).sum(-1) * options.scale  # [batch, heads, queries, keys]
+    if options.softcap:
+        logits = (logits / options.softcap).tanh() * options.softcap
+    logits = logits + bias
+    largest = logits.amax(-1, keepdim=True)
+    weights = (logits - largest).exp()
+    total = weights.sum(-1, keepdim=True)
+    output = (weights[..., None] * value).sum(-2) / total
+    return output, (largest + total.log()).squeeze(-1)
