@@ -1,14 +1,23 @@
 """Times the torch engine's decode step on a CPU, compiled and uncompiled, and shows where the time goes.
 
-The two engines take turns. Each repeat samples twice: once for the time of a step, and once under torch's
-profiler, for the share of a step that lies outside matrix products and attention. That share is an upper
-bound, because the profiler adds time to every operator. It adds most to the uncompiled step, which has
-thousands of them.
+The two engines take turns. Each samples under torch's profiler, which records only every second step. The
+other steps give the time of a step, and the recorded ones give the time in matrix products and attention.
+The rest of a step is reported in two ways:
+
+- Without the profiler: the share of an unrecorded step that its recorded neighbour's kernels leave over.
+  This is a little too low, because the profiler also slows those kernels down.
+- Under the profiler: the share within a recorded step. This is too high, because the profiler adds time to
+  every operator.
+
+On AMD processors with AVX-512, part of attention is a generated kernel. The compiler fuses the rotary
+embedding and the write to the cache into it, so these count as attention there.
 """
 
 import argparse
 import os
+import re
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from statistics import median
 from typing import Any, NamedTuple
@@ -30,10 +39,12 @@ from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local_shards
 
 PROMPT_TOKENS = 200  # With these, attention reads about as much as in the middle of `grpo-long`.
-NEW_TOKENS = 24
+NEW_TOKENS = 40
 STEP_LABEL = "decode step"
 # The ends of the operators' names, in uncompiled and in generated code.
 KERNEL_NAMES = ("::mm", "::addmm", "mm_out", "_linear_pointwise", "_flash_attention_for_cpu")
+# A generated kernel is named after its operators. In float32, only attention takes a maximum.
+GENERATED_ATTENTION = re.compile(r"cpp_fused.*_amax_")
 
 
 class Sampled(NamedTuple):
@@ -41,11 +52,19 @@ class Sampled(NamedTuple):
     step_seconds: list[float]
 
 
+class Figures(NamedTuple):
+    step_ms: float
+    outside: float  # the share of a step outside matrix products and attention
+    outside_under_profiler: float
+
+
 def sample(engine: TorchEngine, rows: int) -> Sampled:
     step_seconds = []
     decode = DecodeRunner.decode
 
     def timed_decode(*args: Any) -> None:
+        is_recorded = len(step_seconds) % 2 == 1
+        torch.autograd._enable_record_function(is_recorded)
         start = time.perf_counter()
         with record_function(STEP_LABEL):
             decode(*args)
@@ -61,16 +80,27 @@ def sample(engine: TorchEngine, rows: int) -> Sampled:
 
 def kernel_seconds(event: Any) -> float:
     """Returns the time that an event of the profiler spends in matrix products and attention."""
-    if event.name.endswith(KERNEL_NAMES):
+    if event.name.endswith(KERNEL_NAMES) or GENERATED_ATTENTION.search(event.name):
         return event.cpu_time_total / 1e6
     return sum(kernel_seconds(child) for child in event.cpu_children)
 
 
-def share_outside_kernels(engine: TorchEngine, rows: int) -> float:
+def measure(engine: TorchEngine, rows: int) -> Figures:
     with profile() as profiler:
-        sample(engine, rows)
-    steps = [event for event in profiler.events() if event.name == STEP_LABEL]
-    return 1 - sum(map(kernel_seconds, steps)) / sum(step.cpu_time_total / 1e6 for step in steps)
+        step_seconds = sample(engine, rows).step_seconds
+    unrecorded = np.array(step_seconds[0::2])
+    recorded = np.array(step_seconds[1::2])
+    kernels = np.array([kernel_seconds(event) for event in profiler.events() if event.name == STEP_LABEL])
+    return Figures(
+        step_ms=1e3 * np.median(unrecorded),
+        outside=np.median(1 - kernels / unrecorded),
+        outside_under_profiler=np.median(1 - kernels / recorded),
+    )
+
+
+def describe(values: Sequence[float], number_format: str) -> str:
+    middle, low, high = (format(value, number_format) for value in (median(values), min(values), max(values)))
+    return f"{middle} ({low} to {high})"
 
 
 def start_engines(model_path: str, rows: int, stack: ExitStack) -> dict[str, TorchEngine]:
@@ -81,6 +111,7 @@ def start_engines(model_path: str, rows: int, stack: ExitStack) -> dict[str, Tor
     engines = {}
     for name, fused in (("uncompiled", False), ("compiled", True)):
         overrides = [f"model.path={model_path}", f"model.fused={fused}", f"rollout.max_sequences={rows}"]
+        overrides.append("rollout.drafting=false")  # Every step then samples one token for each row.
         config = load_config(None, overrides)
         engine = TorchEngine(config, Mesh(config.parallel), tokenizer, Resources())
         engines[name] = stack.enter_context(closing(engine))
@@ -111,21 +142,17 @@ def main() -> None:
             raise SystemExit("Some blocks of this model could not be compiled.")
         if warm_ups["compiled"].ids != warm_ups["uncompiled"].ids:
             raise SystemExit("The two engines have sampled different ids.")
-        steps: dict[str, list[float]] = {name: [] for name in engines}
-        shares: dict[str, list[float]] = {name: [] for name in engines}
+        repeats: dict[str, list[Figures]] = {name: [] for name in engines}
         for _ in range(options.repeats):
             for name, engine in engines.items():
-                steps[name].append(1e3 * median(sample(engine, options.rows).step_seconds))
-                shares[name].append(share_outside_kernels(engine, options.rows))
+                repeats[name].append(measure(engine, options.rows))
 
-    print("| Decode step | Step, ms (range) | Outside products and attention (range) | First step, s |")
-    print("|---|---|---|---|")
-    for name in engines:
-        print(
-            f"| {name} | {median(steps[name]):.1f} ({min(steps[name]):.1f} to {max(steps[name]):.1f}) "
-            f"| {median(shares[name]):.1%} ({min(shares[name]):.1%} to {max(shares[name]):.1%}) "
-            f"| {warm_ups[name].step_seconds[0]:.1f} |"
-        )
+    print("| Decode step | Step, ms | Outside products and attention | Under the profiler | First step, s |")
+    print("|---|---|---|---|---|")
+    for name, figures in repeats.items():
+        step_ms, outside, outside_under_profiler = zip(*figures, strict=True)
+        cells = [describe(step_ms, ".1f"), describe(outside, ".1%"), describe(outside_under_profiler, ".1%")]
+        print(f"| {name} | {' | '.join(cells)} | {warm_ups[name].step_seconds[0]:.1f} |")
 
 
 if __name__ == "__main__":
