@@ -60,7 +60,7 @@ def install_peer(folder: Path) -> None:
     """Our versions of torch and transformers, and each TRL release in a folder of its own."""
     pip = [str(folder / "env/bin/python"), "-m", "pip", "install", "--quiet"]
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")]
-    stamp, wanted = folder / "installed", " ".join([*pins, *TRL.values(), "peft", "images"])
+    stamp, wanted = folder / "installed", " ".join([*pins, *TRL.values(), "peft", "torchvision"])
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing TRL in {folder}", flush=True)
@@ -70,6 +70,8 @@ def install_peer(folder: Path) -> None:
         [*pip, pins[1], "accelerate", "datasets", "jinja2", "jmespath", "peft", "rich"], check=True
     )
     subprocess.run([*pip, pins[0], "num2words", "pillow", "torchvision"], check=True)
+    # This package also lets PyPI's torchvision be imported beside a CPU build of torch.
+    subprocess.run([*pip, HERE.parent / "tools/sglang-cpu/plugin"], check=True)
     for release in TRL.values():
         target = folder / f"trl-{release}"
         subprocess.run([*pip, "--no-deps", "--upgrade", "--target", target, f"trl=={release}"], check=True)

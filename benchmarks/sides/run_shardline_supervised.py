@@ -5,6 +5,7 @@ from typing import Any
 from turns import Turns
 
 import shardline
+from shardline.lifecycle.steps import StepLoop
 from shardline.monitor.logger import RunLogger
 
 
@@ -13,15 +14,22 @@ def main() -> None:
     job = turns.job
     start = RunLogger.__init__
     write = RunLogger.write
+    commit = StepLoop.commit_step
+    trained_tokens = []
 
     def start_and_wait(*args: Any) -> None:
         start(*args)
         turns.wait()
 
-    def write_and_wait(logger: RunLogger, step: int, metrics: dict[str, float], batch: Any, _: Any) -> None:
-        write(logger, step, metrics, batch)
+    def commit_and_count(loop: StepLoop) -> Any:
+        batch, metrics = commit(loop)
+        trained_tokens.append(int(batch.lengths.sum()))
+        return batch, metrics
+
+    def write_and_wait(logger: RunLogger, step: int, metrics: dict[str, float], *batches: Any) -> None:
+        write(logger, step, metrics, *batches)
         turns.end_step(
-            int(batch.lengths.sum()),
+            trained_tokens.pop(),
             metrics["perf/max_memory_allocated_gb"],
             tokens_so_far=metrics["num_tokens"],
             loss=metrics["train/loss"],
@@ -29,6 +37,7 @@ def main() -> None:
         )
 
     RunLogger.__init__ = start_and_wait
+    StepLoop.commit_step = commit_and_count
     RunLogger.write = write_and_wait
     shardline.train(
         {
