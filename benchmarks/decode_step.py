@@ -26,7 +26,10 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch._inductor import config as inductor_config
+from torch._inductor.ir import IRNode
+from torch._inductor.utils import fresh_cache
 from torch.profiler import profile, record_function
+from torch.utils._ordered_set import OrderedSet
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardline.config.load import load_config
@@ -103,6 +106,15 @@ def describe(values: Sequence[float], number_format: str) -> str:
     return f"{middle} ({low} to {high})"
 
 
+def label_generated_kernels(stack: ExitStack) -> None:
+    """Lets the profiler see into generated code."""
+    stack.enter_context(inductor_config.patch({"cpp.enable_kernel_profile": True}))
+    # That setting alone would also copy 200 kB of Python stack traces in every call of a block.
+    stack.enter_context(patch.object(IRNode, "get_stack_traces", lambda node: OrderedSet()))
+    # torch's cache cannot tell code with those traces from code without them.
+    stack.enter_context(fresh_cache())
+
+
 def start_engines(model_path: str, rows: int, stack: ExitStack) -> dict[str, TorchEngine]:
     shards = local_shards(
         AutoModelForCausalLM.from_pretrained(model_path, dtype="float32").named_parameters()
@@ -133,9 +145,9 @@ def main() -> None:
     options = parse_options()
     os.sched_setaffinity(0, options.cores)
     torch.set_num_threads(len(options.cores))
-    inductor_config.cpp.enable_kernel_profile = True  # Otherwise the profiler cannot see into generated code.
 
     with ExitStack() as stack:
+        label_generated_kernels(stack)
         engines = start_engines(options.model, options.rows, stack)
         warm_ups = {name: sample(engine, options.rows) for name, engine in engines.items()}
         if engines["compiled"].compiled_blocks.uncompilable:
