@@ -100,7 +100,7 @@ class DecodeMode(ForwardMode):
         _, suffix_cache = caches
         slots = self._get_write_slots()
         suffix_cache.keys[slots.pages, :, slots.offsets] = key
-        suffix_cache.values[slots.pages, :, slots.offsets] = value
+        suffix_cache.values[slots.pages, :, slots.offsets] = _materialize(value)
 
         # 2. Attend to every page of both pools.
         indices = self._get_gather_indices(num_kv_heads, group_size)
@@ -182,6 +182,18 @@ class DecodeMode(ForwardMode):
         indices = _GatherIndices(queries, results=reader_starts + head_offsets)
         self.gather_indices[num_kv_heads, group_size] = indices
         return indices
+
+
+def _materialize(tensor: Tensor) -> Tensor:
+    """In compiled code on a CPU, stores the tensor contiguously before it is read.
+
+    A linear layer's output may be transposed in memory. If the compiler fuses that transposition with the
+    write to the cache, it computes the address of every single element, which is several times slower.
+    """
+    if not torch.compiler.is_compiling() or is_gpu(tensor.device):
+        return tensor
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    return copy.as_strided(copy.shape, copy.stride())  # The compiler cannot fuse across this view.
 
 
 def _flatten_heads(result: Tensor) -> Tensor:
