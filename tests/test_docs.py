@@ -30,6 +30,7 @@ NOT_RUN_HERE = {
     r"sky ": "extra/test_skypilot_task.py parses the task",
     r"docker ": "needs a Docker engine",
     r".*benchmarks/": "measurements; extra/test_gpu_check.py runs the GPU check",
+    r"git worktree ": "fetches the release that a benchmark is compared with",
     r".*data\.train_files": "test_verl_runs.py, on parquet files of its own",
 }
 
