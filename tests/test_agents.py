@@ -49,6 +49,7 @@ def test_a_template_that_drops_thinking_forks_and_gives_the_plain_gradient(think
     assert any("reasoning_content" in message for s in batch.samples for message in s.episode.messages[:-2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("carry_over", [pytest.param(0, marks=pytest.mark.sweep), 0.5])
 def test_ppo_on_episodes_is_the_same_on_any_layout_and_after_a_resume(caller, tmp_path, carry_over):
     keys = TOOLS | {"rollout.carry_over": carry_over, "train.steps": 4}

@@ -78,6 +78,7 @@ def unbroken(model, tmp_path_factory):
 DEFAULT_CASES = {("reward error", 1), ("SIGTERM", 2)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "ranks"),
     [
@@ -166,6 +167,7 @@ def episodes_in(samples):
     return {(sample["row"], tuple(sample["response_ids"]), sample["score"]) for sample in samples}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [pytest.param(name, marks=[] if name in DEFAULT_CHANGES else [pytest.mark.sweep]) for name in CHANGES],

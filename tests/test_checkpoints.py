@@ -135,6 +135,7 @@ def terminated_again_and_again(config):
     trainer.train(config)
 
 
+@pytest.mark.slow
 def test_sigterm_drops_whatever_has_changed_no_weights_and_the_run_is_the_same(configure, run, unbroken):
     validation = {"data.validation": str(run.parent / "prompts.jsonl"), "output.validate_every": 2}
     saves = {"output.keep": 6, "output.save_every": 0, "memory.offload": True}
@@ -176,6 +177,7 @@ def test_sampling_that_finds_the_launchers_store_gone_saves_the_step_before(conf
     assert names(run) == ["step-000002"] and len(read_metrics(run)) == 2 and not (run / "model").exists()
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_two_ranks_to_four_with_ulysses_to_one(configure, run, unbroken):
     copy_until(unbroken, run, 2)
     on_ranks(4, train_until, configure({"parallel.sequence": 2}), 4)
@@ -204,6 +206,7 @@ def test_a_full_disk_is_named_and_loses_no_earlier_checkpoint(configure, run, un
     assert contents(run / "checkpoints") == before
 
 
+@pytest.mark.slow
 def test_training_goes_on_during_a_save_and_a_kill_then_loses_nothing(configure, run, unbroken, tmp_path):
     copy_until(unbroken, run, 3)
     config = configure({"output.keep": 1})
@@ -394,6 +397,7 @@ def claim_with_own_data(config):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_nodes_that_share_no_folder_or_differ_in_data_are_refused(configure, tmp_path):
     nodes = [tmp_path / "a", tmp_path / "b"]
     for node in nodes:

@@ -197,6 +197,7 @@ def sample_in_cuda_graphs(path, generate_code):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generate_code", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_on_a_gpu_the_compiled_blocks_run_inside_the_graph(tiny, generate_code):
     on_ranks(1, sample_in_cuda_graphs, tiny("qwen2"), generate_code)

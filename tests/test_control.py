@@ -50,6 +50,7 @@ def train_from_a_script(config):
     return shardline.train(config, rewards, data=ROWS, validation=ROWS[:3], callbacks=[on_step]), seen
 
 
+@pytest.mark.slow
 def test_trls_functions_rows_and_callbacks_give_the_same_run_on_one_and_three_ranks(tiny, tmp_path):
     runs = []
     for ranks in (1, 3):
@@ -87,6 +88,7 @@ def judge(completions, trainer_state, prompts):
 """
 
 
+@pytest.mark.slow
 def test_a_reward_that_raises_loses_no_step_and_the_mended_run_ends_in_the_same_model(tiny, tmp_path):
     done, file = random.Random(0).randint(2, 4), tmp_path / "judge.py"
     settings = {"reward.function": f"{file}:judge", "train.steps": 5, "output.trackers": []}

@@ -282,6 +282,7 @@ def train_in_many_ways(model, folder):
             assert [line[key] for line in read_metrics(config.output.dir)] == [line[key] for line in lines]
 
 
+@pytest.mark.slow
 def test_a_run_skips_uniform_prompts_and_resumes_exactly(tiny, tmp_path):
     on_ranks(1, train_in_many_ways, tiny(), tmp_path)
 

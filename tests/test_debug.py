@@ -50,6 +50,7 @@ def train_with_and_without_debug(config, switched_config):
     train(replace(switched_config, debug=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "game", "settings"),
     [

@@ -35,6 +35,7 @@ NOT_RUN_HERE = {
 }
 
 
+@pytest.mark.slow
 def test_the_commands_run(tiny, tmp_path, monkeypatch, capsys):
     policy = shutil.copytree(tiny(num_attention_heads=8, num_key_value_heads=4), tmp_path / "policy")
     tiny_tokenizer(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}").save_pretrained(policy)

@@ -49,6 +49,7 @@ def frozen_towers(paths):
         assert judge.vision.frozen_tower(path).num_encoded == judge.store.num_processed == len(PICTURES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "families",
     [["qwen3_vl", "qwen3_5", "gemma3"], pytest.param(["smolvlm", "qwen2_5_vl", "llava"], marks=sweep)],
@@ -96,6 +97,7 @@ def little_memory(path):
         check_turns(judge)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma3", marks=sweep)])
 def test_preempted_sequences_get_their_images_again(tiny_vision, family):
     on_ranks(1, little_memory, tiny_vision(family))
@@ -144,6 +146,7 @@ def with_generate(path, takes_pixels, batching):
     check_new_tower_weights(judge)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "takes_pixels", "batching"),
     [
@@ -176,7 +179,8 @@ def in_graphs(paths):
         assert (ours - exact).norm() < 2 * (rounded - exact).norm(), path
 
 
-@pytest.mark.parametrize("families", [["qwen3_vl"], pytest.param(["gemma3", "smolvlm"], marks=sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("families", [["qwen3_vl"], ["gemma3", "smolvlm"]])
 def test_rehearsed_graphs_keep_the_positions_and_the_ban(tiny_vision, families):
     on_ranks(1, in_graphs, [tiny_vision(family) for family in families])
 
@@ -205,10 +209,11 @@ VLLM_CHUNKED = {"release": False, "vllm": {"max_num_batched_tokens": 19}, "max_s
 SGLANG_CHUNKED = {"release": False, "sglang": {"chunked_prefill_size": 19}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "family", "rollout"),
     [
-        pytest.param("vllm", "qwen3_vl", VLLM_CHUNKED, marks=needs_vllm),
+        pytest.param("vllm", "qwen3_vl", VLLM_CHUNKED, marks=[needs_vllm, sweep]),
         pytest.param("sglang", "qwen3_vl", SGLANG_CHUNKED, marks=needs_sglang),
         pytest.param("vllm", "qwen2_5_vl", {"tensor_parallel": 2}, marks=[needs_vllm, sweep]),
         pytest.param("vllm", "smolvlm", {}, marks=[needs_vllm, sweep]),

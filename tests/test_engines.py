@@ -60,6 +60,7 @@ def serves_requests(config):
     follows_updates(engine, model)  # without a release, so only the refresh can empty the prefix cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_requests_pauses_and_updates_leave_the_process_as_it_was(tiny, tmp_path, engine):
     path = shutil.copytree(tiny(), tmp_path / "model")

@@ -409,6 +409,7 @@ def load_on_two_nodes(good, faulty):
     return examples.fingerprint, examples.counts, list(map(turns_of, all_samples(examples)))
 
 
+@pytest.mark.slow
 def test_ranks_share_the_tokenizing_and_all_see_its_result_and_its_errors():
     good = [{"messages": random_conversation(Random(seed), 1 + seed % 3, calls=False)} for seed in range(7)]
     faulty = [{"text": "Hi"}, {"prompt": "<s>user:Hi", "response": "One"}]

@@ -54,6 +54,7 @@ def try_types(kinds, folder):
     return [try_type(kind, folder) for kind in kinds]
 
 
+@pytest.mark.slow
 @sample_then_rest(4)
 def test_a_sample_of_all_types_trains_as_in_plain_transformers(tmp_path, part):
     kinds = SAMPLE[part]
@@ -78,6 +79,7 @@ def small(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_every_gradient_of_the_fast_paths_and_of_the_slow_one(small):
     past_a_chunk = {"groups": [(70, [3, 140]), (2, [65])], "prefix": 9}
     cases = [

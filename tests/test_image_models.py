@@ -76,6 +76,7 @@ def check_on_four_ranks(cases):
     return count_encodings(cases[0].path)
 
 
+@pytest.mark.slow
 def test_four_ranks_agree_with_plain_transformers_and_encode_each_image_once(tiny_vision):
     cases = [
         Case(tiny_vision("gemma3"), False, {"sequence": 2}),

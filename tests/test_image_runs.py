@@ -140,6 +140,7 @@ def train_with_a_stop(config):
     train(config)
 
 
+@pytest.mark.slow
 def test_episodes_with_images_are_the_same_on_two_ranks_and_after_a_resume(tiny_vision, tmp_path):
     model = tiny_vision("qwen3_vl")
     straight = image_config(model, tmp_path / "a", GALLERY)

@@ -46,6 +46,7 @@ def test_carry_over_trains_on_the_groups_that_a_plain_loop_picks(tiny, tmp_path)
         assert metrics["rollout/carried_groups"] == 3 and max(waits.values()) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [{}, pytest.param({"algorithm.filter_groups": "score"}, marks=pytest.mark.sweep)]
 )

@@ -137,6 +137,7 @@ def a_step_on_each(config, layouts):
         train_until(replace(config, parallel=replace(config.parallel, **layout)), step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
     [
@@ -189,6 +190,7 @@ def twenty_steps(config):
         return run.actor.sharded.base.tensors()
 
 
+@pytest.mark.slow
 def test_the_one_base_is_unchanged_after_twenty_steps_in_bfloat16(tiny, tmp_path):
     config = tiny_config(
         tiny(), tmp_path, LORA | {"model.dtype": "bfloat16", "train.steps": 21, "actor.lr": 3e-3}

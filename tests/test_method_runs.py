@@ -100,6 +100,7 @@ def distilling_step(config, shortcuts):
     return batch, metrics, watcher.gradients[0], off_policy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "keys"),
     [
@@ -277,6 +278,7 @@ def remax_runs(seeded, unbroken, broken):
     stop_after(broken, 2)
 
 
+@pytest.mark.slow
 def test_remax_with_carried_episodes_resumes_on_another_layout(tmp_path):
     model = save_agent_model(tmp_path / "model", APPENDING, ["</s>"])
     keys = REMAX | GAME | {"rollout.samples_per_prompt": 1, "rollout.carry_over": 0.5}

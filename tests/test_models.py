@@ -53,10 +53,12 @@ def test_packs_keep_sequences_apart(tiny):
     on_ranks(1, check_cases, cases)
 
 
+@pytest.mark.slow
 def test_every_family_sharded_with_ulysses(tiny):
     on_ranks(2, check_cases, [case(tiny(family), sequence=2) for family in FAMILIES])
 
 
+@pytest.mark.slow
 def test_uneven_work_on_two_ranks(tiny):
     small = {"max_tokens": 32, "max_tokens_no_grad": 32}
     cases = [
@@ -88,6 +90,7 @@ def test_data_and_sequence_layouts_on_four_ranks(tiny):
     on_ranks(4, check_cases, cases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.sweep)])
 def test_tensor_parallel(tiny, ranks):
     families = ["qwen2", "qwen3", "gemma3_text", "qwen3_moe", "deepseek_v3"]
@@ -98,6 +101,7 @@ def test_tensor_parallel(tiny, ranks):
     on_ranks(ranks, check_cases, cases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.sweep)])
 def test_pipeline_parallel(tiny, ranks):
     cases = [case(tiny(family), pipeline=2) for family in ("llama", "gemma3_text", "gpt2", "mixtral")]
@@ -112,6 +116,7 @@ def test_pipeline_parallel(tiny, ranks):
     on_ranks(ranks, check_cases, cases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.sweep)])
 def test_expert_parallel(tiny, ranks):
     cases = [case(tiny(family), expert=2) for family in ("qwen3_moe", "mixtral", "deepseek_v3")]

@@ -18,6 +18,7 @@ from support.ranks import on_ranks
 from support.runs import read_metrics, read_samples, tiny_config, train_on
 
 
+@pytest.mark.slow
 def test_same_run_with_and_without_and_across_a_resume(tiny, tmp_path):
     model = tiny("qwen2", vocab_size=65)  # tied, and FSDP2 must pad its shards
     on = {"memory.offload": True}

@@ -80,6 +80,7 @@ def test_on_all_ranks_the_update_is_redone(tiny, tmp_path, undisturbed):
     assert_same_run(tmp_path / "run", undisturbed)
 
 
+@pytest.mark.slow
 def test_on_one_rank_the_job_ends_and_its_restart_fits(tiny, tmp_path, undisturbed):
     config = tiny_config(tiny(), tmp_path, SETTINGS)
     with Job(tmp_path, 2, train_short_of_memory, config, (1,), 0.2) as job:
@@ -135,6 +136,7 @@ def check_failures_anywhere(path, folder, cases):
             assert model.budget.tokens["max_tokens_per_rank"] < resources.max_tokens
 
 
+@pytest.mark.slow
 @can_redo
 @sample_then_rest(2)
 def test_a_failure_at_any_allocation_leaves_the_gradient_as_it_was(tiny, tmp_path, part):

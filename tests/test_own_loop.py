@@ -116,6 +116,7 @@ def test_own_loops_give_the_built_in_loops_ids_and_gradients(tiny, tmp_path, bui
         assert line["actor/ref_kl"] != 0 and line["actor/kl_coef"] != 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", in_sweep("grpo")])
 def test_an_own_loop_resumes_exactly_after_a_kill(tiny, tmp_path, name):
     loop, keys = LOOPS[name]
@@ -254,6 +255,7 @@ def check_accumulation(configs):
                 take_step(run, accumulate)
 
 
+@pytest.mark.slow
 def test_gradients_accumulate_under_tensor_and_pipeline_parallelism_and_lora(tiny, tmp_path):
     layouts = [
         {"parallel.tensor": 2},

@@ -134,6 +134,7 @@ def test_every_field_of_lora_config_is_in_exactly_one_group():
     assert compared_with_peft >= peft_config.HONOURED_FIELDS
 
 
+@pytest.mark.slow
 def test_honoured_fields_give_pefts_log_probs_on_import_and_export(tiny, tmp_path):
     cases = {
         name: (tiny(family), save_adapter(plain_model(tiny(family)), tmp_path / name, **settings))

@@ -55,6 +55,7 @@ def measure_each(cases):
     return [planned_and_measured(*case) for case in cases]
 
 
+@pytest.mark.slow
 @sample_then_rest(4)
 def test_within_15_percent_of_live_tensors(tiny, part):
     llama, tied = tiny("llama", **SMALL), tiny("qwen2", **SMALL | {"vocab_size": 8192})
@@ -118,6 +119,7 @@ def build_one_rank(config, rank, ranks):
     return sum(local(weight).nbytes for weight in actor.module.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "rank"), [in_sweep("dapo_32b", 5), ("deepseek_v3_671b", 511)])
 def test_one_rank_of_a_large_recipe_builds_what_the_plan_says(big, recipe, rank):
     config, ranks = config_of(big[recipe], recipe=recipe), RECIPES[recipe]

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -63,6 +64,7 @@ def sum_of_gradient_parts(path):
     return sums
 
 
+@pytest.mark.slow
 def test_gradients_add_up_in_float32(tiny):
     for sums in on_ranks(2, sum_of_gradient_parts, tiny(num_hidden_layers=1)):
         assert_close(sums, [1.256, 1.256], atol=1e-3, rtol=0)

@@ -249,6 +249,7 @@ def check_rehearsed(paths):
         start(engine_config(paths[0], engine="torch", quantization="fp8"))
 
 
+@pytest.mark.slow
 def test_int8_and_fp8_through_the_gpu_branches(tiny):
     on_ranks(1, check_rehearsed, [tiny("gpt2", vocab_size=67)])
 

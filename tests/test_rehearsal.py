@@ -88,6 +88,7 @@ def check_training(cases):
         assert abs(actor.grad_norm() - norm) < ROUNDING * baseline_error
 
 
+@pytest.mark.slow
 def test_every_kind_of_attention_and_experts_on_two_ranks(tiny, tmp_path):
     capped = tiny("gemma2", attn_logit_softcapping=2.0, final_logit_softcapping=3.0, sliding_window=4)
     paths = [capped, *map(tiny, ("qwen2", "gemma3_text", "gpt2", "mixtral"))]
@@ -142,6 +143,7 @@ def graphs_after_each_block(path, overrides):
     return first, counts
 
 
+@pytest.mark.slow
 def test_all_layers_and_passes_of_an_adapter_share_their_graphs(tiny):
     [(first, later)] = on_ranks(1, graphs_after_each_block, tiny(num_hidden_layers=8), "actor.lora.rank=4")
     assert 0 < first < 8 and later == [first] * 8

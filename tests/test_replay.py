@@ -72,6 +72,7 @@ def each_against_plain(configs):
     return [step_against_plain(config) for config in configs]
 
 
+@pytest.mark.slow
 def test_routes_and_masks_line_up_with_the_tokens_on_every_way_through_a_model(tiny, tmp_path):
     thinker = save_agent_model(tmp_path / "thinker", FORGETTING, ["</s>", "</think>"], family="qwen3_moe")
     cases = [
@@ -129,6 +130,7 @@ def test_sglang_reports_routes_and_masks(tiny, tmp_path, process):
     on_sglang_ranks(1, step_against_plain, tiny_config(tiny("qwen3_moe"), tmp_path, keys))
 
 
+@pytest.mark.slow
 def test_with_carry_over_a_resumed_run_on_pipeline_stages_is_the_same(tiny, tmp_path):
     keys = LONG | REPLAY | MASK | {"rollout.carry_over": 0.5, "train.steps": 3, "rollout.max_new_tokens": 40}
     keys |= {"kl.coef": 0.1, "rollout.top_k": 40, "rollout.top_p": 0.95, "memory.recompute": True}

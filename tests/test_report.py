@@ -216,6 +216,7 @@ def train_whatever_happens(configs):
             train_each(config)
 
 
+@pytest.mark.slow
 def test_real_runs_that_finished_halted_and_failed(browser, tiny, tmp_path):
     two = ["support.runs:vowel_share", "test_control:format_reward"]
     cases = {

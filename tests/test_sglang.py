@@ -194,6 +194,7 @@ def gap_of_a_run(config):
     return train(config).metrics["training/rollout_logprob_gap/max"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [

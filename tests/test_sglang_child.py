@@ -47,6 +47,7 @@ def public_engine(config):
     return len(family), refusal
 
 
+@pytest.mark.slow
 def test_the_first_rank_of_a_pair_owns_an_engine(tiny):
     config = engine_config(tiny("qwen3_moe"), sglang_process="child", tensor_parallel=2, stop=("ab",))
     (owned, refusal), (none, same_refusal) = on_ranks(2, public_engine, config)

@@ -44,6 +44,7 @@ def predict(tmp_path_factory):
     return predict
 
 
+@pytest.mark.slow
 def test_flops_are_two_and_six_per_parameter_and_token_and_bytes_add_to_their_time(predict):
     phases = predict()
     assert list(phases) == ["gen", "ref", "update_actor"]

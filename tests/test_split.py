@@ -68,6 +68,7 @@ def on_one_rank(model, tmp_path_factory):
     return finished
 
 
+@pytest.mark.slow
 def test_a_finished_run_continues_on_other_splits_and_reports_both_sides(model, tmp_path, on_one_rank):
     first = lagged_config(model, tmp_path, lag=1, ranks=1, overrides=EPISODES | {"train.steps": 2})
     second = lagged_config(model, tmp_path, lag=1, ranks=2, overrides=EPISODES)

@@ -175,10 +175,12 @@ def test_no_thread_outlives_a_run():
     assert on_ranks(1, threads_left_after_a_stop) == [[]]
 
 
+@pytest.mark.slow
 def test_waiting_for_a_rank_that_moves_is_no_stall_and_no_timeout():
     assert on_ranks(2, wait_for_a_busy_rank) == [[0, 1]] * 2
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_0_does_not_hold_the_others(tmp_path):
     with Job(tmp_path, 2, loop, tmp_path, None, None, 5.0) as job:
         job.wait_for((tmp_path / "running").exists)
@@ -187,6 +189,7 @@ def test_a_frozen_rank_0_does_not_hold_the_others(tmp_path):
         assert job.output.count("rank 0 does not answer") == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_holding_the_gil_still_shows_its_stack(tmp_path):
     with Job(tmp_path, 2, loop, tmp_path, 1, hold_the_gil, 5.0) as job:
         assert job.statuses() == [1, 1]

@@ -349,6 +349,7 @@ def test_verls_tools_run_without_verl_and_beside_a_folder_of_its_name(tmp_path, 
     assert tool_results(sample) == ["grade says True", "HI"] and sample.episode.tool_rewards == [1.0]
 
 
+@pytest.mark.slow
 def test_an_mcp_servers_tools_join_the_others(tmp_path):
     pytest.importorskip("mcp")
     (tmp_path / "server.py").write_text(SERVER)

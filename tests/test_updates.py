@@ -183,6 +183,7 @@ def test_updates_equal_those_of_plain_transformers(tiny, one_rank, case):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_four_ranks_with_ulysses_and_a_tiny_budget_equal_one(one_rank, four_ranks, case):
     assert_same_gradients(four_ranks[0][case]["gradients"], one_rank[case]["gradients"])

@@ -48,6 +48,7 @@ def keeps_the_contract(config):
     follows_updates(engine, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "release"),
     [

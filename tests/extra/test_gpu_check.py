@@ -98,6 +98,7 @@ def without_optional_packages(folder):
     return str(folder)
 
 
+@pytest.mark.sweep
 def test_the_quick_parts_pass_without_optional_packages(tmp_path):
     parts = ["--only", "trainer", "engines", "images", "speed"]
     report = gpu_check(tmp_path, *parts, "--minutes", "30", PYTHONPATH=without_optional_packages(tmp_path))

@@ -50,10 +50,8 @@ def test_the_ppo_recipe_learns_on_vllm(tmp_path):
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K")
-@pytest.mark.parametrize(
-    "engine",
-    [pytest.param("torch", marks=pytest.mark.sweep), "sglang", pytest.param("vllm", marks=pytest.mark.sweep)],
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["torch", "sglang", "vllm"])
 def test_engine_and_trainer_agree_after_a_large_update(tmp_path, engine):
     if not find_spec(engine):
         pytest.skip(f"needs {engine}")
