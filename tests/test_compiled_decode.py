@@ -95,7 +95,7 @@ def compile_once_and_replay(path, kernels, rollout):
         pytest.param("qwen2", "repacked", {}, marks=pytest.mark.sweep),
         pytest.param("qwen2", "onednn", {}, marks=pytest.mark.sweep),
         pytest.param("gpt2", "repacked", {"drafting": False}, marks=pytest.mark.sweep),
-        pytest.param("gpt2", "plain", {}, marks=pytest.mark.sweep),
+        pytest.param("gpt2", "plain", {}, marks=pytest.mark.slow),  # one query head per KV head
     ],
 )
 def test_one_compilation_serves_all_layers_batches_and_weights(tiny, family, kernels, rollout):

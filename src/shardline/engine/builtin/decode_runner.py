@@ -34,6 +34,7 @@ from shardline.engine.builtin.scheduler import Scheduler
 from shardline.engine.builtin.sequence import Sequence
 from shardline.engine.builtin.token_sampler import BannedTokens, sample_tokens, sampler_key
 from shardline.engine.interface import SamplingParams
+from shardline.model.flops import heads_of
 from shardline.model.probe.capabilities import plain_head
 from shardline.model.routing_replay import RoutingRecorder
 from shardline.runtime.device import kind_of
@@ -118,6 +119,9 @@ class DecodeRunner:
         self.recorder = recorder
         self.banned = banned
         self.compiled = compiled
+        self.min_rows = 2 if compiled else 1  # A single row would need a compilation of its own.
+        # Inductor fails on attention with a single query per page and KV head.
+        self.min_readers = 2 if compiled and _has_one_query_per_kv_head(parts) else 1
         self.burst = burst
         self.max_speculative_rows = max_speculative_rows if burst == 1 else 0
         self.proposer = NgramProposer()
@@ -150,9 +154,10 @@ class DecodeRunner:
 
         # Prepare the inputs on the host.
         if self.scheduler.batch_changed or rows_per_sequence != self.layout_rows_per_sequence:
-            min_rows = 2 if self.compiled else 1  # A single row would need a compilation of its own.
             pad = self.burst > 1
-            self.layout = build_page_layout(sequences, self.kv_cache, rows_per_sequence, pad, min_rows)
+            self.layout = build_page_layout(
+                sequences, self.kv_cache, rows_per_sequence, pad, self.min_rows, self.min_readers
+            )
             self.layout_rows_per_sequence = rows_per_sequence
             self.scheduler.batch_changed = False
         widths = self._page_widths(sequences, num_new_tokens=num_steps * rows_per_sequence)
@@ -323,6 +328,11 @@ class DecodeRunner:
             if self.burst > 1 and state.done:
                 # If the row reached its limit during the burst, the later steps overwrote its last slot.
                 sequence.num_cached -= 1
+
+
+def _has_one_query_per_kv_head(parts: ModelParts) -> bool:
+    layers = (heads_of(parts, layer) for layer in range(len(parts.blocks)))
+    return any(heads.num_heads == heads.num_kv_heads for heads in layers)
 
 
 def _count_accepted(draft_tokens: list[int], sampled_tokens: list[int]) -> int:

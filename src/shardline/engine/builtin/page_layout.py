@@ -49,17 +49,23 @@ class PageLayout(NamedTuple, Generic[Array]):
     row_pages: Array  # [rows, suffix pages per row]: the row's pages in the suffix pool
     prefix_reader_rows: Array  # [prefix pages, readers per page]: the row of each reader
     prefix_page_starts: Array  # [prefix pages]: the index of the page's first token in its prefix
-    suffix_reader_rows: Array  # [suffix pages, rows per sequence]: the row of each reader
+    suffix_reader_rows: Array  # [suffix pages, readers per page]: the row of each reader
     suffix_page_starts: Array  # [suffix pages]: the index of the page's first token in its suffix
 
 
 def build_page_layout(
-    sequences: list[Sequence], kv_cache: KVCacheManager, rows_per_sequence: int, pad: bool, min_rows: int = 1
+    sequences: list[Sequence],
+    kv_cache: KVCacheManager,
+    rows_per_sequence: int,
+    pad: bool,
+    min_rows: int = 1,
+    min_readers: int = 1,
 ) -> PageLayout[IndexArray]:
     """Lays out a batch in which each sequence has `rows_per_sequence` consecutive rows.
 
     With `pad`, every size is rounded up, so that a rollout meets few shapes and captures few CUDA graphs.
-    Padding rows also fill a batch that has fewer than `min_rows` rows.
+    Padding rows also fill a batch that has fewer than `min_rows` rows, and unused readers fill the pages that
+    have fewer than `min_readers`.
     """
     prefix_pool, suffix_pool = kv_cache.pools
     num_sequences = max(len(sequences), ceil_div(min_rows, rows_per_sequence))
@@ -77,13 +83,14 @@ def build_page_layout(
         num_suffix_pages = _padded_page_count(suffix_pool)
 
     num_rows = num_sequences * rows_per_sequence
-    readers_per_prefix_page = max_samples_per_prefix * rows_per_sequence
+    readers_per_prefix_page = max(min_readers, max_samples_per_prefix * rows_per_sequence)
+    readers_per_suffix_page = max(min_readers, rows_per_sequence)
     layout = PageLayout(
         row_readers=np.zeros((num_rows, max_pages), np.int64),
         row_pages=np.zeros((num_rows, max_suffix_pages), np.int64),
         prefix_reader_rows=np.zeros((num_prefix_pages, readers_per_prefix_page), np.int64),
         prefix_page_starts=_page_starts(prefix_pool, num_prefix_pages),
-        suffix_reader_rows=np.zeros((num_suffix_pages, rows_per_sequence), np.int64),
+        suffix_reader_rows=np.zeros((num_suffix_pages, readers_per_suffix_page), np.int64),
         suffix_page_starts=_page_starts(suffix_pool, num_suffix_pages),
     )
     _assign_readers(layout, sequences, rows_per_sequence)
@@ -94,6 +101,7 @@ def _assign_readers(
     layout: PageLayout[IndexArray], sequences: list[Sequence], rows_per_sequence: int
 ) -> None:
     readers_per_prefix_page = layout.prefix_reader_rows.shape[1]
+    readers_per_suffix_page = layout.suffix_reader_rows.shape[1]
     num_prefix_readers = layout.prefix_reader_rows.size
     row_offsets = np.arange(rows_per_sequence)
     next_column: Counter[Prefix] = Counter()  # the first unused column of each prefix's pages
@@ -108,11 +116,11 @@ def _assign_readers(
         # From pages to rows.
         row_numbers = first_row + row_offsets
         layout.prefix_reader_rows[prefix_pages, column : column + rows_per_sequence] = row_numbers
-        layout.suffix_reader_rows[suffix_pages] = row_numbers
+        layout.suffix_reader_rows[suffix_pages, :rows_per_sequence] = row_numbers
 
         # From rows to pages. These are the readers of the first row, and those of the other rows follow.
         prefix_readers = prefix_pages * readers_per_prefix_page + column
-        suffix_readers = num_prefix_readers + suffix_pages * rows_per_sequence
+        suffix_readers = num_prefix_readers + suffix_pages * readers_per_suffix_page
         readers = np.append(prefix_readers, suffix_readers)
         rows = slice(first_row, first_row + rows_per_sequence)
         layout.row_readers[rows, : len(readers)] = readers + row_offsets[:, None]
