@@ -43,7 +43,7 @@ def use_cpu_kernels(kernels):
     cpu.REPACK_WEIGHTS = kernels in ("repacked", "onednn")
 
 
-def sample_compiled_and_not(path, kernels, **rollout):
+def sample_compiled_and_not(path, kernels, compiling_batches=1, **rollout):
     """Returns the compiled engine, after checking it on several batches and two versions of the weights."""
     use_cpu_kernels(kernels)
     compiled, plain = start(path, fused=True, **rollout)
@@ -61,7 +61,7 @@ def sample_compiled_and_not(path, kernels, **rollout):
                 parameter.add_(torch.randn_like(parameter), alpha=0.02)
         compiled.update_weights(shards_of(plain))
         uncompiled.update_weights(shards_of(plain))
-    assert len(set(graphs)) == 1, "only the first batch may compile"
+    assert len(set(graphs)) == compiling_batches
     return compiled
 
 
@@ -118,15 +118,17 @@ def test_the_attention_loops_match_the_kernel(softcap):
     torch.testing.assert_close(lse, expected_lse)
 
 
-def check_family(path):
-    engine = sample_compiled_and_not(path, "swapped")
+def check_family(path, compiling_batches):
+    engine = sample_compiled_and_not(path, "swapped", compiling_batches)
     return len(engine.compiled_blocks.uncompilable)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_compiled(tiny, family):
-    (num_uncompilable,) = on_ranks(1, check_family, tiny(family))
+    # The first batch has no prefix pages. Attention without a fused kernel is compiled for that case alone.
+    compiling_batches = 2 if family == "deepseek_v3" else 1
+    (num_uncompilable,) = on_ranks(1, check_family, tiny(family), compiling_batches)
     assert num_uncompilable == 0
 
 
