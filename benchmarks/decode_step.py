@@ -4,10 +4,10 @@ The two engines take turns. Each samples under torch's profiler, which records o
 other steps give the time of a step, and the recorded ones give the time in matrix products and attention.
 The rest of a step is reported in two ways:
 
-- Without the profiler: the share of an unrecorded step that its recorded neighbour's kernels leave over.
-  This is a little too low, because the profiler also slows those kernels down.
-- Under the profiler: the share within a recorded step. This is too high, because the profiler adds time to
-  every operator.
+- The first share subtracts a recorded step's products and attention from the unrecorded step before it.
+  It is a little too low, because the profiler also slows those kernels down.
+- The second share subtracts them from the recorded step itself. It is too high, because the profiler adds
+  time to every operator.
 
 On AMD processors with AVX-512, part of attention is a generated kernel. The compiler fuses the rotary
 embedding and the write to the cache into it, so these count as attention there.
@@ -42,7 +42,7 @@ from shardline.parallel.mesh import Mesh
 from shardline.parallel.shards import local_shards
 
 PROMPT_TOKENS = 200  # With these, attention reads about as much as in the middle of `grpo-long`.
-NEW_TOKENS = 40
+NEW_TOKENS = 40  # It must be even, because the steps are compared in pairs.
 STEP_LABEL = "decode step"
 # The ends of the operators' names, in uncompiled and in generated code.
 KERNEL_NAMES = ("::mm", "::addmm", "mm_out", "_linear_pointwise", "_flash_attention_for_cpu")
@@ -101,9 +101,8 @@ def measure(engine: TorchEngine, rows: int) -> Figures:
     )
 
 
-def describe(values: Sequence[float], number_format: str) -> str:
-    middle, low, high = (format(value, number_format) for value in (median(values), min(values), max(values)))
-    return f"{middle} ({low} to {high})"
+def median_and_range(values: Sequence[float], spec: str) -> str:
+    return f"{median(values):{spec}} ({min(values):{spec}} to {max(values):{spec}})"
 
 
 def label_generated_kernels(stack: ExitStack) -> None:
@@ -163,7 +162,11 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for name, figures in repeats.items():
         step_ms, outside, outside_under_profiler = zip(*figures, strict=True)
-        cells = [describe(step_ms, ".1f"), describe(outside, ".1%"), describe(outside_under_profiler, ".1%")]
+        cells = [
+            median_and_range(step_ms, ".1f"),
+            median_and_range(outside, ".1%"),
+            median_and_range(outside_under_profiler, ".1%"),
+        ]
         print(f"| {name} | {' | '.join(cells)} | {warm_ups[name].step_seconds[0]:.1f} |")
 
 
